@@ -54,6 +54,10 @@ _ELSEWHERE = {
     **dict.fromkeys(("DeviceType", "KernelType", "MetaKernel", "kernel_report"), "models"),
     **dict.fromkeys(("apply_kernel", "apply_kernels", "discover_kernels", "remove_kernels"), "models"),
     **dict.fromkeys(("GemsDeepseekYarnRoPE", "GemsRMSNorm", "GemsRope", "GemsSiluAndMul"), "modules"),
+    **dict.fromkeys(("Kernel", "flagtune"), "runtime.tunable"),
+    **dict.fromkeys(("apply_gems_patches_to_vllm", "patch_empty_vllm"), "patches"),
+    "get_vendor_infos": "runtime.backend",
+    "verify": "verification",
 }
 __all__ += ["fused", *_ELSEWHERE]
 
@@ -61,8 +65,8 @@ backend_info = runtime.device
 device = backend_info.name
 vendor_name = backend_info.vendor_name
 
-_SUBPACKAGES = ("models", "modules", "ops", "testing", "utils")
-_INTERNAL = ("benchmark", "cli", "engines", "vendors")
+_SUBPACKAGES = ("extern", "logging_utils", "models", "modules", "ops", "testing", "utils")
+_INTERNAL = ("benchmark", "cli", "engines", "patches", "tuner", "vendors", "verification")
 
 
 def __getattr__(name: str) -> Any:
