@@ -14,11 +14,11 @@ import torch
 import flag_gems
 from flag_gems.benchmark.case import Case, Kind, select_cases
 from flag_gems.benchmark.timing import Ceilings, Contender, geometric_mean, measure_ceilings, time_on_device
-from flag_gems.benchmark.workers import try_all
 from flag_gems.runtime import notices
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing.calls import tensors_in
+from flag_gems.testing.workers import try_all
 
 _BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48

@@ -15,7 +15,7 @@ import torch
 
 import flag_gems
 from flag_gems.benchmark.timing import Contender, time_on_wall
-from flag_gems.benchmark.workers import in_child
+from flag_gems.testing.workers import in_child
 
 LLAMA_1B = dict(
     vocab_size=128256,

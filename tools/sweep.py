@@ -20,9 +20,9 @@ import flag_gems
 from flag_gems.benchmark import kernels
 from flag_gems.benchmark.case import Case, select_cases
 from flag_gems.benchmark.timing import Contender, time_on_device
-from flag_gems.benchmark.workers import try_all
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.overrides import get_overrides
+from flag_gems.testing.workers import try_all
 
 search_space = functools.cache(lambda name: get_backend_state().tuning.search_space(name))
 

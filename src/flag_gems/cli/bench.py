@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from flag_gems.benchmark import case, host, kernels, models
-    from flag_gems.benchmark.workers import in_child
+    from flag_gems.testing.workers import in_child
 
     special: dict[str, Callable[[], bool]] = {
         "host": host.run,

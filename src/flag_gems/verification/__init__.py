@@ -1,0 +1,1 @@
+"""Finds the op that is to blame: in the conformance suite, or in the calls of a real workload."""
