@@ -1,4 +1,7 @@
-"""Fused ops, forward plus backward: against the eager formula in the suite `fused`, and against Liger in `liger`."""
+"""Fused ops, forward plus backward: against the eager formula in the suite `fused`, and against Liger in `liger`.
+
+Tiny tensors cost the host more than the device, so `liger-wall` times them by the wall clock too.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,12 @@ class _Problem(NamedTuple):
 
 
 def _step(fn: Function, arguments: Sequence[Any], grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Kept light, since on tiny tensors it is timed too. Without `grads` there is no backward."""
     with torch.enable_grad():
-        results = tensors_in(fn(*arguments))
-        leaves = [each for each in tensors_in(arguments) if each.requires_grad]
-        return *results, *torch.autograd.grad(results, leaves, [g.to(r.dtype) for g, r in zip(grads, results)])
+        results = fn(*arguments)
+    results = (results,) if isinstance(results, Tensor) else tuple(results)
+    leaves = [each for each in arguments if each.requires_grad]
+    return (*results, *torch.autograd.grad(results, leaves, grads)) if grads else results
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
@@ -42,31 +47,31 @@ def _agree(ours: Any, theirs: Any) -> bool:
     return all(bool((a - b).norm() <= 0.02 * b.norm()) for a, b in pairs)
 
 
-def _same_shapes(ours: Any, theirs: Any) -> bool:
-    """Liger overwrites its inputs, so the values are checked in the suite `fused` only."""
-    return [each.shape for each in tensors_in(ours)] == [each.shape for each in tensors_in(theirs)]
-
-
 def _liger(name: str) -> Function:
     return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{name}")
 
 
-def _compare(name: str, ours: Function, eager: Function, liger: Function) -> Callable[[Function], None]:
+def _compare(name: str, ours: Function, eager: Function | None, liger: Function) -> Callable[[Function], None]:
     """Register the `_Problem`s of the decorated function, which takes a `Tensors` and whether they are to be tiny."""
+    tunes = name == "moe_experts"  # for minutes, so they are timed only when asked for
 
     def register(problems: Function) -> None:
-        def cases(t: Tensors, other: Function, check: Function, tiny: bool) -> Iterator[Case]:
+        def cases(t: Tensors, other: Function, tiny: bool, **options: Any) -> Iterator[Case]:
             for label, make, flops in problems(t, tiny):
                 run, stock = functools.partial(_step, ours), functools.partial(_step, other)
-                yield Case(label, make, run, flops, check=check, stock=stock)
+                yield Case(label, make, run, flops, check=_agree, stock=stock, **options)
 
-        def against_liger(t: Tensors) -> Iterator[Case]:
-            for tiny in (False, True) if importlib.util.find_spec("liger_kernel") else ():
-                yield from cases(t, liger, _same_shapes, tiny)
+        def against_liger(sizes: Sequence[bool], on_wall: bool, t: Tensors) -> Iterator[Case]:
+            for tiny in sizes if importlib.util.find_spec("liger_kernel") else ():
+                yield from cases(t, liger, tiny)
 
-        kind(f"fused {name}", "fused")(lambda t: cases(t, eager, _agree, False))
-        # Liger autotunes its experts for minutes, so they are timed only when asked for.
-        kind(f"against Liger: {name}", "autotuned-liger" if name == "moe_experts" else "liger")(against_liger)
+        if eager:
+            kind(f"fused {name}", "fused")(lambda t: cases(t, eager, False))
+        for title, suite, *settings in (
+            ("against Liger", "liger", (False, True), False),
+            ("by the clock against Liger", "liger-wall", (True,), True),
+        ):
+            kind(f"{title}: {name}", "autotuned-liger" if tunes else suite)(functools.partial(against_liger, *settings))
 
     return register
 
@@ -76,11 +81,14 @@ def _eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def _norm_problems(t: Tensors, tiny: bool, inputs: int) -> Iterator[_Problem]:
+def _norm_problems(
+    t: Tensors, tiny: bool, inputs: int = 1, parameters: int = 1, results: int = 1
+) -> Iterator[_Problem]:
     for m, n in [(8, 2048)] if tiny else [(8192, 2048), (16384, 4096), (8191, 3584), (262144, 128)][: 5 - inputs]:
 
         def make(m: int = m, n: int = n) -> Any:
-            return [*(t(m, n, grad=True) for _ in range(inputs)), t(n, grad=True)], [t(m, n) for _ in range(inputs)]
+            shapes = [(m, n)] * inputs + [(n,)] * parameters
+            return [t(*shape, grad=True) for shape in shapes], [t(m, n) for _ in range(results)]
 
         yield _Problem(f"{m} x {n}", make)
 
@@ -90,14 +98,55 @@ _compare(
     lambda x, weight: flag_gems.model_rms_norm(x, weight, 1e-6),
     _eager_rms_norm,
     lambda x, weight: _liger("rms_norm")(x, weight, 1e-6),
-)(functools.partial(_norm_problems, inputs=1))
+)(_norm_problems)
+
+_compare(
+    "gemma_rms_norm",
+    lambda x, weight: flag_gems.model_rms_norm(x, weight, 1e-6, "gemma"),
+    None,
+    lambda x, weight: _liger("rms_norm")(x, weight, 1e-6, 1.0, "gemma"),
+)(_norm_problems)
 
 _compare(
     "add_rms_norm",
     lambda x, residual, weight: flag_gems.model_rms_norm(x, weight, 1e-6, residual=residual),
     lambda x, residual, weight: (_eager_rms_norm(total := x + residual, weight), total),
     lambda x, residual, weight: _liger("fused_add_rms_norm")(x, residual, weight, 1e-6),
-)(functools.partial(_norm_problems, inputs=2))
+)(functools.partial(_norm_problems, inputs=2, results=2))
+
+_compare(
+    "skip_layer_norm",
+    lambda x, residual, weight, bias: flag_gems.skip_layer_norm(x, residual, weight.shape, weight, bias),
+    lambda x, residual, weight, bias: F.layer_norm(x + residual, weight.shape, weight, bias),
+    lambda x, residual, weight, bias: _liger("layer_norm")(x + residual, weight, bias, 1e-5),
+)(functools.partial(_norm_problems, inputs=2, parameters=2))
+
+# The next three are aten ops, which are ours under `enable()`.
+_compare(
+    "layer_norm",
+    lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+    None,
+    lambda x, weight, bias: _liger("layer_norm")(x, weight, bias, 1e-5),
+)(functools.partial(_norm_problems, parameters=2))
+
+_compare("softmax", lambda x: x.softmax(-1), None, lambda x: _liger("softmax")(x))(
+    functools.partial(_norm_problems, parameters=0)
+)
+
+
+@_compare(
+    "group_norm",
+    lambda x, weight, bias: F.group_norm(x, 32, weight, bias),
+    None,
+    lambda x, weight, bias: _liger("group_norm")(x, weight, bias, len(weight), 32, 1e-5),
+)
+def _group_norm_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
+    for shape in [(1, 64, 64)] if tiny else [(10, 320, 16384), (64, 256, 3136)]:
+
+        def make(shape: tuple[int, ...] = shape) -> Any:
+            return [t(*each, grad=True) for each in (shape, shape[1:2], shape[1:2])], [t(*shape)]
+
+        yield _Problem("{} x {} x {}".format(*shape), make)
 
 
 def _eager_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
@@ -116,6 +165,32 @@ def _rope_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
             return [q.requires_grad_(), k.requires_grad_(), angles.cos(), angles.sin()], grads
 
         yield _Problem("{} x {} x ({} + {}) x {}".format(*shape), make)
+
+
+_SECTIONS = (16, 24, 24)
+
+
+def _mrope(q: Tensor, k: Tensor, table: Tensor, positions: Tensor, *gathered: Tensor) -> Any:
+    return flag_gems.mrope(q, k, table, positions, *_SECTIONS, 128, 128)
+
+
+def _liger_mrope(q: Tensor, k: Tensor, table: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """It is given each token's angles, which ours has to look up."""
+    _liger("qwen2vl_mrope")(*[x.view(1, len(x), -1, 128).transpose(1, 2) for x in (q, k)], cos, sin, _SECTIONS)
+    return q, k
+
+
+@_compare("mrope, forward only", _mrope, None, _liger_mrope)
+def _mrope_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
+    tokens = 8 if tiny else 16384
+
+    def make() -> Any:
+        angles, positions = t(4096, 64), t.indices(4096, 3, tokens)
+        halves = angles.cos(), angles.sin()
+        gathered = [each[positions].tile(2)[:, None] for each in halves]
+        return [t(tokens, 28 * 128), t(tokens, 4 * 128), torch.cat(halves, 1), positions, *gathered], []
+
+    yield _Problem(f"{tokens} x (28 + 4) x 128", make)
 
 
 def _gated_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
@@ -148,7 +223,7 @@ def _loss_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
     for m, n in [(8, 32000)] if tiny else [(4096, 128256), (8192, 32000), (4099, 50257)]:
 
         def make(m: int = m, n: int = n) -> Any:
-            return [t(m, n, grad=True), t.indices(n, m)], [torch.ones((), device=t.device)]
+            return [t(m, n, grad=True), t.indices(n, m)], [torch.ones((), device=t.device, dtype=t.dtype)]
 
         yield _Problem(f"{m} x {n}", make)
 

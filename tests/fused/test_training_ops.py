@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.fused import linear_loss, norm
+from flag_gems.runtime import torch_private
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.cases import fused_experts, fused_layers
 from flag_gems.testing.tensors import Tensors
@@ -243,3 +244,18 @@ def test_a_call_without_gradients_saves_nothing():
 def test_bad_calls_say_why(call, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("busy", [[0], [6], [2, 5]])
+def test_experts_that_nobody_chooses(busy):
+    """Deep layers route like this: a few experts take every token, and the others' runs are empty."""
+    operands = leaves((70, 16), (7, 16, 16), (7, 16, 8), (70, len(busy)))
+    ids = torch.tensor(busy, device=flag_gems.device).expand(70, -1)
+    ours = with_gradients(lambda *args: flag_gems.moe_experts(*args, ids), operands)
+    assert_agree(ours, with_gradients(lambda *args: fused_experts.experts(*args, ids, "silu")[0], operands))
+
+
+def test_a_tensor_on_another_device_is_named():
+    (key,) = {"CPU", "CUDA"} - {flag_gems.device.upper()}
+    with pytest.raises(NotImplementedError, match=f"gated was given {key.lower()} tensors, but flag_gems runs on"):
+        ops.gated.default.redispatch(torch_private.keyset(key), t(8), t(8), "silu", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +11,35 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from flag_gems.runtime import torch_private
+from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import NAMESPACE, schema_for
 
 Op = Callable[..., Any]
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_BACKENDS = frozenset({"CPU", "CUDA", "MPS", "XPU"})  # where the dispatcher's own error would be a page of keys
 
 
 def _returns_nothing(*args: Any) -> None:
     return None
 
 
+def _refuse_device(name: str, device_type: str, *args: Any) -> None:
+    state = get_backend_state()
+    if state.vendor is None:
+        advice = "found no accelerator. `flag-gems info` says why; GEMS_VENDOR=interpreter runs it on the CPU, slowly"
+    else:
+        advice = f"runs on {state.device_name} here. Move them there"
+    raise NotImplementedError(f"{NAMESPACE}::{name} was given {device_type} tensors, but flag_gems {advice}")
+
+
 def forward_only(name: str, fake: Op = _returns_nothing) -> Op:
     """The op `flag_gems::name`. `fake` makes its results, without data, from its arguments."""
     overload = schema_for(f"{NAMESPACE}::{name}").overload
     torch.library.register_fake(overload, fake, lib=_library)
+    vendor = get_backend_state().vendor
+    for dispatch_key in _BACKENDS - {vendor and vendor.dispatch_key}:
+        _library.impl(name, functools.partial(_refuse_device, name, dispatch_key.lower()), dispatch_key)
     return overload
 
 

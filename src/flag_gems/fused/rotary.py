@@ -12,6 +12,7 @@ from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable, forward_only, needs_grad
 from flag_gems.fused.rotary_kernels import Heads, Table, gems_mrope, gems_rotary
 from flag_gems.fused.rows import writes
+from flag_gems.ops.products.product import IN_ORDER, Start
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -53,6 +54,7 @@ def _launch(
     positions: Spec | None,
     interleaved: bool,
     inverse: bool,
+    start: Start,
 ) -> None:
     (q, k), cos = sources, tables[0]
     batch, tokens, _, size = q.shape
@@ -74,8 +76,9 @@ def _launch(
         gems_rotary,
         (batch * tokens if size else 0, programs),
         *(*heads, *angles, Opaque(positions), positions and Opaque(positions.strides), tokens, rows, half),
-        *(width == size, interleaved, inverse, compute, next_power_of_2(half)),
+        *(width == size, interleaved, inverse, compute, next_power_of_2(half), start.begin),
         num_warps=config["num_warps"],
+        **start.options,
     )
 
 
@@ -99,6 +102,8 @@ def plan_rotary(
     interleaved: bool,
     heads_first: bool,
     inverse: bool,
+    *,
+    start: Start = IN_ORDER,
 ) -> tuple[Spec, ...]:
     """`heads_first` is Hugging Face's form, which also promotes. In memory, results always have tokens first."""
     sources = [_by_token(each, heads_first) for each in (q, k)]
@@ -108,18 +113,20 @@ def plan_rotary(
             (x.shape[1] * x.shape[2] * x.shape[3], x.shape[3], x.shape[1] * x.shape[3], 1) if heads_first else None
         )
         outs.append(p.empty(x.shape, _result_dtype(x, cos, heads_first and not inverse), strides))
-    _launch(p, sources, [_by_token(each, heads_first) for each in outs], (cos, sin), positions, interleaved, inverse)
+    targets = [_by_token(each, heads_first) for each in outs]
+    _launch(p, sources, targets, (cos, sin), positions, interleaved, inverse, start)
     return tuple(outs)
 
 
 @op(f"flag_gems::rotary_inplace(Tensor(a!) q, Tensor(b!) k, {_ANGLES}) -> ()", name="rotary", dtypes=FLOATS, opinfos=[])
 def plan_in_place(
-    p: PlanBuilder, q: Spec, k: Spec, cos: Spec, sin: Spec, positions: Spec | None, interleaved: bool
-) -> None:
+    p: PlanBuilder, q: Spec, k: Spec, cos: Spec, sin: Spec, positions: Spec | None, interleaved: bool,
+    *, start: Start = IN_ORDER,
+) -> None:  # fmt: skip
     writes(p, q, k)
     p.interleaved = () if q.is_dense() else (q, k)
     both = [_by_token(each, False) for each in (q, k)]
-    _launch(p, both, both, (cos, sin), positions, interleaved, False)
+    _launch(p, both, both, (cos, sin), positions, interleaved, False, start)
 
 
 @op(
@@ -140,6 +147,8 @@ def plan_mrope(
     alternates: bool,
     interleaved: bool,
     axis_map: Spec | None,
+    *,
+    start: Start = IN_ORDER,
 ) -> None:
     valid(q.ndim == k.ndim == table.ndim == 2 and q.shape[0] == k.shape[0], "q, k and the cache must be matrices")
     valid(k.dtype in FLOATS and table.dtype in FLOATS, "an operand is no float")
@@ -162,7 +171,8 @@ def plan_mrope(
         (tokens, programs),
         *(*heads, Table(table, (0, *table.strides)), Opaque(positions), Opaque(positions.strides)),
         *(axis_map and contiguous(p, axis_map), Opaque(sections), table.shape[0], half),
-        *(alternates, interleaved, compute_type(q.dtype), next_power_of_2(half)),
+        *(alternates, interleaved, compute_type(q.dtype), next_power_of_2(half), start.begin),
+        **start.options,
     )
 
 

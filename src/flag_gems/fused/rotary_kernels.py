@@ -102,11 +102,13 @@ def gems_rotary(
     INVERSE: tl.constexpr,
     COMPUTE: tl.constexpr,
     HALF: tl.constexpr,
+    BEGIN: tl.constexpr,
 ):
     """With FULL, the tables have a column for each feature. INVERSE applies the transpose, which is the gradient."""
     batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     pair = tl.arange(0, HALF)[None, :]
     position = token
+    BEGIN()
     if positions is not None:
         position = tl.load(positions + batch * position_strides[0] + token * position_strides[1]).to(tl.int64)
         tl.device_assert((position >= 0) & (position < table_rows), "a position is outside the table")
@@ -133,8 +135,10 @@ def gems_mrope(
     INTERLEAVED: tl.constexpr,
     COMPUTE: tl.constexpr,
     HALF: tl.constexpr,
+    BEGIN: tl.constexpr,
 ):
     """Each pair of features takes its position from one of three axes: time, height or width."""
+    BEGIN()
     token = tl.program_id(0).to(tl.int64)
     pair = tl.arange(0, HALF)[None, :]
     if axis_map is not None:

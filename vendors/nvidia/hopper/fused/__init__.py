@@ -1,0 +1,1 @@
+"""What the fused ops do differently on Hopper."""
