@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
@@ -64,6 +65,8 @@ def _train_and_decode(setting: Callable[[], Any], is_small: bool) -> Outcome:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if flag_gems.vendor_name in (None, "interpreter") and not importlib.util.find_spec("numpy"):
+        raise ValueError("without an accelerator the demo runs in Triton's interpreter, which needs: pip install numpy")
     if flag_gems.vendor_name is None:  # the vendor is fixed at import
         print("No accelerator found: the kernels will run in Triton's interpreter.", flush=True)
         command = [sys.executable, "-m", "flag_gems", "demo", "--policy", arguments.policy]
