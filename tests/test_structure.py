@@ -35,6 +35,7 @@ ADAPTERS = (
     "triton_private.py",
     "interpreter/execute.py",
     "interpreter/repairs.py",
+    "interpreter/shortcuts.py",
     "interpreter/libdevice.py",
 )
 PRIVATE = re.compile(r"\btorch\.(?!ops\b)(\w+\.)*_(?!_)\w|\btriton\.(runtime|compiler|backends)\b")

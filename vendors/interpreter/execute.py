@@ -1,4 +1,4 @@
-"""Runs one launch in Triton's interpreter. With `repairs`, this is the adapter for the interpreter's private API.
+"""Runs one launch in Triton's interpreter. With `repairs` and `shortcuts`, this adapts its private API.
 
 It needs no TRITON_INTERPRET, which would have to be set before Triton's first import and affects every Triton user.
 Instead `triton.language` is patched for the length of a launch.
@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from flag_gems.runtime import triton_private
 from flag_gems.runtime.variants import Constant, Variant
-from flag_gems.vendors.interpreter import libdevice, repairs
+from flag_gems.vendors.interpreter import libdevice, repairs, shortcuts
 
 _lock = threading.RLock()  # the interpreter's state is global
 _ABSENT = object()
@@ -48,6 +48,7 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
         if isinstance(member, JITFunction):  # methods such as x.sum()
             scope.set_attr(tl.tensor, name, functools.partialmethod(_rewritten(member.fn)))
     repairs.apply(scope.set_attr, _rewritten)
+    shortcuts.apply(scope.set_attr)
     libdevice.apply()
     changed = {(id(owner), name): (owner, name, getattr(owner, name)) for owner, name, _ in scope._changes}
     scope.restore()
