@@ -1,4 +1,4 @@
-"""The usage examples run, and links are whole."""
+"""The examples run, and links are whole."""
 
 import re
 from pathlib import Path
@@ -9,9 +9,17 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_usage_examples_run(python):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.S)
-    assert "_softmax" in python("\n".join(blocks)).stdout
+def examples(page):
+    """A page's `python` blocks are one script. A fragment that cannot run is marked `py`."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, python, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    done = python(examples(page), FLAGGEMS_CACHE_DIR=tmp_path / "cache")
+    assert "KernelFailureWarning" not in done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
