@@ -19,6 +19,10 @@ class Tally:
         self.native = ctypes.c_int64(0)
         self.address = ctypes.addressof(self.native)
 
+    @property
+    def count(self) -> int:
+        return self.python + self.native.value
+
 
 _tallies: dict[tuple[str, str | None], Tally] = {}
 _by_address: dict[int, Tally] = {}
@@ -75,7 +79,7 @@ def stats() -> Stats:
     """Where the calls to overridden ops ran, since the start or the last `reset_stats()`."""
     by_key: dict[str, OpStats] = {}
     for each in list(_tallies.values()):
-        count = each.python + each.native.value
+        count = each.count
         if not count:
             continue
         entry = by_key.setdefault(each.key, OpStats())

@@ -54,15 +54,18 @@ class Stock:
         if self.kernel is None:
             error = NotImplementedError if isinstance(decline, Unsupported) else RuntimeError
             raise error(refusal_message(key, decline, has_stock=False))
-        args, kwargs = self.schema.unbind(arguments)
-        call = functools.partial(self.kernel.call_boxed, self._keyset, *args, **kwargs)
         thread.depth += 1
         try:
-            if any(type(arguments[i]) in (bool, int, float, complex) for i in self._tensors):
-                return torch_private.with_numbers_as_tensors(call)
-            return call()
+            return self.run(arguments)
         finally:
             thread.depth -= 1
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        args, kwargs = self.schema.unbind(arguments)
+        call = functools.partial(self.kernel.call_boxed, self._keyset, *args, **kwargs)
+        if any(type(arguments[i]) in (bool, int, float, complex) for i in self._tensors):
+            return torch_private.with_numbers_as_tensors(call)
+        return call()
 
     def count(self, decline: Decline) -> None:
         counted = tally(self.schema.key, str(decline))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import ambient, notices, torch_private
+from flag_gems.runtime import ambient, notices, torch_private, watch
 from flag_gems.runtime import record as recording
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.composed import always_routed
 from flag_gems.runtime.declare import DECLARED
 from flag_gems.runtime.names import function_names
 from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.precision_register import PrecisionCheckRegister
 from flag_gems.runtime.selection import Selector, select
 
 PathLike = str | os.PathLike[str]
@@ -24,7 +26,7 @@ aten_lib = torch.library.Library("aten", "IMPL")  # accepted for compatibility; 
 
 
 class registrar:
-    """Stands for FlagGems' default registrar, the only one that is supported."""
+    """Stands for FlagGems' default registrar."""
 
 
 _DEFAULT_REGISTRAR = registrar
@@ -58,8 +60,22 @@ def _apply() -> None:
     if get_backend_state().vendor and (settings != _applied or previous is not recording.active):
         overrides = get_overrides()
         overrides.launcher.settings_changed()
-        overrides.set_keys(settings.keys)
+        _taps().set_keys(settings.keys, overrides.set_keys)
     _applied = settings
+
+
+@functools.cache
+def _taps() -> watch.Taps:
+    return watch.Taps(get_overrides().dispatch_key)
+
+
+def observe(observer: watch.Observer, wanted: bool = True) -> None:
+    """Start or stop showing `observer` the calls that reach our kernels, whatever is enabled now or later."""
+    with _lock:
+        others = tuple(each for each in watch.observers if each != observer)
+        watch.observers = (*others, observer) if wanted else others
+        if get_backend_state().vendor:
+            _taps().set_keys(_applied.keys, get_overrides().set_keys)
 
 
 def _push(settings: _Settings) -> _Frame:
@@ -130,7 +146,7 @@ def _settings(
 def _check_compatibility(lib: Any, registrar: Any) -> None:
     if lib is not None and not isinstance(lib, torch.library.Library):
         raise TypeError(f"the first argument is a torch.library.Library, not {lib!r}. Pass selectors by keyword")
-    if registrar is not None and registrar is not _DEFAULT_REGISTRAR:
+    if registrar not in (None, _DEFAULT_REGISTRAR, PrecisionCheckRegister):
         raise TypeError("custom registrar classes are not supported")
 
 

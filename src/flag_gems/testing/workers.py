@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import random
@@ -11,21 +12,42 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from flag_gems.runtime import torch_device_fn
 
 MOST_WORKERS = 16
+_SET_PARENT_DEATH_SIGNAL = 1
 
 OnOutcome = Callable[[int, Any], object]
 
 
-class TimedOut(RuntimeError):
+class Failed(RuntimeError):
+    """The outcome of a job that raised."""
+
+    step: str | None = None  # the last that the job announced with `begin_step`
+
+
+class TimedOut(Failed):
     """The outcome of a job whose process had to be killed."""
 
 
-class Died(RuntimeError):
+class Died(Failed):
     """The outcome of a job that took its process with it."""
+
+
+class _Step(NamedTuple):
+    name: str | None
+    extra_seconds: float
+
+
+_to_parent: Connection | None = None  # in a worker
+
+
+def begin_step(name: str | None, extra_seconds: float = 0) -> None:
+    """For a job to call. Its time limit starts anew, and a failure from now on carries `name`."""
+    if _to_parent:
+        _to_parent.send((_Step(name, extra_seconds), True))
 
 
 def try_all(
@@ -35,11 +57,12 @@ def try_all(
     *,
     workers: int | None = None,
     on_outcome: OnOutcome | None = None,
+    in_order: bool = False,
 ) -> dict[int, Any]:
-    """Maps each index to what `job` returned, or to a RuntimeError. The caller must not have used the device yet.
+    """Maps each index to what `job` returned, or to a `Failed`. The caller must not have used the device yet.
 
     `on_outcome(index, outcome)` is called in this process, once for each index, as soon as its outcome is final.
-    A job that runs out of memory beside others is tried again alone.
+    A job that runs out of memory beside others is tried again alone. Jobs start shuffled, unless `in_order`.
     """
     workers = workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     outcomes: dict[int, Any] = {}
@@ -56,13 +79,15 @@ def try_all(
         else:
             finish(index, outcome)
 
-    _try(job, list(range(count)), workers, seconds_each, finish_or_defer)
+    waiting = list(reversed(range(count)))
+    if not in_order:
+        random.Random(0).shuffle(waiting)  # neighbours share kernels, which would be compiled several times at once
+    _try(job, waiting, workers, seconds_each, finish_or_defer)
     _try(job, crowded_out, 1, seconds_each, finish)
     return outcomes
 
 
 def _try(job: Callable[[int], Any], waiting: list[int], workers: int, seconds_each: float, finish: OnOutcome) -> None:
-    random.Random(0).shuffle(waiting)  # neighbours share kernels, which would then be compiled several times at once
     running: dict[Any, _Worker] = {}  # by pipe
     try:
         while waiting or running:
@@ -76,6 +101,11 @@ def _try(job: Callable[[int], Any], waiting: list[int], workers: int, seconds_ea
                     continue
                 index = worker.index
                 outcome, is_usable = worker.receive() if pipe in ready else (TimedOut("timed out"), False)
+                if isinstance(outcome, _Step):
+                    worker.step, worker.began = outcome.name, time.monotonic() + outcome.extra_seconds
+                    continue
+                if isinstance(outcome, Failed):
+                    outcome.step = worker.step
                 if is_usable and waiting:
                     worker.assign(waiting.pop())
                 else:
@@ -94,9 +124,10 @@ class _Worker:
         self._process.start()
         theirs.close()
         self.index, self.began = 0, 0.0
+        self.step: str | None = None
 
     def assign(self, index: int) -> None:
-        self.index, self.began = index, time.monotonic()
+        self.index, self.began, self.step = index, time.monotonic(), None
         with contextlib.suppress(OSError):  # it has died, which `receive` reports
             self.pipe.send(index)
 
@@ -117,7 +148,11 @@ class _Worker:
 
 
 def _serve(job: Callable[[int], Any], pipe: Connection, parents_end: Connection) -> None:
+    global _to_parent
+    _to_parent = pipe
     parents_end.close()  # so that the end of the parent reads as the end of the pipe
+    with contextlib.suppress(AttributeError):  # a hanging job reads no pipe; on Linux, it dies with the parent anyway
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and stops its workers
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -127,7 +162,7 @@ def _serve(job: Callable[[int], Any], pipe: Connection, parents_end: Connection)
                 _settle()
                 pipe.send((outcome, True))
             except Exception as error:  # the device may be in a bad state, so this process takes no other job
-                pipe.send((RuntimeError(f"{type(error).__name__}: {error}"), False))
+                pipe.send((Failed(f"{type(error).__name__}: {error}"), False))
                 return
 
 
