@@ -4,6 +4,8 @@ import copy
 import inspect
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -60,6 +62,27 @@ def test_saving_and_copying(tmp_path):
     for duplicate in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert all(each.applied for each in flag_gems.kernel_report(duplicate))
     assert_same_step(duplicate, eager)
+
+
+def test_a_pickled_model_runs_in_a_new_process(tmp_path):
+    torch.save(pair()[0].model.norm, tmp_path / "norm.pt")
+    code = "import sys, torch; m = torch.load(sys.argv[1], weights_only=False); m(m.weight[None])"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "norm.pt"], check=True)
+
+
+def test_a_batch_with_no_labels_has_no_gradients():
+    inputs = tiny.batch()
+    inputs["labels"].fill_(-100)
+    torch.testing.assert_close(*[tiny.gradients(model, **inputs) for model in pair()], equal_nan=True)
+
+
+def test_only_the_backward_under_autocast(device):
+    models = pair()
+    for model in models:
+        loss = model(**tiny.batch()).loss
+        with torch.autocast(device, torch.bfloat16):
+            loss.backward()
+    tiny.assert_agree(*[{name: each.grad for name, each in model.named_parameters()} for model in models], 0.05)
 
 
 @pytest.mark.parametrize("family, padded", [("llama", False), ("gemma2", True), ("qwen3_moe", True)])
@@ -136,6 +159,18 @@ def test_lora(kernels_first, targets):
     ours = adapt(flag_gems.apply_kernels(model)) if kernels_first else flag_gems.apply_kernels(adapt(model))
     assert_same_step(ours, eager)
     assert ("linear_cross_entropy" in tiny.ops_run()) == ("lm_head" not in targets)
+
+
+def test_lora_on_the_experts():
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(0)
+        targets = dict(target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+
+    assert_same_step(*map(adapt, pair("qwen3_moe", mlp_only_layers=[])))
+    assert "experts_backward" in tiny.ops_run()
 
 
 def test_hooks_that_are_added_later_still_run():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from flag_gems.engines.elementwise import map_elements
@@ -106,7 +107,7 @@ def run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, target: Ten
 
 @triton.jit
 def _times(x, factor):
-    return x * factor
+    return tl.where(x == 0, 0.0, x * factor)  # the mean of no tokens has an infinite factor, and no gradient
 
 
 @op(

@@ -19,8 +19,9 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable, forward_only, needs_grad
-from flag_gems.fused.norm_kernels import gems_fused_norm, gems_fused_norm_backward, gems_fused_norm_sum_parts
+from flag_gems.fused.norm_kernels import gems_fused_norm, gems_fused_norm_backward
 from flag_gems.fused.rows import as_rows, writes
+from flag_gems.ops.normalization.rows import column_totals
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -152,9 +153,10 @@ def plan_backward(
         *(eps.as_float(), rows, n, style, total, compute, height, block, stages),
         num_warps=warps,
     )
-    for out, part in zip(grads, parts):
-        if part and programs > 1:
-            p.launch(gems_fused_norm_sum_parts, cdiv(n, 16), out, part, programs, n, 512, 16, num_warps=8)
+    if programs > 1:
+        totals = [part and out for out, part in zip(grads, parts)]
+        grid = (cdiv(n, 16), len(parts) - parts.count(None))
+        p.launch(column_totals, grid, *totals, *parts, programs, n, 512, 16, label="norm", num_warps=8)
     return grad_x, *grads
 
 

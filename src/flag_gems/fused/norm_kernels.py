@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from flag_gems.engines.maths import convert, divide, sqrt
+from flag_gems.engines.maths import convert
 from flag_gems.fused.rows import tile
+from flag_gems.ops.normalization.parameters import inverse_deviation
 
 
 @triton.jit
@@ -26,12 +27,6 @@ def _centre(values, mask, n, STYLE: tl.constexpr):
     if STYLE == "layer":
         values = tl.where(mask, values - _mean(values, n), 0.0)
     return values
-
-
-@triton.jit
-def _inverse_rms(values, n, eps):
-    root = sqrt(_mean(values * values, n) + tl.cast(eps, values.dtype))
-    return divide(tl.full(root.shape, 1.0, root.dtype), root)
 
 
 @triton.jit
@@ -68,7 +63,7 @@ def gems_fused_norm(
     values = _load_sum(x, residual, row, col, mask, SUM, COMPUTE)
     gain = _load_gain(weight, col, n, STYLE, COMPUTE)
     centred = _centre(values, mask, n, STYLE)
-    normed = centred * _inverse_rms(centred, n, eps)
+    normed = centred * inverse_deviation(_mean(centred * centred, n), eps)
     if total is not None:
         tl.store(tile(total, row, col), values, mask)
     if STYLE == "llama":
@@ -112,7 +107,7 @@ def gems_fused_norm_backward(
         if grad_total is not None:
             bypass = tl.load(tile(grad_total, row, col), mask, 0.0)
         centred = _centre(centred, mask, n, STYLE)
-        scale = tl.where((row < rows)[:, None], _inverse_rms(centred, n, eps), 0.0)
+        scale = tl.where((row < rows)[:, None], inverse_deviation(_mean(centred * centred, n), eps), 0.0)
         normed = centred * scale
         scaled = upstream * gain
         result = (_centre(scaled, mask, n, STYLE) - normed * _mean(scaled * normed, n)) * scale
@@ -126,13 +121,3 @@ def gems_fused_norm_backward(
         tl.store(weight_parts + part, tl.sum(weight_sum, 0), col < n)
     if bias_parts is not None:
         tl.store(bias_parts + part, tl.sum(bias_sum, 0), col < n)
-
-
-@triton.jit(do_not_specialize=["count"])
-def gems_fused_norm_sum_parts(out, parts, count, n, PARTS: tl.constexpr, BLOCK: tl.constexpr):
-    col = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((PARTS, BLOCK), parts.dtype.element_ty)
-    for start in range(0, count, PARTS):
-        part = start + tl.arange(0, PARTS)[:, None]
-        total += tl.load(parts + part * n + col[None, :], (part < count) & (col < n)[None, :], 0.0)
-    tl.store(out + col, tl.sum(total, 0), col < n)

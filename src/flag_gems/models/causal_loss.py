@@ -46,7 +46,7 @@ def _next_token_loss(model: Any, hidden: Tensor, labels: Tensor, cap: float | No
         targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
     targets, head = targets.to(hidden.device).reshape(hidden.shape[:-1]), model.lm_head
     reduction = "mean" if items is None else "sum"
-    loss = fused_linear_cross_entropy(hidden, head.weight, targets, head.bias, reduction, ignored, softcap=cap)
+    loss = fused_linear_cross_entropy(hidden, head.weight, targets, head.bias, reduction, ignored, softcap=cap).float()
     return loss if items is None else loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 

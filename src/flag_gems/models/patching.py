@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from flag_gems.runtime import device
+from flag_gems.runtime.slots import load_kernels
 from flag_gems.runtime.torch_private import has_hooks
 
 Patch = dict[str, Any]  # class attributes, which must be hashable and can be pickled
@@ -69,7 +70,9 @@ def _with_signature_of(original: Any, replacement: Any) -> Any:
 
 
 def _new_instance(base: Any, patches: _Patches) -> nn.Module:
-    return object.__new__(_subclass(base, patches))
+    """Unpickling may be this process's first use of the library, on a machine with no accelerator."""
+    load_kernels()
+    return object.__new__(base if device.vendor_name is None else _subclass(base, patches))
 
 
 def is_ours(tensor: Any) -> bool:

@@ -40,7 +40,8 @@ def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     grad_x: Any = None
     results = []
     for i, (grad, weight) in enumerate(zip(map(_as_matrix, grads), weights)):
-        grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
+        # A backward pass may run under autocast although its forward did not.
+        grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)
         results += _parameter_gradients(grad, x, ctx.needs_input_grad[2 * i + 1 :])
     return grad_x.view(ctx.shape), *results
 
