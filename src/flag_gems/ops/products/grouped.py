@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -148,7 +149,7 @@ def _check_layout(p: PlanBuilder, x: TensorSpec) -> None:
 def grouped_mm(
     p: PlanBuilder, a: TensorSpec, b: TensorSpec, ends: TensorSpec | None, bias: TensorSpec | None,
     dtype: torch.dtype | None,
-    *, multiply: Multiply = portable,
+    *, multiply: Multiply = portable, multiply_groups: Callable[[PlanBuilder, Groups], None] = portable_groups,
 ) -> TensorSpec:  # fmt: skip
     valid(a.ndim in (2, 3) and b.ndim in (2, 3) and a.shape[-1] == b.shape[-2], "the shapes cannot be multiplied")
     valid(b.dtype is a.dtype and dtype in (None, a.dtype) and bias is None, "a bias, or dtypes that differ")
@@ -167,5 +168,5 @@ def grouped_mm(
     elif count and out.numel:
         supported(count <= _MOST_GROUPS, "too many groups")
         product = product.transposed() if a.ndim == 3 else product
-        portable_groups(p, Groups(product.out, product.a, product.b, ends, a.ndim == b.ndim))
+        multiply_groups(p, Groups(product.out, product.a, product.b, ends, a.ndim == b.ndim))
     return out

@@ -16,6 +16,7 @@ from flag_gems.runtime.operands import Descriptor, Opaque, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 from flag_gems.vendors.nvidia.hopper.ops.matmul_kernel import gems_matmul_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul_tiles import Problem, choose, modelled_rows
+from flag_gems.vendors.nvidia.hopper.ops.specialised.launch import LINE_BYTES, launch_dense
 
 _MOST_STAGES = 8
 _BARRIER_BYTES = 2048  # of shared memory, with room for a row of the addend
@@ -85,6 +86,11 @@ def multiply_persistent(
         precision=precision,
         **product.features(),
     )
+    if config.get("SPECIALISED") and p.device_type != "cpu":
+        splits, steps = even_split(cdiv(k * itemsize, LINE_BYTES), config.get("SPLITS", 1))
+        with partial_sums(p, product, splits, start, allocate) as part:
+            launch_dense(p, part, transposed, config, steps, promoted, start)
+        return
     if (height, width) != (config["BLOCK_M"], config["BLOCK_N"]):
         height, width = config["BLOCK_M"], config["BLOCK_N"]
         splits = problem.best_split(height, width)[1]
@@ -116,20 +122,20 @@ def multiply_persistent(
         )
 
 
-def _is_readable(x: TensorSpec) -> bool:
+def is_readable(x: TensorSpec) -> bool:
     return is_describable(x) or is_describable(x, True)
 
 
 def _lines_at_a_time(x: TensorSpec, staging_bytes: int) -> int:
     """How many rows of an operand to copy to aligned scratch at once: all of them if it needs no copy."""
-    if _is_readable(x):
+    if is_readable(x):
         return x.shape[1]
     return min(staging_bytes // (x.shape[2] * x.itemsize) // 128 * 128, x.shape[1])
 
 
 def _aligned(p: PlanBuilder, x: TensorSpec, scratch: list[TensorSpec]) -> TensorSpec:
     """`x`, or a copy with padded lines. The first copy makes `scratch`, and no later one is larger."""
-    if _is_readable(x):
+    if is_readable(x):
         return x
     if x.strides[1] < x.strides[2]:
         return _aligned(p, x.transpose(1, 2), scratch).transpose(1, 2)

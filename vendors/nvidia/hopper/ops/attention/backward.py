@@ -12,8 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from flag_gems.ops.attention import scores, tiles
+from flag_gems.vendors.nvidia.hopper.ops import rings
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import ROWS, matrix, operand_layout, product_layout
+from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import matrix, operand_layout, product_layout
+from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
 
 CONSUMERS = gl.constexpr(2)
 
@@ -38,15 +40,15 @@ def _make_shared(own, passing, STAGES: gl.constexpr):
         pipeline.make_buffers(passing, STAGES),
         pipeline.make_buffers(passing, STAGES),
         pipeline.make_buffers(own, CONSUMERS),
-        pipeline.make_ring(CONSUMERS, 1),
-        pipeline.make_ring(STAGES, CONSUMERS),
+        rings.make_ring(CONSUMERS, 1),
+        rings.make_ring(STAGES, CONSUMERS),
     )
 
 
 @gluon.jit
 def _copy_own(shared, own, partner, wave, batch, head, first):
     for who in gl.static_range(CONSUMERS):
-        slot, signal = pipeline.claim(shared.own_ring, wave * CONSUMERS + who, 2 * own.block_type.nbytes)
+        slot, signal = rings.claim(shared.own_ring, wave * CONSUMERS + who, 2 * own.block_type.nbytes)
         tma.async_copy_global_to_shared(own, [batch, head, first + who * ROWS, 0], signal, shared.own.index(slot))
         tma.async_copy_global_to_shared(
             partner, [batch, head, first + who * ROWS, 0], signal, shared.own_partner.index(slot)
@@ -60,7 +62,7 @@ def _own_tiles(shared, slot, HELD: gl.constexpr):
         own = matrix(shared.own, slot).load(operand_layout(shared.passing.shape[3]))
         partner = matrix(shared.own_partner, slot).load(operand_layout(shared.passing.shape[3]))
         fence_async_shared()
-        pipeline.release(shared.own_ring, slot)
+        rings.release(shared.own_ring, slot)
     else:
         own = matrix(shared.own, slot)
         partner = matrix(shared.own_partner, slot)
@@ -92,7 +94,7 @@ def _copy_for_queries(shared, grad, q, k, v, order, high, keys, group):
         key_head = head // group
         for step in range(count):
             n = step * shared.passing.shape[3]
-            slot, signal = pipeline.claim(shared.passing_ring, used, 2 * k.block_type.nbytes)
+            slot, signal = rings.claim(shared.passing_ring, used, 2 * k.block_type.nbytes)
             tma.async_copy_global_to_shared(k, [batch, key_head, n, 0], signal, shared.passing.index(slot))
             tma.async_copy_global_to_shared(v, [batch, key_head, n, 0], signal, shared.passing_partner.index(slot))
             used += 1
@@ -114,7 +116,7 @@ def _queries_step(
     TURNS: gl.constexpr,
 ):
     """`limits` has each query's first hidden column of this tile."""
-    slot = pipeline.receive(shared.passing_ring, use)
+    slot = rings.receive(shared.passing_ring, use)
     pipeline.await_turn(ME, TURNS)
     pending_s = _start_product(q_tile, shared.passing, slot)
     pending_grad = _start_product(grad_tile, shared.passing_partner, slot)
@@ -127,7 +129,7 @@ def _queries_step(
     grad_s = pipeline.as_operand(weights * (grad_weights - mean[:, None]), shared.passing)
     pending_acc = warpgroup_mma(grad_s, matrix(shared.passing, slot), acc, is_async=True)
     acc, grad_s = warpgroup_mma_wait(0, deps=[pending_acc, grad_s])
-    pipeline.release(shared.passing_ring, slot)
+    rings.release(shared.passing_ring, slot)
     return acc
 
 
@@ -167,7 +169,7 @@ def _sum_for_queries(
         inside = (out_rows < queries) & (features < out.width)
         out_tile = gl.load(tiles.row_address(out, batch, head, out_rows) + features, inside, other=0.0)
         offset = scores.saved_offset(tiles.row_address(lse, batch, head, rows), rows < queries, True)
-        own_slot = pipeline.receive(shared.own_ring, wave * CONSUMERS + ME)
+        own_slot = rings.receive(shared.own_ring, wave * CONSUMERS + ME)
         mean = gl.sum(out_tile.to(gl.float32) * matrix(shared.own_partner, ME).load(VECTORS).to(gl.float32), 1)
         mean = gl.convert_layout(mean, BY_ROW, assert_trivial=True)
         gl.store(terms + (batch * order.heads + head) * 2 * length + rows, offset)
@@ -183,7 +185,7 @@ def _sum_for_queries(
         used += count
         if not HELD:
             fence_async_shared()
-            pipeline.release(shared.own_ring, own_slot)
+            rings.release(shared.own_ring, own_slot)
         pipeline.write_tile(grad_q, shared.result, ME, batch, head, first, acc * scoring.scale.to(gl.float32))
     pipeline.finish(ME, TURNS)
 
@@ -232,7 +234,7 @@ def _copy_for_keys(shared, vectors, terms, grad, q, k, v, order, high, queries, 
         for tile in range(start, stop):
             m = tile * shared.passing.shape[3]
             for head in range(key_head * group, key_head * group + group):
-                slot, signal = pipeline.claim(shared.passing_ring, used, BYTES)
+                slot, signal = rings.claim(shared.passing_ring, used, BYTES)
                 tma.async_copy_global_to_shared(q, [batch, head, m, 0], signal, shared.passing.index(slot))
                 tma.async_copy_global_to_shared(grad, [batch, head, m, 0], signal, shared.passing_partner.index(slot))
                 at = (batch * order.heads * group + head) * 2 * length + m
@@ -258,7 +260,7 @@ def _keys_step(
 ):
     """Tiles are (keys, queries). `limits` has each key's first column that sees it."""
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, product_layout(shared.passing.shape[3]))
-    slot = pipeline.receive(shared.passing_ring, use)
+    slot = rings.receive(shared.passing_ring, use)
     pipeline.await_turn(ME, TURNS)
     pending_s = _start_product(k_tile, shared.passing, slot)
     pending_grad = _start_product(v_tile, shared.passing_partner, slot)
@@ -275,7 +277,7 @@ def _keys_step(
     pending_v = warpgroup_mma(rounded, matrix(shared.passing_partner, slot), v_acc, is_async=True)
     pending_k = warpgroup_mma(grad_s, matrix(shared.passing, slot), k_acc, is_async=True)
     k_acc, v_acc, rounded, grad_s = warpgroup_mma_wait(0, deps=[pending_k, pending_v, rounded, grad_s])
-    pipeline.release(shared.passing_ring, slot)
+    rings.release(shared.passing_ring, slot)
     return k_acc, v_acc
 
 
@@ -305,7 +307,7 @@ def _sum_for_keys(
         on_edge = (gl.minimum(gl.cdiv(gl.maximum(first + ROWS - 1 - high, 0), BLOCK_M), stop) - start) * group
         count = (stop - start) * group
 
-        own_slot = pipeline.receive(shared.own_ring, wave * CONSUMERS + ME)
+        own_slot = rings.receive(shared.own_ring, wave * CONSUMERS + ME)
         k_tile, v_tile = _own_tiles(shared, own_slot, HELD)
         k_acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
         v_acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
@@ -318,7 +320,7 @@ def _sum_for_keys(
             limits -= gl.where(member == 0, BLOCK_M, 0)
         used += count
         if not HELD:
-            pipeline.release(shared.own_ring, own_slot)
+            rings.release(shared.own_ring, own_slot)
         pipeline.write_tile(grad_v, shared.result, ME, batch, key_head, first, v_acc)
         pipeline.write_tile(grad_k, shared.result, ME, batch, key_head, first, k_acc * scoring.scale.to(gl.float32))
     pipeline.finish(ME, TURNS)

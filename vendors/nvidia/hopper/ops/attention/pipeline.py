@@ -6,25 +6,14 @@ one stream of tiles from the other side of the product.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from flag_gems.ops.attention.schedule import locate
-
-ROWS = gl.constexpr(64)  # of one warpgroup
+from flag_gems.vendors.nvidia.hopper.ops.rings import sync_warpgroup
 
 _FIRST_TURN_BARRIER = gl.constexpr(10)  # Triton takes the named barriers from 0 up, one for each partition
-_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-class Ring(NamedTuple):
-    """The barriers of a ring of buffers. Use number n of the ring is in slot `n % slots`."""
-
-    filled: Any
-    freed: Any
 
 
 @gluon.constexpr_function
@@ -36,16 +25,6 @@ def product_layout(columns):
 def operand_layout(columns):
     """Of the left operand, in registers, of a product with that many columns."""
     return gl.DotOperandLayout(operand_index=0, parent=product_layout(columns), k_width=2)
-
-
-@gluon.jit
-def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr):
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), count=1)
-        mbarrier.init(freed.index(slot), count=READERS)
-    return Ring(filled, freed)
 
 
 @gluon.jit
@@ -65,35 +44,6 @@ def matrix(buffers, slot):
 def as_operand(x, buffers):
     """The result of one product as the left operand of another, with a tile from `buffers`."""
     return gl.convert_layout(x.to(buffers.dtype), operand_layout(buffers.shape[4]))
-
-
-@gluon.jit
-def _position(ring, use):
-    SLOTS: gl.constexpr = ring.filled.shape[0]
-    use = use.to(gl.uint32)
-    return (use % SLOTS).to(gl.int32), (use // SLOTS % 2).to(gl.int32)
-
-
-@gluon.jit
-def claim(ring, use, BYTES: gl.constexpr):
-    """Wait until a slot is free. Returns it, and the barrier that copies of `BYTES` in all have to signal."""
-    slot, phase = _position(ring, use)
-    mbarrier.wait(ring.freed.index(slot), phase ^ 1)
-    mbarrier.expect(ring.filled.index(slot), BYTES)
-    return slot, ring.filled.index(slot)
-
-
-@gluon.jit
-def receive(ring, use):
-    slot, phase = _position(ring, use)
-    mbarrier.wait(ring.filled.index(slot), phase)
-    return slot
-
-
-@gluon.jit
-def release(ring, slot):
-    _sync_warpgroup()  # one thread arrives for all
-    mbarrier.arrive(ring.freed.index(slot))
 
 
 @gluon.jit
@@ -136,10 +86,10 @@ def left_of(x, limits):
 def write_tile(target, buffers, slot, batch, head, first, values):
     """Store `values` by way of a buffer that only this warpgroup uses."""
     tma.store_wait(0)
-    _sync_warpgroup()
+    sync_warpgroup()
     matrix(buffers, slot).store(values.to(target.dtype))
     fence_async_shared()
-    _sync_warpgroup()
+    sync_warpgroup()
     tma.async_copy_shared_to_global(target, [batch, head, first, 0], buffers.index(slot))
 
 

@@ -1,0 +1,1 @@
+"""Matrix products whose warps either copy or multiply, in Gluon."""

@@ -1,0 +1,128 @@
+"""How each kind of product is cut into tiles.
+
+A finder maps the number of a tile to a `Tile`, which has no steps if there is no such tile. The numbers that a program
+asks for only rise, so a finder may keep its place in a `Cursor`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from flag_gems.ops.products.tiled import locate_tile
+
+
+class Tile(NamedTuple):
+    steps: Any
+    plane: Any  # the matrix of the result
+    a_plane: Any
+    b_plane: Any
+    row: Any
+    column: Any
+    depth: Any
+    start: Any  # of its group
+    end: Any
+
+
+class Cursor(NamedTuple):
+    group: Any
+    start: Any
+    end: Any
+    tiles_before: Any
+
+
+class DenseWork(NamedTuple):
+    """Plane `i` of the result is from matrices `i * a_step` and `i * b_step`, and from depth `i * depth_step` on."""
+
+    planes: Any
+    steps: Any
+    a_step: Any
+    b_step: Any
+    depth_step: Any
+
+
+class GroupedWork(NamedTuple):
+    ends: Any
+    stride: Any
+    groups: Any
+    depth: Any
+
+
+@gluon.jit
+def first_cursor():
+    zero = gl.to_tensor(0)
+    return Cursor(zero - 1, zero, zero, zero)
+
+
+@gluon.jit
+def _place(number, M, N, T: gl.constexpr):
+    """The plane, first row and first column of a tile, if all planes are M x N."""
+    tiles_down, tiles_across = gl.cdiv(M, T.height), gl.cdiv(N, T.width)
+    plane = number // (tiles_down * tiles_across)
+    down, across = locate_tile(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, T.band)
+    return plane, down * T.height, across * T.width
+
+
+@gluon.jit
+def find_dense(work, number, cursor, M, N, T: gl.constexpr):
+    plane, row, column = _place(number, M, N, T)
+    steps = gl.where(plane < work.planes, work.steps, 0)
+    tile = Tile(steps, plane, plane * work.a_step, plane * work.b_step, row, column, plane * work.depth_step, 0, M)
+    return tile, cursor
+
+
+@gluon.jit
+def _read_end(work, group, least, most):
+    """Clamped, so that bounds that are out of order or too large reach nothing outside the tensors."""
+    end = gl.load(work.ends + group * work.stride, (group >= 0) & (group < work.groups), 0)
+    return gl.minimum(gl.maximum(end, least), most)
+
+
+@gluon.jit
+def _first_row(start, T: gl.constexpr):
+    """The copy engine starts at multiples of 16 bytes along the contiguous dim."""
+    return start & -8 if T.a_transposed else start
+
+
+@gluon.jit
+def _tiles_down(start, end, T: gl.constexpr):
+    return gl.where(end > start, gl.cdiv(end - _first_row(start, T), T.height), 0)
+
+
+@gluon.jit
+def find_in_rows(work, number, cursor, M, N, T: gl.constexpr):
+    """A group is a range of rows, and has a matrix of `b` to itself."""
+    group, start, end, tiles_before = cursor
+    tiles_across, tiles_down = gl.cdiv(N, T.width), _tiles_down(start, end, T)
+    while (number >= tiles_before + tiles_down * tiles_across) & (group < work.groups):
+        tiles_before += tiles_down * tiles_across
+        group += 1
+        start = end
+        end = _read_end(work, group, start, M)
+        tiles_down = _tiles_down(start, end, T)
+    down, across = locate_tile(number - tiles_before, gl.maximum(tiles_down, 1), tiles_across, T.band)
+    steps = gl.where(group < work.groups, gl.cdiv(work.depth, T.depth), 0)
+    tile = Tile(steps, 0, 0, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end)
+    return tile, Cursor(group, start, end, tiles_before)
+
+
+@gluon.jit
+def find_in_depths(work, number, cursor, M, N, T: gl.constexpr):
+    """A group is a range of K, and has a plane of the result to itself. An empty one takes a step over zeros."""
+    group, row, column = _place(number, M, N, T)
+    start = _read_end(work, group - 1, 0, work.depth)
+    end = _read_end(work, group, start, work.depth)
+    steps = gl.where(group < work.groups, gl.maximum(gl.cdiv(end - start, T.depth), 1), 0)
+    return Tile(steps, group, 0, 0, row, column, start, start, end), cursor
+
+
+@gluon.jit
+def find_window(depth, end, DEPTH: gl.constexpr):
+    """Matrix `i` of a descriptor of windows is the `DEPTH` rows from row `i` on, and beyond its edges all is zero.
+
+    Returns the window, and the place in it, of a block that holds only the rows from `depth` that are before `end`.
+    """
+    missing = gl.maximum(depth + DEPTH - end, 0)
+    return gl.where(depth >= missing, depth - missing, depth), gl.where(depth >= missing, missing, -missing)
