@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.testing import suite
+from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.cases import fused_experts, fused_layers, fused_serving
 from flag_gems.testing.tensors import Tensors
 
@@ -161,3 +162,64 @@ def test_yarn_has_the_frequencies_of_transformers():
     module = flag_gems.GemsDeepseekYarnRoPE(32, 64, scaling_factor=4.0, **options)
     expected = torch.outer(torch.arange(256.0), frequencies).sin() * magnitude
     torch.testing.assert_close(module.sin_cached, expected, rtol=0, atol=1e-4)
+
+
+def serving_step(x, w1, w2, table, positions):
+    """Every function for serving, each on fresh outputs. x is (4, 128)."""
+    heads, slots, ones = x.view(4, 8, 16), positions[0], x.new_ones(4, 1)
+    weights, ids, sources = x.new_empty(4, 2), *[x.new_empty((4, 2), dtype=torch.int32) for _ in range(2)]
+    flag_gems.topk_softmax(weights, ids, sources, x[:, :4])
+    caches = [x.new_zeros(shape) for shape in [(2, 8, 4, 4, 4), (2, 8, 16, 4), (2, 4, 256)]]
+    fp8_caches = [x.new_zeros((2, 4, 8, 16), dtype=torch.uint8) for _ in range(2)]
+    flag_gems.reshape_and_cache(heads, heads, *caches[:2], slots, "auto", 1.0, 1.0)
+    flag_gems.reshape_and_cache_flash(heads, heads, *fp8_caches, slots, "fp8", 0.5, ones[0])
+    flag_gems.concat_and_cache_mla(x, x, caches[2], slots, "auto", ones[0])
+    penalised, mixed, summed, scaled = x.clone(), x.clone(), x.new_empty(4, 16), x.new_empty(4, 4)
+    flag_gems.apply_repetition_penalties(penalised, x > 0, x > 1, ones[:, 0] * 2)
+    flag_gems.inplace_fused_experts(mixed, w1, w2, weights, ids, apply_router_weight_on_input=True)
+    flag_gems.moe_sum(heads, summed)
+    x_q, scales = flag_gems.per_token_group_quant_fp8(x, 128, column_major_scales=True)
+    flag_gems.cutlass_scaled_mm(scaled, x_q, x_q.t(), scales, ones[0])
+    return tensors_in(
+        [
+            *(weights, ids, sources, caches, fp8_caches, penalised, mixed, summed, scaled),
+            flag_gems.mrope(x.clone(), x.clone(), table, positions, 4, 2, 2, 16, 16),
+            flag_gems.apply_rotary_pos_emb(heads.clone(), heads.clone(), *table.chunk(2, 1), slots, inplace=True),
+            flag_gems.fused_add_rms_norm(x.clone(), x.clone(), [128], None),
+            flag_gems.silu_and_mul_out(x, x, torch.empty_like(x)),
+            flag_gems.dswiglu(x[:, :64], x),
+            flag_gems.grouped_topk(x[:, :16], 4, 2, 3, True, 2.0, x[0, :16], 1),
+            flag_gems.moe_align_block_size(ids, 2, 4),
+            flag_gems.fused_experts_impl(x, w1, w2, weights, ids),
+            flag_gems.fp8_matmul(*flag_gems.act_quant_triton(x), x_q, ones[:1]),
+        ]
+    )
+
+
+def serving_inputs():
+    return t(4, 128), t(4, 16, 128) / 8, t(4, 128, 8), t(8, 16), torch.randperm(8, device=t.device)[:4].repeat(3, 1)
+
+
+def test_serving_compiles_in_one_graph():
+    inputs, backend = serving_inputs(), "aot_eager" if flag_gems.device == "cpu" else "inductor"
+    torch.testing.assert_close(
+        torch.compile(serving_step, fullgraph=True, backend=backend)(*inputs), serving_step(*inputs)
+    )
+
+
+def test_serving_under_autocast(device):
+    inputs = serving_inputs()
+    with torch.autocast(device, torch.bfloat16):
+        results = serving_step(*inputs)
+    torch.testing.assert_close(results, serving_step(*inputs), rtol=0.05, atol=0.1)
+
+
+@pytest.mark.gpu
+def test_serving_in_a_cuda_graph():
+    inputs, graph = serving_inputs(), torch.cuda.CUDAGraph()
+    serving_step(*inputs)
+    with torch.cuda.graph(graph):
+        captured = serving_step(*inputs)
+    inputs[0].normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, serving_step(*inputs))

@@ -244,6 +244,19 @@ def test_a_kernel_of_ones_own():
 
 
 @pytest.mark.gpu
+def test_a_training_step_in_a_cuda_graph():
+    ours, eager = pair("qwen3_moe", num_hidden_layers=2, output_router_logits=False)
+    tokens, graph = tiny.batch()["input_ids"], torch.cuda.CUDAGraph()
+    inputs = dict(input_ids=tokens, labels=tokens, use_cache=False)
+    tiny.gradients(ours, **inputs)
+    with torch.cuda.graph(graph):
+        captured = tiny.gradients(ours, **inputs)
+    tokens.copy_(tiny.batch(1)["input_ids"])
+    graph.replay()
+    tiny.assert_agree(captured, tiny.gradients(eager, **inputs))
+
+
+@pytest.mark.gpu
 def test_a_model_that_moves_to_the_cpu_runs_eagerly():
     ours, eager = (model.cpu() for model in pair())
     assert_same_step(ours, eager, **{name: each.cpu() for name, each in tiny.batch().items()})
