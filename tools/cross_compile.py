@@ -1,50 +1,46 @@
-"""Compiles kernels for a GPU that need not be present, and prints what the compiler made of them.
+"""Compiles kernels for GPUs that need not be present, and checks what the compiler made of them.
 
-python tools/cross_compile.py                  every op's test cases; fails unless that reaches every kernel
-python tools/cross_compile.py softmax -v       one op or family, with each variant's resources
+python tools/cross_compile.py                  the six targets: every kernel, its largest tiles, and the hot calls
+python tools/cross_compile.py --all            the same with every variant that a test or a benchmark uses
+python tools/cross_compile.py softmax -v       one op or family on sm_90, with each variant's resources
 python tools/cross_compile.py --bench gelu     the variants that benchmark cases use
+python tools/cross_compile.py --hot -v         only the calls that must have wide loads and matrix instructions
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
+import importlib
+import math
 import os
-import re
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-SLOW_SECONDS = 2
+import machine_code
+
+TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950", "gfx1100")
+SLOW_SECONDS = 10
+MOST_SECONDS = 900
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="ops or families; with --bench, suites or kinds")
-    parser.add_argument("--target", default="sm_90")
+    parser.add_argument("--target", help=f"one or more, with commas. Default: {','.join(TARGETS)}; with names, sm_90")
     parser.add_argument("--bench", action="store_true")
+    parser.add_argument("--hot", action="store_true")
+    parser.add_argument("--all", action="store_true")
     parser.add_argument("--dtypes", default="", help="such as float32,int64, or `all`; default: bfloat16 and float32")
     parser.add_argument("--most", type=int, default=0, help="compile only this many variants of each kernel")
-    parser.add_argument("--dump", type=Path, help="a folder for each variant's ttgir, ptx and cubin")
+    parser.add_argument("--jobs", type=int, help="processes; default: one for each core")
+    parser.add_argument("--dump", type=Path, help="a folder for each variant's ttgir, assembly and binary")
     parser.add_argument("-v", "--verbose", action="store_true")
     return parser.parse_args()
-
-
-def resources(compiled: Any) -> str:
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-        Path(binary.name).write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx = re.sub(r"\.L[12]::\w+", "", compiled.asm["ptx"])
-    pattern = r"(?:ld|st)\.global(?:\.v\d)?\.b\d+|wgmma\.mma_async|mma\.sync|cp\.async\.(?:bulk|c[ag])|bar\.sync|\.f64"
-    found = re.findall(pattern, ptx)
-    counts = " ".join(f"{each.replace('.global', '')}*{found.count(each)}" for each in sorted(set(found)))
-    return f"{' '.join(re.findall(r'(?:REG|STACK):[0-9]+', usage))} shared:{compiled.metadata.shared} {counts}"
 
 
 def test_calls(names: list[str], dtypes: str) -> Iterator[Any]:
@@ -70,78 +66,258 @@ def bench_calls(names: list[str]) -> Iterator[Any]:
         try:
             inputs = case.make()
         except Exception as error:
-            print(f"{case.label}: cannot be made without data: {error}")
+            if names:
+                print(f"{case.label}: cannot be made without data: {error}")
             continue
         yield from collect(lambda: case.run(*inputs), DECLARED, may_fail=True)  # noqa: B023
 
 
-def launchable_kernels() -> dict[int, str]:
-    """The `gems_*` jit functions of every loaded module, by id."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("flag_gems.")]
-    members = [(name, member) for module in modules for name, member in vars(module).items()]
-    return {id(member): name for name, member in members if name.startswith("gems_") and hasattr(member, "fn")}
+def hot_calls() -> list[tuple[Any, bool]]:
+    """What a transformer and a ResNet spend their time in, and whether each multiplies matrices."""
+    import torch
+
+    from flag_gems.testing.calls import call
+
+    def half(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    x, weight, q, flash = half(8192, 4096), half(4096), half(4, 32, 2048, 128), "_scaled_dot_product_flash_attention"
+    image, filters = half(64, 56, 56, 128).permute(0, 3, 1, 2), half(128, 3, 3, 128).permute(0, 3, 1, 2)
+    lse, seed = q[..., 0].float(), torch.empty(2, dtype=torch.uint64, device="meta")
+    streaming = [
+        call("add.Tensor", x, x),
+        call("gelu", x),
+        call("_to_copy", x, dtype=torch.float32),
+        call("sum.dim_IntList", x, [1]),
+        call("_softmax", x, 1, False),
+        call("native_layer_norm", x, [4096], weight, weight, 1e-5),
+        call("_fused_rms_norm", x, [4096], weight, 1e-5),
+        call("mm", half(1, 4096), x.t()),
+    ]
+    multiplying = [
+        call("mm", x, x.t()),
+        call("convolution", image, filters, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1),
+        call(flash, q, q, q, 0.0, True),
+        call(f"{flash}_backward", q, q, q, q, q, lse, None, None, 2048, 2048, 0.0, True, seed, seed[0]),
+    ]
+    return [(each, False) for each in streaming] + [(each, True) for each in multiplying]
+
+
+@dataclass(eq=False)
+class Job:
+    """One variant for one target."""
+
+    target: Target
+    variant: Any
+    call: Any  # the first that uses it
+    is_large: bool  # a benchmark uses it
+
+    def constants(self) -> list[int]:
+        values = [getattr(each, "value", None) for each in self.variant.signature]
+        return [each for each in values if type(each) is int and each > 1]
+
+    def size(self) -> int:
+        """In rough proportion to the shared memory that it could take."""
+        return math.prod(self.constants()) * dict(self.variant.options).get("num_stages", 1)
+
+
+@dataclass
+class Outcome:
+    problems: list[str] = field(default_factory=list)
+    resources: str = ""
+    seconds: float = 0
+    wide_loads: bool = False
+    multiplies: bool = False
+    matrix_instructions: bool = False
+
+
+class Target:
+    """Plans calls for one GPU, and notes their variants without compiling them."""
+
+    def __init__(self, name: str) -> None:
+        from flag_gems.runtime.backend import BackendState
+
+        self.name = name
+        self.state = BackendState({"GEMS_VENDOR": "amd" if name.startswith("gfx") else "nvidia", "ARCH": name})
+        self.state.load()
+        assert self.state.vendor is not None
+        self.driver = importlib.import_module(f"{self.state.vendor.package}.driver").make_compile_only_driver(name)
+        self.jobs: dict[Any, Job] = {}  # by the kernel that stands in for the compiled one
+        self.without_dtype: set[int] = set()  # kernels with a variant that this target declines
+
+    def plan(self, call: Any, is_large: bool) -> Any:
+        from flag_gems.runtime import backend
+        from flag_gems.runtime.describe import describe
+        from flag_gems.runtime.planning import Planning
+
+        backend._state, self.driver.load = self.state, self._note
+        planning = Planning(call.key, self.state, self.driver, routes=False)
+        plan = planning.plan_or_raise(describe(call.schema, call.arguments, self.driver.device_type, pretend=True))
+        for kernel in (each.kernel for each in plan.launches):
+            self.jobs.setdefault(kernel, Job(self, kernel.variant, call, is_large))
+        return plan
+
+    def _note(self, variant: Any, index: int) -> Any:
+        from flag_gems.runtime.declines import Unsupported
+        from flag_gems.runtime.driver import LoadedKernel
+
+        try:
+            self.driver.compiler.check_dtypes(variant)
+        except Unsupported:
+            self.without_dtype.add(id(variant.kernel))
+            raise
+        return LoadedKernel(variant)
+
+    def unreached(self) -> list[str]:
+        """The `gems_*` jit functions of this target's layers that no call launches."""
+        packages = ("flag_gems.engines.", "flag_gems.fused.", "flag_gems.ops.")
+        packages += tuple(f"{layer}.{part}." for layer in self.state.layers for part in ("ops", "fused"))
+        members = [
+            each for name, module in sys.modules.items() if name.startswith(packages) for each in vars(module).items()
+        ]
+        reached = {id(job.variant.kernel) for job in self.jobs.values()} | self.without_dtype
+        return sorted(
+            {
+                name
+                for name, each in members
+                if name.startswith("gems_") and hasattr(each, "fn") and id(each) not in reached
+            }
+        )
+
+
+def choose(targets: list[Target]) -> list[Job]:
+    """For each target every kernel at its largest, and each tile of the pipelined ones that the benchmarks use.
+
+    A kernel that many ops share, such as the pointwise one, is compiled with each op's maths for one target of each
+    vendor. The targets take turns at that.
+    """
+    chosen: dict[Any, Job] = {}
+    by_name: dict[Any, dict[Target, Job]] = collections.defaultdict(dict)
+    for target in targets:
+        for job in sorted(target.jobs.values(), key=lambda each: (not each.is_large, -each.size())):
+            kernel, options = id(job.variant.kernel), job.variant.options
+            chosen.setdefault((target, kernel), job)
+            if job.is_large and "num_stages" in dict(options):
+                first = chosen[target, kernel]
+                if (first.constants(), first.variant.options) != (job.constants(), options):
+                    chosen.setdefault((target, kernel, *job.constants(), options), job)
+        for job in target.jobs.values():
+            by_name[target.state.vendor_name, job.variant.name].setdefault(target, job)
+    covered = {(job.target.state.vendor_name, job.variant.name) for job in chosen.values()}
+    others = [list(jobs.values()) for name, jobs in by_name.items() if name not in covered]
+    return [*chosen.values(), *(jobs[turn % len(jobs)] for turn, jobs in enumerate(others))]
+
+
+def first_of_each(jobs: list[Job], most: int) -> list[Job]:
+    by_name = collections.defaultdict(list)
+    for job in jobs:
+        by_name[job.target, job.variant.name].append(job)
+    return [job for group in by_name.values() for job in group[: most or None]]
+
+
+def explain(error: BaseException) -> str:
+    causes = [error, error.__cause__, error.__cause__ and error.__cause__.__cause__]
+    return "\n".join(f"{type(each).__name__}: {str(each)[-700:]}" for each in causes if each)
+
+
+def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome:
+    began, driver = sum(os.times()[:4]), job.target.driver
+    try:
+        compiled = driver.compiler.compile(job.variant, sys.maxsize)  # a config has to fit as it is
+    except Exception as error:
+        return Outcome([explain(error)])
+    for form in ("ttgir", "ptx", "cubin", "amdgcn", "hsaco") if arguments.dump else ():
+        if content := compiled.asm.get(form):
+            arguments.dump.mkdir(parents=True, exist_ok=True)
+            file = arguments.dump / f"{number}_{job.variant.name}.{form}"
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Outcome(
+        machine_code.excesses(compiled, driver.hardware(0).shared_memory),
+        machine_code.resources(compiled) if arguments.verbose or arguments.bench else "",
+        sum(os.times()[:4]) - began,
+        machine_code.has_wide_loads(compiled),
+        machine_code.multiplies(compiled),
+        machine_code.has_matrix_instructions(compiled, job.target.name),
+    )
+
+
+def check_hot(jobs: list[Job], outcomes: dict[Job, Outcome], is_product: bool) -> Iterator[str]:
+    main = [job for job in jobs if outcomes[job].multiplies] if is_product else jobs[:1]
+    if not main:
+        yield "launches no kernel that multiplies" if is_product else "launches no kernel"
+    for job in main:
+        if not outcomes[job].wide_loads:
+            yield f"{job.variant.name} has no 16-byte loads"
+        if is_product and not outcomes[job].matrix_instructions:
+            yield f"{job.variant.name} does not use the target's matrix instructions"
 
 
 def main() -> int:
     arguments = parse_arguments()
-    os.environ.update(GEMS_VENDOR="nvidia", ARCH=arguments.target)
-    from flag_gems.runtime.backend import get_backend_state
+    is_whole = not (arguments.names or arguments.bench or arguments.hot)
+    os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90")
+    if is_whole:
+        os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # saves a tenth of the time
     from flag_gems.runtime.declare import DECLARED
-    from flag_gems.runtime.describe import describe
-    from flag_gems.runtime.driver import LoadedKernel
-    from flag_gems.runtime.planning import Planning
-    from flag_gems.vendors.nvidia.driver import make_compile_only_driver
+    from flag_gems.testing.workers import try_all
 
-    state = get_backend_state()
-    state.load()
-    driver = make_compile_only_driver(arguments.target)
-    compile_variant = driver.load
-    compiled: list[Any] = []
+    began = time.monotonic()
+    names = arguments.target.split(",") if arguments.target else ["sm_90"] if arguments.names else TARGETS
+    targets = [Target(name) for name in names]
+    hot = hot_calls() if is_whole or arguments.hot else []
+    calls = [(each, True) for each, _ in hot]
+    if is_whole or arguments.bench:
+        calls += [(each, True) for each in bench_calls(arguments.names)]
+    if not (arguments.bench or arguments.hot):
+        calls += [(each, False) for each in test_calls(arguments.names, arguments.dtypes)]
+    if not calls:
+        sys.exit(f"no op or family with test cases is called {' or '.join(arguments.names)}")
 
-    def load(variant: Any, index: int) -> LoadedKernel:
-        if arguments.most and sum(each.name == variant.name for each in compiled) >= arguments.most:
-            return LoadedKernel(variant)
-        began = time.monotonic()
-        kernel = compile_variant(variant, index)
-        if (seconds := time.monotonic() - began) > SLOW_SECONDS:
-            print(f"slow: {variant.name} took {seconds:.1f} s to compile", flush=True)
-        compiled.append(variant)
-        for form in ("ttgir", "ptx", "cubin") if arguments.dump else ():
-            content = kernel.compiled.asm[form]
-            arguments.dump.mkdir(parents=True, exist_ok=True)
-            file = arguments.dump / f"{len(compiled)}_{variant.name}.{form}"
-            file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return kernel
+    failures, plans = [], {}
+    for target in targets:
+        for position, (call, is_large) in enumerate(calls):
+            try:
+                if not DECLARED[call.key].composed:
+                    plans[target, position] = target.plan(call, is_large)
+            except Exception as error:
+                failures.append(f"{target.name} {call}\n{explain(error)}")
+    launched = {key: [key[0].jobs[each.kernel] for each in plan.launches] for key, plan in plans.items()}
+    jobs = first_of_each([job for target in targets for job in target.jobs.values()], arguments.most)
+    if is_whole and not (arguments.all or arguments.most):
+        jobs = choose(targets)
+    jobs = list(dict.fromkeys(jobs + [job for key, some in launched.items() if key[1] < len(hot) for job in some]))
 
-    driver.load = load  # type: ignore[method-assign]
-    failures = 0
-    calls = bench_calls(arguments.names) if arguments.bench else test_calls(arguments.names, arguments.dtypes)
-    for call in calls:
-        if DECLARED[call.key].composed:
-            continue
-        try:
-            planning = Planning(call.key, state, driver, routes=False)
-            plan = planning.plan_or_raise(describe(call.schema, call.arguments, driver.device_type, pretend=True))
-        except Exception as error:
-            failures += 1
-            causes = [error, error.__cause__, error.__cause__ and error.__cause__.__cause__]
-            print(
-                f"FAILED {call}", *(f"{type(each).__name__}: {str(each)[-700:]}" for each in causes if each), sep="\n"
-            )
-            continue
+    returned = try_all(lambda i: compile_job(jobs[i], i, arguments), len(jobs), MOST_SECONDS, workers=arguments.jobs)
+    outcomes = {
+        jobs[i]: each if isinstance(each, Outcome) else Outcome([str(each)]) for i, each in sorted(returned.items())
+    }
+    for (target, position), some in launched.items():
+        call, decline = calls[position][0], plans[target, position].decline
+        if position < len(hot):
+            failures += [f"{target.name} {call}: {each}" for each in check_hot(some, outcomes, hot[position][1])]
         if arguments.verbose or arguments.bench:
-            print(call, f"declined: {plan.decline}" if plan.decline else "")
-            for launch in (each for each in plan.launches if each.kernel.compiled):
-                print(f"    {launch.kernel.variant.name} grid {launch.grid} {resources(launch.kernel.compiled)}")
-    reached = {id(variant.kernel) for variant in compiled}
-    everything = not arguments.names and not arguments.bench
-    missed = sorted(name for key, name in launchable_kernels().items() if everything and key not in reached)
-    misnamed = sorted({variant.name for variant in compiled if not variant.name.startswith("gems_")})
-    print(f"{len(compiled)} variants of {len({each.name for each in compiled})} kernels compiled; {failures} failed")
-    for what, names in (("no test case reaches", missed), ("not named gems_*", misnamed)):
-        if names:
-            print(f"{what}: {', '.join(names)}")
-    return 1 if failures or missed or misnamed else 0
+            print(*[target.name] * (len(targets) > 1), call, f"declined: {decline}" if decline else "")
+            for launch, job in zip(plans[target, position].launches, some):
+                if job in outcomes:
+                    print(f"    {job.variant.name} grid {launch.grid} {outcomes[job].resources}")
+    for job, outcome in outcomes.items():
+        where = f"{job.target.name} {job.variant.name}"
+        failures += [
+            f"{where} {job.constants()} {dict(job.variant.options)} in {job.call}\n{each}" for each in outcome.problems
+        ]
+        failures += [] if job.variant.name.startswith("gems_") else [f"{where} is not named gems_*"]
+        if outcome.seconds > SLOW_SECONDS:
+            print(f"slow: {where} took {outcome.seconds:.1f} s to compile")
+    for target in targets:
+        if is_whole and (missed := target.unreached()):
+            failures.append(f"{target.name}: no test or benchmark reaches {', '.join(missed)}")
+        own = [job for job in jobs if job.target is target]
+        kernels, seconds = {id(job.variant.kernel) for job in own}, sum(outcomes[job].seconds for job in own)
+        print(f"{target.name}: {len(own)} variants of {len(kernels)} kernels, in {seconds:.0f} CPU-seconds")
+    for failure in failures:
+        print("FAILED", failure)
+    print(f"{len(jobs)} variants compiled in {time.monotonic() - began:.0f} s; {len(failures)} failed")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

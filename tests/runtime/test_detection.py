@@ -3,8 +3,8 @@ import pytest
 import flag_gems
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.notices import GemsWarning
+from flag_gems.runtime.probes import visible
 from flag_gems.runtime.registry import REGISTRY
-from flag_gems.vendors.nvidia.probe import visible
 
 pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")
 
@@ -27,7 +27,7 @@ def test_the_first_variable_wins():
 
 
 def test_an_unknown_vendor_lists_the_known_ones():
-    with pytest.raises(ValueError, match="GEMS_VENDOR='acme'.*interpreter, nvidia"):
+    with pytest.raises(ValueError, match="GEMS_VENDOR='acme'.*interpreter, .*nvidia"):
         BackendState({"GEMS_VENDOR": "acme"})
 
 

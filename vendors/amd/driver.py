@@ -6,14 +6,19 @@ from pathlib import Path
 
 import torch
 
-from flag_gems.runtime.driver import LoadedKernel, TorchCudaDriver
+from flag_gems.runtime.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
+from flag_gems.runtime.triton_private import GPUTarget
+from flag_gems.vendors.amd import VENDOR
+
+_REFERENCE_HARDWARE = {
+    "gfx942": Hardware(processors=304, shared_memory=65536, warp_size=64),  # MI300X
+    "gfx950": Hardware(processors=256, shared_memory=163840, warp_size=64),  # MI355X
+    "gfx1100": Hardware(processors=48, shared_memory=65536),  # RX 7900 XTX, in pairs of compute units
+}
 
 
 class HipDriver(TorchCudaDriver):
     native_source = Path(__file__).with_name("launch.cpp")
-
-    def target(self, index: int) -> str:
-        return torch.cuda.get_device_properties(index).gcnArchName
 
     def native_kernel(self, kernel: LoadedKernel) -> list[int]:
         metadata = kernel.compiled.metadata
@@ -24,3 +29,10 @@ def make_driver() -> HipDriver:
     if not torch.version.hip:
         raise RuntimeError("the vendor is amd, but this PyTorch was built without ROCm")
     return HipDriver()
+
+
+def make_compile_only_driver(target: str) -> CompileOnlyDriver:
+    hardware = (
+        _REFERENCE_HARDWARE.get(target) or _REFERENCE_HARDWARE["gfx942" if target.startswith("gfx9") else "gfx1100"]
+    )
+    return CompileOnlyDriver("cuda", GPUTarget("hip", target, hardware.warp_size), hardware, {}, VENDOR)

@@ -8,9 +8,10 @@ VENDOR = Vendor(
     package=__name__,
     device_name="cuda",
     dispatch_key="CUDA",
-    status="run on hardware (H100)",
+    status="run on hardware: hopper, and ampere's configs, on an H100. Other GPUs are compiled only",
     probe=probe,
     archs={"ampere": r"sm_8\d", "hopper": r"sm_9\d", "blackwell": r"sm_1[0-2]\d", "": r"sm_\d+"},
+    triton_extra_name="cuda",
     aliases=("cuda",),
     matches_stock_random=True,
 )

@@ -9,6 +9,7 @@ import torch
 from flag_gems.runtime.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
 from flag_gems.runtime.operands import Descriptor
 from flag_gems.runtime.triton_private import GPUTarget
+from flag_gems.vendors.nvidia import VENDOR
 
 # By default Triton has libdevice flush denormals, which stock does not.
 COMPILE_OPTIONS = {"enable_reflect_ftz": False}
@@ -18,6 +19,7 @@ _REFERENCE_HARDWARE = {
     90: Hardware(processors=132, shared_memory=232448),
     100: Hardware(processors=148, shared_memory=232448),
 }
+_CONSUMER_HARDWARE = Hardware(processors=84, shared_memory=101376, threads_per_processor=1536)  # sm_86, 89 and 120
 # Triton's codes for these three element types differ from CUtensorMapDataType's.
 _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}
 
@@ -61,6 +63,5 @@ def make_driver() -> CudaDriver:
 
 def make_compile_only_driver(target: str) -> CompileOnlyDriver:
     capability = int(target.removeprefix("sm_"))
-    return CompileOnlyDriver(
-        "cuda", GPUTarget("cuda", capability, 32), _REFERENCE_HARDWARE[capability], COMPILE_OPTIONS
-    )
+    hardware = _REFERENCE_HARDWARE.get(capability, _CONSUMER_HARDWARE)
+    return CompileOnlyDriver("cuda", GPUTarget("cuda", capability, 32), hardware, COMPILE_OPTIONS, VENDOR)

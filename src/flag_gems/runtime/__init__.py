@@ -14,6 +14,7 @@ from flag_gems.runtime.vendor import Vendor, known_vendors
 __all__ = [
     "backend",
     "device",
+    "get_expand_config",
     "get_heuristic_config",
     "get_tuned_config",
     "torch_backend_device",
@@ -27,11 +28,18 @@ class DeviceInfo:
     vendor_name: str | None = None
     vendor: enum.Enum | None = None
     dispatch_key: str = "CPU"
-    device_count: int = 0
     support_fp64: bool = True
     support_bf16: bool = True
     support_int64: bool = True
     info: Vendor | None = None
+
+    @property
+    def device_count(self) -> int:
+        """Where detection could not count them PyTorch is asked, which may initialise the devices."""
+        found = backend.get_backend_state().found
+        if found and found.count is None:
+            return torch.get_device_module(self.name).device_count()
+        return found.count or 0 if found else 0
 
 
 def _device_info(state: backend.BackendState) -> DeviceInfo:
@@ -44,7 +52,6 @@ def _device_info(state: backend.BackendState) -> DeviceInfo:
         vendor_name=vendor.name,
         vendor=vendors[vendor.name.upper()],
         dispatch_key=vendor.dispatch_key,
-        device_count=state.found.count if state.found else 0,
         support_fp64=vendor.support_fp64,
         support_bf16=vendor.support_bf16,
         support_int64=vendor.support_int64,
@@ -60,6 +67,11 @@ torch_backend_device: Any = getattr(torch.backends, device.name, None)
 def get_tuned_config(name: str) -> list[Any]:
     """The `triton.Config`s under `name` in the architecture's, the vendor's or else the generic `tune_configs.yaml`."""
     return backend.get_backend_state().tuning.triton_configs(name)
+
+
+def get_expand_config(name: str) -> list[Any]:
+    """A wider space than `get_tuned_config`'s, which `flag_gems.flagtune` switches on."""
+    return backend.get_backend_state().tuning.triton_configs(name, wide=True)
 
 
 def get_heuristic_config(name: str) -> dict[str, Any] | None:

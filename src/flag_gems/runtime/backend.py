@@ -12,14 +12,15 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flag_gems.runtime import notices
-from flag_gems.runtime.detection import choose_arch, choose_vendor, find_arch
+from flag_gems.runtime.detection import choose_arch, choose_vendor, own_arch, prepare_torch
 from flag_gems.runtime.registry import REGISTRY, split_key
+from flag_gems.runtime.vendor import Vendor, known_vendors, optional_module
 
 if TYPE_CHECKING:
     from flag_gems.runtime.driver import Driver
     from flag_gems.runtime.tuning import Tuning
 
-__all__ = ["BackendState", "get_backend_state"]
+__all__ = ["BackendState", "get_backend_state", "get_vendor_infos"]
 
 GENERIC_PACKAGE = "flag_gems.ops"
 _GENERIC_PACKAGES = (GENERIC_PACKAGE, "flag_gems.fused")
@@ -29,7 +30,8 @@ class BackendState:
     """Public: `vendor_name`, `device_name` and `arch`. Without an accelerator they are None, "cpu" and None."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.vendor, self.found, self.vendor_source = choose_vendor(environ)
+        vendor, self.found, self.vendor_source = choose_vendor(environ)
+        self.vendor = prepare_torch(vendor) if vendor else None
         self.vendor_name = self.vendor.name if self.vendor else None
         self.device_name = self.vendor.device_name if self.vendor else "cpu"
         self._arch, self.arch_source = choose_arch(self.vendor, self.found, environ) if self.vendor else (None, "")
@@ -77,7 +79,12 @@ class BackendState:
     def driver(self) -> Driver:
         if self.vendor is None:
             raise RuntimeError("flag_gems found no accelerator. Set GEMS_VENDOR=interpreter to run kernels on the CPU")
-        return importlib.import_module(f"{self.vendor.package}.driver").make_driver()
+        from flag_gems.runtime.driver import generic_driver
+
+        module = optional_module(f"{self.vendor.package}.driver")
+        driver = module.make_driver() if module else generic_driver(self.vendor)
+        driver.serve(self.vendor)
+        return driver
 
     def planners(self, key: str) -> list[Callable[..., Any]]:
         """In the order architecture, vendor, generic."""
@@ -91,7 +98,7 @@ class BackendState:
         self.confirmed = True
         if self.vendor is None or target is None or self.arch_source == "ARCH":
             return
-        actual = find_arch(target, self.vendor)
+        actual = own_arch(target, self.vendor)
         if actual != self._arch:
             if self._arch:
                 notices.warn(f"expected a GPU of architecture {self.arch} but got {target}; using that one's kernels")
@@ -116,3 +123,8 @@ _state = BackendState(os.environ)
 def get_backend_state() -> BackendState:
     """The one `BackendState` of this process."""
     return _state
+
+
+def get_vendor_infos() -> list[Vendor]:
+    """The descriptor of every vendor that is built in or installed, whatever this machine has."""
+    return list(known_vendors().values())

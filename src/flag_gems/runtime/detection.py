@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from flag_gems.runtime import notices
-from flag_gems.runtime.vendor import Detection, Vendor, known_vendors
+import torch
+
+from flag_gems.runtime import notices, probes, torch_private
+from flag_gems.runtime.vendor import Detection, Vendor, known_vendors, optional_module
 
 VENDOR_VARIABLES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND")
 
@@ -20,19 +23,40 @@ class Arch(NamedTuple):
 def choose_vendor(environ: Mapping[str, str]) -> tuple[Vendor | None, Detection | None, str]:
     """The vendor, its devices if any were found, and what decided."""
     vendors = known_vendors()
+    for vendor in vendors.values():
+        if vendor.variable and vendor.variable in environ:
+            return vendor, Detection(vendor.variable), vendor.variable
     for variable in VENDOR_VARIABLES:
         wanted = environ.get(variable, "").strip().lower()
         if not wanted:
             continue
         for vendor in vendors.values():
             if wanted == vendor.name or wanted in vendor.aliases:
-                return vendor, vendor.probe(), variable
+                return vendor, vendor.probe() if vendor.probe else probes.by_attribute(vendor), variable
         raise ValueError(f"{variable}={environ[variable]!r} is no known vendor. Known vendors: {', '.join(vendors)}")
-    for vendor in vendors.values():
-        found = vendor.probe()
-        if found:
+    likely: tuple[Vendor | None, Detection | None, str] = None, None, "no accelerator found"
+    for vendor, found in _searches(list(vendors.values())):
+        if found and found.is_certain:
             return vendor, found, found.source
-    return None, None, "no accelerator found"
+        if found and likely[0] is None:
+            likely = vendor, found, found.source
+    return likely
+
+
+def _searches(vendors: list[Vendor]) -> Iterator[tuple[Vendor, Detection | None]]:
+    """A vendor's own PyTorch comes first, since its devices may imitate another's. Subprocesses come last."""
+    yield from ((each, probes.by_attribute(each)) for each in vendors)
+    yield from ((each, each.probe()) for each in vendors if each.probe)
+    yield from ((each, probes.by_command(each)) for each in vendors if not each.probe)
+
+
+def prepare_torch(vendor: Vendor) -> Vendor:
+    """Import the vendor's extension if PyTorch has not. A device that renames PrivateUse1 dispatches on that key."""
+    if vendor.torch_extension and not hasattr(torch, vendor.device_name):
+        optional_module(vendor.torch_extension)
+    if vendor.dispatch_key != "PrivateUse1" and torch_private.private_use_name() == vendor.device_name:
+        return dataclasses.replace(vendor, dispatch_key="PrivateUse1")
+    return vendor
 
 
 def normalise_target(text: str) -> str:
@@ -54,6 +78,12 @@ def find_arch(text: str, vendor: Vendor) -> Arch | None:
     return None
 
 
+def own_arch(target: str, vendor: Vendor) -> Arch | None:
+    """A device that reports another vendor's target, as those that imitate CUDA do, does not get its kernels."""
+    arch = find_arch(target, vendor)
+    return arch if arch and arch.owner is vendor else None
+
+
 def choose_arch(vendor: Vendor, found: Detection | None, environ: Mapping[str, str]) -> tuple[Arch | None, str]:
     """The architecture, and what decided."""
     text = environ.get("ARCH", "")
@@ -64,5 +94,5 @@ def choose_arch(vendor: Vendor, found: Detection | None, environ: Mapping[str, s
         why = f"is an architecture of {arch.owner.name}, not of {vendor.name}" if arch else "names no GPU architecture"
         notices.warn(f"ignoring ARCH={text!r}, which {why}")
     if found and found.target:
-        return find_arch(found.target, vendor), found.source
+        return own_arch(found.target, vendor), found.source
     return None, "not detected"

@@ -1,4 +1,4 @@
-"""How plans reach a device. A vendor subclasses `TritonDriver`, or `Driver` if it does not compile."""
+"""How plans reach a device. `generic_driver` serves any vendor that does not subclass one of the drivers here."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from flag_gems.runtime import notices, torch_private, triton_private
+from flag_gems.runtime.compiling import Compiler
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.operands import Descriptor
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.variants import Variant
+from flag_gems.runtime.vendor import Vendor
 
 STREAM = object()  # stands for the current stream among a launcher's leading arguments
+_USUAL_SHARED_MEMORY = 65536  # to size tiles by, where Triton reports none
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Hardware:
     shared_memory: int  # bytes for one program
     threads_per_processor: int = 2048
     warp_size: int = 32
+    has_tf32: bool = True
 
 
 @dataclass(eq=False)
@@ -51,9 +55,17 @@ class Driver:
     device_type = "cpu"
     native_source: Path | None = None  # implements native/driver.h; without it only the Python replay runs
     prefers_native = True
+    has_random = True  # whether `reserve_random` ever succeeds
+    vendor: Vendor | None = None
 
     def __init__(self) -> None:
         self.kernels: dict[Any, LoadedKernel] = {}
+
+    def serve(self, vendor: Vendor) -> None:
+        """Called once, before anything is planned."""
+        self.vendor = vendor
+        if not (vendor.support_fp64 and vendor.support_int64):
+            self.native_source = None  # the native replay passes numbers in 64 bits
 
     def hardware(self, index: int) -> Hardware:
         raise NotImplementedError
@@ -106,21 +118,46 @@ class TritonDriver(Driver):
     """Compiles with Triton, and launches through Triton's launcher for the active backend."""
 
     compile_options: dict[str, Any] = {}
+    load_function = staticmethod(triton_private.load_with_launcher)
 
-    def __init__(self) -> None:
+    def __init__(self, device_type: str | None = None) -> None:
         super().__init__()
+        self.device_type = device_type or self.device_type
         self.device_module = torch.get_device_module(self.device_type)
+        self.has_random = hasattr(self.device_module, "default_generators")
         self._hardware: dict[int, Hardware] = {}
+        self._compilers: dict[int, Compiler] = {}
+        self._random_lock = threading.Lock()
+
+    def _properties(self, index: int) -> Any:
+        read = getattr(self.device_module, "get_device_properties", None)
+        return read(index) if read else None
+
+    def compiler(self, index: int) -> Compiler:
+        if index not in self._compilers:
+            with self.device_guard(index):
+                self._compilers[index] = Compiler(triton_private.current_target(), self.compile_options, self.vendor)
+        return self._compilers[index]
 
     def hardware(self, index: int) -> Hardware:
         if index not in self._hardware:
             with self.device_guard(index):
                 processors, shared_memory = triton_private.device_limits(index)
-                warp_size = triton_private.current_target().warp_size
-            properties = self.device_module.get_device_properties(index)
-            threads = getattr(properties, "max_threads_per_multi_processor", 2048)
-            self._hardware[index] = Hardware(processors, shared_memory, threads, warp_size)
+            compiler = self.compiler(index)
+            self._hardware[index] = Hardware(
+                processors or (self.vendor and self.vendor.limits.processors) or torch.get_num_threads(),
+                shared_memory or _USUAL_SHARED_MEMORY,
+                getattr(self._properties(index), "max_threads_per_multi_processor", 2048),
+                compiler.target.warp_size or 32,
+                compiler.has_tf32,
+            )
         return self._hardware[index]
+
+    def target(self, index: int) -> str | None:
+        properties = self._properties(index)
+        if getattr(properties, "gcnArchName", "").startswith("gfx"):
+            return properties.gcnArchName
+        return f"{properties.major}.{properties.minor}" if hasattr(properties, "major") else None
 
     def load(self, variant: Variant, index: int) -> LoadedKernel:
         with self.device_guard(index):
@@ -132,11 +169,11 @@ class TritonDriver(Driver):
                     return self._compile_and_load(variant, index)
 
     def _compile_and_load(self, variant: Variant, index: int) -> LoadedKernel:
-        compiled = triton_private.compile_variant(variant, triton_private.current_target(), self.compile_options)
+        compiled = self.compiler(index).compile(variant, self.hardware(index).shared_memory)
         if not _is_whole(compiled.kernel):
             raise _DamagedBinary(f"{variant.name} is truncated")
-        kernel = describe_compiled(variant, compiled, self.hardware(index))
-        kernel.function = triton_private.load_function(compiled, index)
+        kernel = _describe_compiled(variant, compiled)
+        kernel.function = self.load_function(compiled, index)
         compiled.asm.clear()  # the intermediate forms are a hundred times the size of what a launch needs
         return kernel
 
@@ -147,60 +184,72 @@ class TritonDriver(Driver):
         return triton_private.launcher_call(kernel.compiled, kernel.launcher, kernel.function, launch.grid, STREAM)
 
     def current_device(self) -> int:
-        return self.device_module.current_device()
+        return -1 if self.device_type == "cpu" else self.device_module.current_device()
 
     def current_stream(self, index: int) -> int:
-        return torch.accelerator.current_stream(index).native_handle  # type: ignore[attr-defined,unused-ignore]
+        return triton_private.current_stream(index)
 
     def device_guard(self, index: int) -> AbstractContextManager[Any]:
-        return self.device_module.device(index)
+        return self.device_module.device(index) if index >= 0 else nullcontext()
 
     def default_generator(self, index: int) -> torch.Generator:
         return self.device_module.default_generators[index]
 
+    def reserve_random(self, generator: torch.Generator, increment: int) -> tuple[int, int, int, int] | None:
+        if getattr(self.device_module, "is_current_stream_capturing", bool)():
+            return None
+        with self._random_lock:
+            try:
+                seed, offset = generator.initial_seed(), generator.get_offset()
+            except RuntimeError:  # it is no Philox generator
+                return None
+            generator.set_offset(offset + increment)
+        return seed - 2**64 if seed >= 2**63 else seed, offset, 0, 0
+
 
 class TorchCudaDriver(TritonDriver):
-    """For the vendors whose devices PyTorch presents as `cuda`."""
+    """With the shortcuts of PyTorch's own `cuda` device, and of Triton's own backends for it."""
 
     device_type = "cuda"
+    load_function = staticmethod(triton_private.load_function)
 
     def __init__(self) -> None:
         super().__init__()
-        self._random_lock = threading.Lock()
         shortcuts = torch_private.cuda_shortcuts()
         self.current_device, self.current_stream, self.allocate = shortcuts  # type: ignore[method-assign,assignment]
 
-    def reserve_random(self, generator: torch.Generator, increment: int) -> tuple[int, int, int, int] | None:
-        if torch.cuda.is_current_stream_capturing():
-            return None
-        with self._random_lock:
-            seed, offset = generator.initial_seed(), generator.get_offset()
-            generator.set_offset(offset + increment)
-        return seed - 2**64 if seed >= 2**63 else seed, offset, 0, 0
+
+def generic_driver(vendor: Vendor) -> TritonDriver:
+    """For a vendor without a `driver` module."""
+    device = vendor.device_name
+    if not hasattr(torch, device) or (device == "cuda" and not torch.backends.cuda.is_built()):
+        hint = f". Install {vendor.torch_extension}" if vendor.torch_extension else ""
+        raise RuntimeError(f"the vendor is {vendor.name}, but this PyTorch has no {device!r} device{hint}")
+    if device == "cpu" and not triton_private.has_backend("cpu"):
+        raise RuntimeError(f"the vendor is {vendor.name}, but this Triton has no backend for the CPU")
+    return TritonDriver(device)
 
 
 class CompileOnlyDriver(Driver):
     """Compiles for a device that need not be present, to check kernels or to warm Triton's cache."""
 
-    def __init__(self, device_type: str, target: Any, hardware: Hardware, options: dict[str, Any]) -> None:
+    def __init__(
+        self, device_type: str, target: Any, hardware: Hardware, options: dict[str, Any], vendor: Vendor | None = None
+    ) -> None:
         super().__init__()
-        self.device_type = device_type
-        self._target = target
-        self._hardware = hardware
-        self._options = options
+        self.device_type, self.vendor = device_type, vendor
+        self.compiler = Compiler(target, options, vendor)
+        self._hardware = replace(hardware, has_tf32=self.compiler.has_tf32)
 
     def hardware(self, index: int) -> Hardware:
         return self._hardware
 
     def load(self, variant: Variant, index: int) -> LoadedKernel:
-        compiled = triton_private.compile_variant(variant, self._target, self._options)
-        return describe_compiled(variant, compiled, self._hardware)
+        return _describe_compiled(variant, self.compiler.compile(variant, self._hardware.shared_memory))
 
 
-def describe_compiled(variant: Variant, compiled: Any, hardware: Hardware) -> LoadedKernel:
+def _describe_compiled(variant: Variant, compiled: Any) -> LoadedKernel:
     metadata = compiled.metadata
-    if metadata.shared > hardware.shared_memory:
-        raise RuntimeError(f"{variant.name} needs {metadata.shared} bytes of shared memory of {hardware.shared_memory}")
     scratch = getattr(metadata, "global_scratch_size", 0) * getattr(metadata, "num_ctas", 1)
     return LoadedKernel(variant, compiled, scratch_per_program=scratch)
 

@@ -14,6 +14,7 @@ from flag_gems.runtime.driver import Driver
 from flag_gems.runtime.dtypes import REAL, dtype_name
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Overlap, Plan
+from flag_gems.runtime.restrictions import restrictions_of
 from flag_gems.runtime.schema import Role, Schema
 
 # A replay's cache is emptied when it has this many keys. Replanning what is still in use costs less than tracking use.
@@ -33,6 +34,8 @@ class Planning:
         self.declaration = DECLARED[key]
         self.state = state
         self.driver = driver or state.driver
+        self._restrictions = restrictions_of(self.driver)
+        self._planners_driver = self._restrictions or self.driver
         self.routes = routes and not is_own(key)  # stock has no kernel to route to
         tensors = [i for i, role in enumerate(self.schema.roles) if role in (Role.TENSOR, Role.TENSORS)]
         self._first_tensor = tensors[0] if tensors else None
@@ -65,10 +68,12 @@ class Planning:
         for planner in self.state.planners(self.key):
             # Guards carry over from one attempt to the next: they are why the earlier planner declined.
             plan = Plan(call.guards, settings, index)
-            builder = PlanBuilder(self.schema, call, plan, self.driver, self.state.tuning, self.routes)
+            builder = PlanBuilder(self.schema, call, plan, self._planners_driver, self.state.tuning, self.routes)
             try:
                 self._screen(builder, call)
                 self._finish(builder, call, planner(builder, *call.arguments[: self.schema.inputs]))
+                if self._restrictions:
+                    self._restrictions.check_plan(plan, call)
                 return plan
             except NeedsResize:
                 return plan
@@ -82,6 +87,8 @@ class Planning:
     def _screen(self, builder: PlanBuilder, call: Call) -> None:
         if call.refusal is not None:
             raise call.refusal
+        if self._restrictions:
+            self._restrictions.check_call(call)
         first = None if self._first_tensor is None else call.arguments[self._first_tensor]
         if type(first) is list:
             first = first[0] if first else None
@@ -109,7 +116,7 @@ class Planning:
     def _copy(self, builder: PlanBuilder, call: Call, destination: TensorSpec, buffer: TensorSpec) -> None:
         copy = Call()
         copy.arguments, copy.slots = [destination, buffer, False], call.slots
-        inner = PlanBuilder(schema_for("copy_"), copy, builder.plan, self.driver, self.state.tuning, False)
+        inner = PlanBuilder(schema_for("copy_"), copy, builder.plan, self._planners_driver, self.state.tuning, False)
         self.state.planners("copy_")[-1](inner, *copy.arguments)
 
 

@@ -23,10 +23,20 @@ def all_keys() -> frozenset[str]:
 
 
 def select(include: Selector, exclude: Selector) -> frozenset[str]:
-    """The keys that `include` names (None: all of them), less those that `exclude` names."""
-    included = None if include is None else _resolve(include, "include")
+    """The keys that `include` names (None: all that the vendor uses), less those that `exclude` names."""
+    included = _used_by_vendor() if include is None else _resolve(include, "include")
     excluded = None if exclude is None else _resolve(exclude, "exclude")
     return (all_keys() if included is None else included) - (excluded or frozenset())
+
+
+def _used_by_vendor() -> frozenset[str]:
+    vendor = get_backend_state().vendor
+    if vendor is None:
+        return all_keys()
+    used = (
+        all_keys() if vendor.only_ops is None else frozenset(key for name in vendor.only_ops for key in _keys_for(name))
+    )
+    return used - {key for name in vendor.unused_ops for key in _keys_for(name)}
 
 
 def _resolve(selector: Any, section: str) -> frozenset[str] | None:

@@ -70,6 +70,11 @@ def keyset(dispatch_key: str) -> Any:
     return _C.DispatchKeySet(getattr(_C.DispatchKey, dispatch_key))
 
 
+def private_use_name() -> str:
+    """The device type behind the PrivateUse1 key."""
+    return _C._get_privateuse1_backend_name()
+
+
 def with_numbers_as_tensors(call: Callable[[], Any]) -> Any:
     """Run `call` while PyTorch's argument parser wraps Python numbers given for tensors.
 

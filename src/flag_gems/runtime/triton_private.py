@@ -12,6 +12,8 @@ import torch
 import triton
 import triton.language as tl
 from packaging.version import Version
+from triton._C.libtriton import ir
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import _allocation, driver
@@ -27,6 +29,8 @@ VERSION = Version(triton.__version__).release[:2]
 # Releases whose compiled kernels take their parameters as the native replay passes them: the run-time arguments,
 # a descriptor as its tensor map, sizes and strides, and then two scratch pointers.
 KNOWN_CONVENTIONS = ((3, 6), (3, 7), (3, 8))
+
+_LIBDEVICE = "triton.language.extra.libdevice"
 
 
 class KernelParameter(NamedTuple):
@@ -76,7 +80,17 @@ def rebuild(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return tuple.__new__(type(like), items)
 
 
-def _source(variant: Variant) -> Any:
+class _SourceWithMaths(ASTSource):
+    """Has `libdevice` stand for the vendor's `MathLibrary`."""
+
+    maths: Any
+
+    def make_ir(self, target: Any, options: Any, codegen_fns: Any, module_map: dict[str, Any], context: Any) -> Any:
+        module_map = {**module_map, _LIBDEVICE: self.maths.over(module_map.get(_LIBDEVICE))}
+        return super().make_ir(target, options, codegen_fns, module_map, context)
+
+
+def _source(variant: Variant, maths: Any = None) -> Any:
     constants: dict[tuple[int, ...], Any] = {}
     attributes: dict[tuple[int, ...], Any] = {}
 
@@ -93,7 +107,7 @@ def _source(variant: Variant) -> Any:
 
     # A renamed copy: the name is what a profile shows, and has to be part of the cache key.
     kernel = copy.copy(variant.kernel)
-    kernel.hash = variant.kernel.cache_key + variant.name
+    kernel.hash = variant.kernel.cache_key + variant.name + (maths.digest if maths else "")
     kernel._repr = lambda _: variant.name
     signature = {
         name: describe(entry, (i,)) for i, (name, entry) in enumerate(zip(kernel.arg_names, variant.signature))
@@ -102,19 +116,41 @@ def _source(variant: Variant) -> Any:
         from triton.experimental.gluon._runtime import GluonASTSource
 
         return GluonASTSource(kernel, signature, constants, attributes)
-    return ASTSource(kernel, signature, constants, attributes)
+    source = (_SourceWithMaths if maths else ASTSource)(kernel, signature, constants, attributes)
+    source.maths = maths
+    return source
 
 
-def compile_variant(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> Any:
-    """Compile, or fetch from Triton's disk cache. Needs no device."""
-    # Kernels rely on wrapping integer arithmetic, which `debug=True` would otherwise trap.
-    options = {"debug": bool(variant.kernel.debug), "sanitize_overflow": False, **vendor_options}
-    options.update(variant.options)
-    known = make_backend(target).parse_options({}).__dict__
+def default_options(target: Any) -> dict[str, Any]:
+    """Among them, the float8 types and the precisions of `tl.dot` that the target has."""
+    return vars(make_backend(target).parse_options({}))
+
+
+def _options(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> dict[str, Any]:
+    known = default_options(target)
     unknown = [name for name, _ in variant.options if name not in known]
     if unknown:
         raise TypeError(f"{variant.name} has no parameter or option {unknown[0]!r}")
-    return triton.compile(_source(variant), target=target, options=options)
+    # Kernels rely on wrapping integer arithmetic, which `debug=True` would otherwise trap.
+    return {"debug": bool(variant.kernel.debug), "sanitize_overflow": False, **vendor_options, **dict(variant.options)}
+
+
+def compile_variant(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> Any:
+    """Compile, or fetch from Triton's disk cache. Needs no device."""
+    return triton.compile(_source(variant, maths), target=target, options=_options(variant, target, vendor_options))
+
+
+def portable_code(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> str:
+    """The variant in Triton's own IR, simplified, and before anything that is particular to the target."""
+    backend, source, context = make_backend(target), _source(variant, maths), ir.context()
+    options = backend.parse_options(_options(variant, target, vendor_options))
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = source.make_ir(target, options, functions, modules, context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    return str(stages["ttir"](module, {}) if "ttir" in stages else module)
 
 
 @contextmanager
@@ -124,14 +160,28 @@ def cache_directory(path: str) -> Iterator[None]:
         yield
 
 
+def has_backend(name: str) -> bool:
+    return any(each.compiler.supports_target(GPUTarget(name, "", 0)) for each in backends.values())
+
+
 def current_target() -> Any:
     return driver.active.get_current_target()
 
 
+def current_stream(index: int) -> int:
+    return driver.active.get_current_stream(index)
+
+
 def device_limits(index: int) -> tuple[int, int]:
-    """The number of multiprocessors, and the bytes of shared memory that one program may use."""
+    """The number of multiprocessors, and the bytes of shared memory that one program may use. 0 if unknown."""
     properties = driver.active.utils.get_device_properties(index)
-    return properties["multiprocessor_count"], properties["max_shared_mem"]
+    return properties.get("multiprocessor_count", 0), properties.get("max_shared_mem", 0)
+
+
+def load_with_launcher(compiled: Any, index: int) -> int:
+    """As `load_function`, by the steps of the installed Triton, whose backends differ in how they load."""
+    compiled._init_handles()
+    return compiled.function
 
 
 def load_function(compiled: Any, index: int) -> int:

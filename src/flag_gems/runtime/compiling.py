@@ -1,0 +1,69 @@
+"""Compiles variants for one target, and declines those that need a dtype or a math function that it lacks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from flag_gems.runtime import triton_private
+from flag_gems.runtime.declines import Unsupported
+from flag_gems.runtime.dtypes import FP8, TRITON_NAMES, dtype_name
+from flag_gems.runtime.math_library import MathLibrary
+from flag_gems.runtime.variants import Constant, Variant
+from flag_gems.runtime.vendor import Vendor
+
+
+class Compiler:
+    def __init__(self, target: Any, options: dict[str, Any], vendor: Vendor | None) -> None:
+        self.target = target
+        self._options = options
+        self._maths = MathLibrary(vendor) if vendor else None
+        self._has_fp64 = vendor is None or vendor.support_fp64
+        offered = triton_private.default_options(target)
+        self.has_tf32 = "tf32" in offered.get("allowed_dot_input_precisions", ())
+        self._missing_fp8 = [each for each in FP8 if TRITON_NAMES[each] not in offered.get("supported_fp8_dtypes", ())]
+        self._declined: dict[Any, str] = {}  # finding out can take as long as compiling
+
+    def compile(self, variant: Variant, shared_memory: int) -> Any:
+        """A pipeline that is too deep for `shared_memory` loses stages: one architecture's GPUs differ in that."""
+        key = (id(variant.kernel), *variant[1:])
+        if key in self._declined:
+            raise Unsupported(self._declined[key])
+        try:
+            self.check_dtypes(variant)
+            compiled = triton_private.compile_variant(variant, self.target, self._options, self._maths)
+        except Exception as error:
+            decline = next((each for each in _causes(error) if isinstance(each, Unsupported)), None)
+            if decline is None:
+                raise
+            self._declined[key] = str(decline)
+            raise Unsupported(str(decline)) from None
+        needed, options = getattr(compiled.metadata, "shared", 0), dict(variant.options)
+        if needed <= shared_memory:
+            return compiled
+        if options.get("num_stages", 1) == 1:
+            raise RuntimeError(f"{variant.name} needs {needed} bytes of shared memory of {shared_memory}")
+        options["num_stages"] -= 1
+        return self.compile(variant._replace(options=tuple(options.items())), shared_memory)
+
+    def check_dtypes(self, variant: Variant) -> None:
+        for dtype in self._missing_fp8:
+            if _mentions(variant.signature, dtype):
+                raise Unsupported(f"dtype {dtype_name(dtype)}")
+        if not self._has_fp64:  # a compiler that quietly computes in float32 instead would give wrong answers
+            code = triton_private.portable_code(variant, self.target, self._options, self._maths)
+            if re.search(r"(?:\b|\dx)f64\b", re.sub(r'"[^"]*"', "", code)):
+                raise Unsupported("arithmetic in float64")
+
+
+def _mentions(entry: Any, dtype: Any) -> bool:
+    if isinstance(entry, Constant):
+        return entry.value is dtype
+    return TRITON_NAMES[dtype] in entry if isinstance(entry, str) else any(_mentions(each, dtype) for each in entry)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

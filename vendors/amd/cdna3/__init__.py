@@ -1,0 +1,1 @@
+"""CDNA 3 (MI300): configs for the portable kernels."""

@@ -1,0 +1,1 @@
+"""CDNA 4 (MI350): configs for the portable kernels."""

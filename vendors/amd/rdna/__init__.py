@@ -1,0 +1,1 @@
+"""RDNA (Radeon): configs for the portable kernels."""
