@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import backend
+from flag_gems.runtime import backend, precision_register
 from flag_gems.runtime.vendor import Vendor, known_vendors
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "get_expand_config",
     "get_heuristic_config",
     "get_tuned_config",
+    "precision_register",
     "torch_backend_device",
     "torch_device_fn",
 ]

@@ -132,6 +132,16 @@ def below_autograd(overload: OpOverload) -> Callable[..., Any]:
     return call
 
 
+def is_transforming() -> bool:
+    """Whether this runs inside a `torch.func` transform or a level of forward-mode differentiation."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that prepares it for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

@@ -4,7 +4,7 @@ version: 1
 # 256 threads need 2,048 half-precision elements for each to load 16 bytes.
 elementwise:
   - {when: {itemsize: [1], numel: {min: 1048576}}, use: {BLOCK: 4096}}
-  - {when: {itemsize: [2], numel: {min: 1048576}}, use: {BLOCK: 2048}}
+  - {when: {itemsize: [2, 4], numel: {min: 1048576}}, use: {BLOCK: 2048}}
 
 # 48 of the 64 KB of shared memory. With `kpack` 2, each read of it fetches 16 bytes.
 matmul:

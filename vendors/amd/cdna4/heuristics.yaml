@@ -4,12 +4,12 @@ version: 1
 # 256 threads need 2,048 half-precision elements for each to load 16 bytes.
 elementwise:
   - {when: {itemsize: [1], numel: {min: 1048576}}, use: {BLOCK: 4096}}
-  - {when: {itemsize: [2], numel: {min: 1048576}}, use: {BLOCK: 2048}}
+  - {when: {itemsize: [2, 4], numel: {min: 1048576}}, use: {BLOCK: 2048}}
 
-# 160 KB of shared memory hold two buffers of this tile.
+# A tile of 256 x 256 would fit the 160 KB of shared memory, but spills registers. A deeper pipeline uses the room.
 matmul:
-  - when: {dtype: [float16, bfloat16], m: {min: 4096}, n: {min: 4096}, k: {min: 512}}
-    use: {BLOCK_M: 256, BLOCK_N: 256, BLOCK_K: 64, num_warps: 8, num_stages: 2, matrix_instr_nonkdim: 16}
+  - when: {dtype: [float16, bfloat16], m: {min: 4096}, n: {min: 2048}, k: {min: 512}}
+    use: {BLOCK_M: 256, BLOCK_N: 128, BLOCK_K: 64, num_warps: 8, num_stages: 3, matrix_instr_nonkdim: 16}
 
 # One wave for each 32 rows of MFMA, and room to load the next keys meanwhile.
 attention_forward:
