@@ -4,14 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 16
 
-.PHONY: demo test test-all lint cross-compile
+.PHONY: demo test test-all lint cross-compile check-install
 
 demo: $(VENV)/installed-interpreter
 	$(BIN)/flag-gems demo
 
 # On the GPU if there is one, else in the interpreter. Then the launcher and the kernels that this left out.
 # Attention leaves its seeds unwritten, as stock does, and only the Python replay fills them the same way each time.
-test: $(VENV)/installed-test lint cross-compile
+test: $(VENV)/installed-test lint cross-compile check-install
 	$(PYTEST) --quick
 	GEMS_LAUNCHER=native $(PYTEST) --quick tests/runtime/test_replay.py tests/runtime/test_switch.py tests/test_llama.py
 	GEMS_VENDOR=interpreter ARCH=hopper GEMS_LAUNCHER=native $(PYTEST) --quick tests/ops/test_accuracy.py --dtypes bfloat16 \
@@ -28,7 +28,10 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/python tools/ops_table.py --check
 
 cross-compile: $(VENV)/installed-test
-	$(BIN)/python tools/cross_compile.py --target sm_90 --most 2
+	$(BIN)/python tools/cross_compile.py
+
+check-install: $(VENV)/installed-test
+	$(BIN)/python tools/check_install.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv --system-site-packages $(VENV)

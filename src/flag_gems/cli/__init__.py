@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for each in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{each.name}")
         if hasattr(module, "add_arguments"):
-            command = commands.add_parser(each.name, help=module.__doc__, description=module.__doc__)
+            command = commands.add_parser(each.name.replace("_", "-"), help=module.__doc__, description=module.__doc__)
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
