@@ -42,7 +42,7 @@ def accumulate(sums, a, b, PRECISION: tl.constexpr):
 def precision_of(p: PlanBuilder, dtype: torch.dtype, setting: str = "matmul_tf32", fast: bool = False) -> str:
     """`promoted` moves fp8 sums from the tensor cores' short accumulators to float32 after each step."""
     if dtype is torch.float32:
-        return "tf32" if p.setting(setting) else "ieee"
+        return "tf32" if p.setting(setting) and p.hardware.has_tf32 else "ieee"
     if dtype is torch.float64:
         return "ieee"
     return "promoted" if dtype.is_floating_point and dtype.itemsize == 1 and not fast else "native"
