@@ -14,6 +14,9 @@ from flag_gems.testing.tensors import Tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+DEFAULT_DTYPE = torch.bfloat16
+SUITE_OF_SHAPE_FILES = "shape-file"
+
 
 @dataclass(frozen=True)
 class Case:
@@ -26,6 +29,8 @@ class Case:
     bytes: int | None = None  # the least traffic, if it is not every input read once and every result written once
     check: Callable[[Any, Any], bool] | None = None  # (ours, stock), where results may rightly differ
     stock: Callable[..., Any] | None = None  # what to time with the library off, if it is not `run`
+    on_wall: bool = False  # its cost is the host's, so the mode `kernel` times it as `operator` does
+    tunes: bool = False  # its first call autotunes for minutes, and needs the device to itself
 
     def least_bytes(self, inputs: Sequence[Any], result: Any) -> int:
         if self.bytes is not None:
@@ -45,12 +50,15 @@ class Kind:
     suite: str
     cases: Callable[[Tensors], Iterable[Case]]
 
+    def cases_on(self, device: str, dtype: torch.dtype) -> Iterable[Case]:
+        return self.cases(Tensors(device, dtype))
+
 
 _KINDS: list[Kind] = []
 
 
 def kind(name: str, suite: str) -> Callable[[F], F]:
-    """Register a function that takes a bfloat16 `Tensors` and yields `Case`s."""
+    """Register a function that takes a `Tensors`, bfloat16 unless the user asks otherwise, and yields `Case`s."""
 
     def register(fn: F) -> F:
         _KINDS.append(Kind(name, suite, fn))
@@ -66,19 +74,17 @@ def kinds_by_suite() -> dict[str, list[str]]:
     }
 
 
-def check_names(names: Sequence[str]) -> None:
+def select_kinds(names: Sequence[str]) -> list[Kind]:
+    """Those of each suite that is named, and each whose name begins with one of `names`. Without names, all."""
     suites = kinds_by_suite()
     for name in names:
         if not any(_matches(each, name) for each in _KINDS):
             raise ValueError(f"no benchmark is called {name!r}. The suites are {', '.join(suites)}; --list shows more")
+    return [each for each in _KINDS if not names or any(_matches(each, name) for name in names)]
 
 
-def select_cases(names: Sequence[str], device: str) -> Iterator[tuple[Kind, Case]]:
-    """The cases of each suite that is named, and of each kind whose name begins with one of `names`. None: all."""
-    check_names(names)
-    for each in _KINDS:
-        if not names or any(_matches(each, name) for name in names):
-            yield from ((each, case) for case in each.cases(Tensors(device, torch.bfloat16)))
+def select_cases(names: Sequence[str], device: str, dtype: torch.dtype = DEFAULT_DTYPE) -> Iterator[tuple[Kind, Case]]:
+    return ((each, case) for each in select_kinds(names) for case in each.cases_on(device, dtype))
 
 
 def _matches(each: Kind, name: str) -> bool:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import flag_gems
-from flag_gems.benchmark.timing import Contender, geometric_mean, time_on_wall
+from flag_gems.benchmark.results import Result
+from flag_gems.benchmark.session import Task
+from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing.tensors import Tensors
 
 _ON = functools.partial(flag_gems.use_gems, policy="triton")
+_OPS = ("add", "mul by a changing number", "cast", "mean", "softmax", "cat", "linear")
+_CALLS = 1000
+_LENGTHS = 2048
 
 
 def _small_ops(t: Tensors, width: int, weight: torch.Tensor) -> dict[str, Callable[[], Any]]:
@@ -35,36 +39,6 @@ def _small_ops(t: Tensors, width: int, weight: torch.Tensor) -> dict[str, Callab
         "cat": lambda: torch.cat((x, y), -1),
         "linear": lambda: F.linear(rows, weight),
     }
-
-
-def _compare(run: Callable[[], Any]) -> tuple[float, float]:
-    seconds = time_on_wall({"stock": Contender(run), "ours": Contender(run, _ON)}, calls=1000, rounds=15)
-    return seconds["stock"] * 1e6, seconds["ours"] * 1e6
-
-
-def replayed(t: Tensors) -> bool:
-    title = f"host time, {get_overrides().launcher.name} replay"
-    print(f"{title:<30} {'stock µs':>9} {'ours µs':>9} {'speed-up':>9}")
-    ratios, all_right = [], True
-    ops, again = (_seeded_ops(t) for _ in range(2))
-    for name, run in ops.items():
-        expected = again[name]()
-        flag_gems.reset_stats()
-        with _ON():
-            result = run()
-        in_triton = flag_gems.stats() and not any(each.stock for each in flag_gems.stats().values())
-        is_right = bool(in_triton) and torch.allclose(result, expected, rtol=0.02, atol=0.02)
-        stock, ours = _compare(run)
-        ratios.append(stock / ours)
-        all_right &= is_right
-        print(
-            f"{name:<30} {stock:9.2f} {ours:9.2f} {stock / ours:9.2f}{'' if is_right else '  WRONG, or not in Triton'}"
-        )
-    print(f"{'geometric mean':<50} {geometric_mean(ratios):9.2f}")
-    z = t.of(torch.float32)(1, 2048).to(torch.complex64)
-    stock, ours = _compare(lambda: torch.add(z, z))
-    print(f"{'declined (complex add)':<30} {stock:9.2f} {ours:9.2f} {ours - stock:+9.2f} µs")
-    return all_right
 
 
 def _seeded_ops(t: Tensors) -> dict[str, Callable[[], Any]]:
@@ -87,50 +61,72 @@ def _by_length(t: Tensors) -> dict[str, Callable[[int], Callable[[], Any]]]:
     }
 
 
-def new_shapes(t: Tensors) -> None:
-    print(f"\n{'lengths 1 to 2,048':<30} {'first call, extra µs':>20} {'variants':>9}")
-    kernels = get_backend_state().driver.kernels
-    for name, at_length in _by_length(t).items():
-        get_overrides().forget_plans()
-        kernels.clear()
-        extra = []
-        with _ON():
-            for run in [at_length(n) for n in range(1, 2049)]:
-                times = [time.perf_counter()]
-                for _ in range(2):
-                    run()
-                    times.append(time.perf_counter())
-                extra.append((times[1] - times[0]) - (times[2] - times[1]))
-        print(f"{name:<30} {statistics.median(extra) * 1e6:20.1f} {len(kernels):9}")
+def _timed(subject: Result, run: Callable[[], Any], effort: Effort) -> Result:
+    contenders = {"stock": Contender(run), "ours": Contender(run, _ON)}
+    timings = take_turns(contenders, on_wall(_CALLS), effort._replace(rounds=12, patience=0.1))
+    return subject.timed(timings["ours"], timings["stock"])
 
 
-def switching() -> None:
-    seconds = collections.defaultdict(list)
+def _replayed(t: Tensors, effort: Effort, subject: Result) -> Iterator[Result]:
+    run, again = (_seeded_ops(t)[subject.name] for _ in range(2))
+    expected = again()
+    flag_gems.reset_stats()
+    with _ON():
+        result = run()
+    if not flag_gems.stats() or any(each.stock for each in flag_gems.stats().values()):
+        subject = replace(subject, error="it did not run in Triton")
+    elif not torch.allclose(result, expected, rtol=0.02, atol=0.02):
+        subject = replace(subject, error="the result is wrong")
+    yield _timed(subject, run, effort)
+
+
+def _declined(t: Tensors, effort: Effort, subject: Result) -> Iterator[Result]:
+    z = t.of(torch.float32)(1, 2048).to(torch.complex64)
+    result = _timed(subject, lambda: torch.add(z, z), effort)
+    assert result.seconds and result.stock_seconds
+    yield replace(result, notes=f"{(result.seconds - result.stock_seconds) * 1e6:+.2f} µs")
+
+
+def _new_shapes(t: Tensors, op: str, subject: Result) -> Iterator[Result]:
+    """How much longer the first call at a length takes than the second."""
+    at_length, kernels = _by_length(t)[op], get_backend_state().driver.kernels
+    get_overrides().forget_plans()
+    kernels.clear()
+    extra = []
+    with _ON():
+        for run in [at_length(n) for n in range(1, _LENGTHS + 1)]:
+            times = [time.perf_counter()]
+            for _ in range(2):
+                run()
+                times.append(time.perf_counter())
+            extra.append((times[1] - times[0]) - (times[2] - times[1]))
+    notes = f"variants compiled for lengths 1 to {_LENGTHS:,}: {len(kernels)}"
+    yield replace(subject, seconds=max(statistics.median(extra), 0), notes=notes)
+
+
+def _switching(*subjects: Result) -> Iterator[Result]:
+    seconds: list[list[float]] = [[], []]
     for _ in range(9):
-        for switch in (flag_gems.enable, flag_gems.disable):
+        for switch, taken in zip((flag_gems.enable, flag_gems.disable), seconds):
             start = time.perf_counter()
             switch()
-            seconds[switch.__name__].append(time.perf_counter() - start)
-    print("\n" + ", ".join(f"{name}() {statistics.median(each) * 1e3:.1f} ms" for name, each in seconds.items()))
+            taken.append(time.perf_counter() - start)
+    yield from (replace(subject, seconds=statistics.median(taken)) for subject, taken in zip(subjects, seconds))
 
 
-def run() -> bool:
-    t = Tensors(flag_gems.device, torch.bfloat16)
-    all_right = replayed(t)
-    new_shapes(t)
-    switching()
-    return all_right
+def tasks(effort: Effort) -> list[Task]:
+    t, variant = Tensors(flag_gems.device, torch.bfloat16), f"{get_overrides().launcher.name} replay"
 
+    def task(measure: Callable[..., Iterator[Result]], suite: str, *names: str) -> Task:
+        subjects = [Result("host", suite, name, variant=variant) for name in names]
+        return Task(subjects, functools.partial(measure, *subjects))
 
-def many_shapes() -> bool:
-    """The process's peak memory on the way through a million shapes."""
-    data = Tensors(flag_gems.device, torch.bfloat16)(1000 * 1000)
-    with _ON():
-        for rows in range(1, 1001):
-            for cols in range(1, 1001):
-                torch.neg(data[: rows * cols].view(rows, cols))
-            if rows in (1, 100, 250, 500, 1000):
-                print(
-                    f"{rows * 1000:>9} shapes: peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB"
-                )
-    return True
+    return [
+        *(task(functools.partial(_replayed, t, effort), "replay", op) for op in _OPS),
+        task(functools.partial(_declined, t, effort), "declined", "declined (complex add)"),
+        *(
+            task(functools.partial(_new_shapes, t, op), "new shape", f"a new shape adds, {op}")
+            for op in (each.split()[0] for each in _OPS)
+        ),
+        task(_switching, "switching", "enable()", "disable()"),
+    ]

@@ -1,27 +1,39 @@
-"""Times benchmark cases on the device: stock, our kernels (the `triton` policy), and the default policy."""
+"""Times benchmark cases: stock, our kernels (the `triton` policy), and the default policy."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 import flag_gems
-from flag_gems.benchmark.case import Case, Kind, select_cases
-from flag_gems.benchmark.timing import Ceilings, Contender, geometric_mean, measure_ceilings, time_on_device
+from flag_gems.benchmark import timing
+from flag_gems.benchmark.case import DEFAULT_DTYPE, SUITE_OF_SHAPE_FILES, Case, Kind
+from flag_gems.benchmark.results import Result
+from flag_gems.benchmark.session import Session, Task
+from flag_gems.benchmark.timing import Contender, Effort, take_turns
 from flag_gems.runtime import notices
 from flag_gems.runtime.declare import is_own
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dtypes import dtype_name
 from flag_gems.testing.calls import tensors_in
+from flag_gems.testing.progress import progress
 from flag_gems.testing.workers import try_all
 
 _BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48
+_TOLERANCE = 2e-2
+
+
+class Options(NamedTuple):
+    mode: str = "kernel"
+    effort: Effort = Effort()
+    devices: int = 1
 
 
 @dataclass
@@ -32,17 +44,8 @@ class Trial:
     declines: list[str]  # why some of them went to stock under the `triton` policy
     is_routed: bool  # the default policy sends more of them there
     traffic: int
-
-
-@dataclass
-class Row:
-    kind: Kind
-    label: str
-    trial: Trial
-    stock: float
-    triton: float
-    default: float
-    floor: float
+    dtype: str = ""  # of its first floating-point input, or else of its first
+    relative_error: float | None = None  # against stock, unless the case has a check of its own
 
 
 def seeded(make: Callable[[], Any]) -> Any:
@@ -57,19 +60,21 @@ def outcome_of(case: Case, run: Callable[..., Any]) -> Any:
     return inputs if result is None else result
 
 
-def agrees(case: Case, ours: Any, stock: Any) -> bool:
-    if case.check:
-        return case.check(ours, stock)
+def _relative_error(ours: Any, stock: Any) -> float:
+    """The largest over the results, in norm. Shapes, dtypes and integers have to be equal."""
+    worst = 0.0
     for a, b in zip(tensors_in(ours), tensors_in(stock), strict=True):
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return False
+        if a.shape != b.shape or a.dtype != b.dtype or not (a.is_floating_point() or torch.equal(a, b)):
+            return math.inf
         if a.is_floating_point():
             a, b = a.detach().float().nan_to_num(0, 1e4, -1e4), b.detach().float().nan_to_num(0, 1e4, -1e4)
-            if not (a - b).norm() <= 2e-2 * b.norm():
-                return False
-        elif not torch.equal(a, b):
-            return False
-    return True
+            if difference := (a - b).norm():
+                worst = max(worst, (difference / b.norm()).nan_to_num(math.inf).item())
+    return worst
+
+
+def agrees(case: Case, ours: Any, stock: Any) -> bool:
+    return case.check(ours, stock) if case.check else _relative_error(ours, stock) <= _TOLERANCE
 
 
 def enabled(keys: Sequence[str], policy: str) -> Callable[[], Any]:
@@ -79,20 +84,54 @@ def enabled(keys: Sequence[str], policy: str) -> Callable[[], Any]:
 
 def try_case(case: Case) -> Trial:
     """Raises if the result is wrong."""
+    return _trial(case, outcome_of(case, case.stock or case.run))
+
+
+def _trial(case: Case, expected: Any) -> Trial:
     warnings.simplefilter("error", notices.KernelFailureWarning)
-    expected = outcome_of(case, case.stock or case.run)
     counts = {}
-    for policy in ("triton", "fastest"):
+    for policy in ("fastest", "triton"):
         inputs = seeded(case.make)
         flag_gems.reset_stats()
         with flag_gems.use_gems(policy=policy):
             result = case.run(*inputs)
         counts[policy] = flag_gems.stats()
-        if not agrees(case, inputs if result is None else result, expected):
+        outcome = inputs if result is None else result
+        error = None if case.check else _relative_error(outcome, expected)
+        if not (agrees(case, outcome, expected) if error is None else error <= _TOLERANCE):
             raise RuntimeError(f"the result is wrong under the {policy} policy")
     declines = [f"{key}: {reason}" for key, each in counts["triton"].items() for reason in each.reasons]
     is_routed = dict(counts["triton"]) != dict(counts["fastest"])
-    return Trial(list({**counts["triton"], **counts["fastest"]}), declines, is_routed, case.least_bytes(inputs, result))
+    dtypes = sorted((each.dtype for each in tensors_in((inputs, result))), key=lambda each: not each.is_floating_point)
+    keys = list({**counts["triton"], **counts["fastest"]})
+    return Trial(keys, declines, is_routed, case.least_bytes(inputs, result), dtype_name(dtypes[0]), error)
+
+
+def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
+    """Text says why it is skipped. Stock need not accept every dtype and shape that a user asks for."""
+    try:
+        expected = outcome_of(case, case.stock or case.run)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        if is_usual or "out of memory" in str(error):
+            raise
+        return f"stock raises: {str(error).strip().partition(chr(10))[0][:200]}"
+    trial = _trial(case, expected)
+    return "a graph cannot hold it, since it waits for the device" if mode == "cudagraph" and _waits(case) else trial
+
+
+def _waits(case: Case) -> bool:
+    inputs = case.make()
+    warnings.filterwarnings("ignore", "Synchronization debug mode")
+    timing.accelerator.set_sync_debug_mode("error")
+    try:
+        (case.stock or case.run)(*inputs)
+        with flag_gems.use_gems(policy="triton"):
+            case.run(*inputs)
+    except RuntimeError:
+        return True
+    finally:
+        timing.accelerator.set_sync_debug_mode("default")
+    return False
 
 
 def rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], Callable[[], Any]], int]:
@@ -102,57 +141,75 @@ def rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], C
     return lambda run: lambda: run(*next(sets)), count
 
 
-def measure(kind: Kind, case: Case, trial: Trial, ceilings: Ceilings) -> Row:
+def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effort) -> Iterator[Result]:
+    mode = subjects[0].mode
+    floor = timing.measure_ceilings().floor(trial.traffic, case.flops)
     on_inputs, sets = rotating(case, trial.traffic)
     contenders = {"stock": Contender(on_inputs(case.stock or case.run))}
-    for policy in ("triton", "fastest") if trial.is_routed else ("triton",):
-        contenders[policy] = Contender(on_inputs(case.run), enabled(trial.keys, policy))
-    seconds = time_on_device(contenders, max(2, min(sets, 20)))
-    default = seconds.get("fastest", seconds["triton"])
-    floor = ceilings.floor(trial.traffic, case.flops)
-    return Row(kind, case.label, trial, seconds["stock"], seconds["triton"], default, floor)
+    contenders["triton"] = Contender(on_inputs(case.run), enabled(trial.keys, "triton"))
+    if trial.is_routed:
+        contenders["default"] = Contender(on_inputs(case.run), enabled(trial.keys, "fastest"))
+    calls = max(2, min(sets, 20))
+    if mode == "kernel":
+        apart = timings = take_turns(contenders, timing.on_device(calls), effort)
+    else:
+        apart = take_turns(contenders, timing.on_device(calls), Effort(patience=0))
+        longest = max(max(each.seconds, each.host_seconds) for each in apart.values())
+        calls = max(calls, min(round(5e-3 / longest), 100))  # more could fill the queue of launches
+        waits = mode == "operator"
+        method = timing.in_graph(calls) if mode == "cudagraph" else timing.on_wall(calls, waits=waits)
+        timings = take_turns(contenders, method, effort)
+    notes = ["routed"] * trial.is_routed + trial.declines + ["no op of ours"] * (not trial.keys)
+    for subject in subjects:
+        name = subject.variant if trial.is_routed else "triton"
+        yield replace(
+            subject.timed(timings[name], timings["stock"]),
+            notes="; ".join(notes),
+            device_seconds=apart[name].seconds,
+            stock_device_seconds=apart["stock"].seconds,
+            host_seconds=apart[name].host_seconds,
+            stock_host_seconds=apart["stock"].host_seconds,
+            bytes=trial.traffic,
+            flops=case.flops or None,
+            floor_seconds=floor,
+            relative_error=trial.relative_error,
+        )
 
 
-def _line(row: Row) -> str:
-    notes = ["routed"] * row.trial.is_routed + row.trial.declines + ["no op of ours"] * (not row.trial.keys)
-    figures = (
-        f"{row.stock * 1e6:9.1f} {row.triton * 1e6:9.1f} {row.stock / row.triton:7.2f} {row.stock / row.default:7.2f}"
-    )
-    title = f"{row.kind.name}: {row.label}"
-    return f"{row.kind.suite:<8} {title:<76} {figures} {row.floor / row.triton:6.0%}  {'; '.join(notes)}"
+_CEILINGS = (Result("ceiling", "ceiling", "copy"), Result("ceiling", "ceiling", "product"))
 
 
-def summarise(rows: Sequence[Row]) -> None:
-    """A suite's mean weighs its kinds equally."""
-    print(f"\n{'geometric means':<60} {'triton':>7} {'worst':>6} {'default':>7} {'worst':>6} {'floor':>6}")
-    for suite in dict.fromkeys(row.kind.suite for row in rows):
-        kinds: dict[str, list[Row]] = {}
-        for row in rows:
-            if row.kind.suite == suite:
-                kinds.setdefault(row.kind.name, []).append(row)
-        listed = {f"  {name}": [each] for name, each in kinds.items() if suite not in ("other", "mid")}
-        for name, groups in {suite: list(kinds.values()), **listed}.items():
-            ratios = (lambda r: r.stock / r.triton, lambda r: r.stock / r.default, lambda r: r.floor / r.triton)
-            means = [geometric_mean(geometric_mean(map(ratio, group)) for group in groups) for ratio in ratios]
-            worst = [min(ratio(row) for group in groups for row in group) for ratio in ratios]
-            print(f"{name:<60} {means[0]:7.2f} {worst[0]:6.2f} {means[1]:7.2f} {worst[1]:6.2f} {means[2]:6.0%}")
+def _ceilings() -> Iterator[Result]:
+    rates = timing.measure_ceilings()
+    yield replace(_CEILINGS[0], seconds=1, bytes=rates.bytes_per_second)
+    yield replace(_CEILINGS[1], seconds=1, flops=rates.flops_per_second)
 
 
-def run(names: Sequence[str]) -> bool:
-    """Print a line for each case and a summary. False if a case failed."""
-    get_overrides()  # built once, before the workers are forked
-    cases = list(select_cases(names, flag_gems.device))
-    trials = try_all(lambda index: try_case(cases[index][1]), len(cases))
-    ceilings = measure_ceilings()
-    copy_rate, product_rate = (rate / 1e12 for rate in ceilings)
-    print(f"ceilings: copy {copy_rate:.2f} TB/s, bf16 mm {product_rate:.0f} TFLOP/s")
-    print(f"{'suite':<8} {'case':<76} {'stock µs':>9} {'triton µs':>9} {'triton':>7} {'default':>7} {'floor':>6}")
-    rows = []
-    for index, (kind, case) in enumerate(cases):
-        if isinstance(trials[index], Exception):
-            print(f"{kind.suite:<8} {kind.name}: {case.label}  FAILED: {str(trials[index])[:600]}", flush=True)
+def run(session: Session, cases: Sequence[tuple[Kind, Case, torch.dtype]], options: Options) -> None:
+    """Checks and compiles the cases on all cores, and then times those that passed."""
+
+    def attempt(index: int) -> Trial | str:
+        kind, case, dtype = cases[index]
+        return _try_or_skip(case, options.mode, dtype is DEFAULT_DTYPE and kind.suite != SUITE_OF_SHAPE_FILES)
+
+    def try_those(tunes: bool, **limits: Any) -> dict[int, Any]:
+        indices = [index for index, each in enumerate(cases) if each[1].tunes is tunes]
+        outcomes = try_all(lambda i: attempt(indices[i]), len(indices), on_outcome=lambda *_: advance(), **limits)
+        return {indices[i]: outcome for i, outcome in outcomes.items()}
+
+    with progress(len(cases), "checking") as advance:
+        trials = try_those(False) | try_those(True, seconds_each=math.inf, workers=1)
+    tasks: dict[Any, Task] = {"ceilings": Task(_CEILINGS, _ceilings)}
+    for index, (kind, case, dtype) in enumerate(cases):
+        trial = trials[index]
+        actual = trial.dtype if isinstance(trial, Trial) else dtype_name(dtype)
+        mode = "operator" if case.on_wall and options.mode == "kernel" else options.mode
+        first = Result("kernel", kind.suite, kind.name, case.label, actual, mode, "triton")
+        subjects = [first, replace(first, variant="default")]
+        if isinstance(trial, Trial):
+            measure: Any = functools.partial(_measure, case, trial, subjects, options.effort)
         else:
-            rows.append(measure(kind, case, trials[index], ceilings))
-            print(_line(rows[-1]), flush=True)
-    summarise(rows)
-    return len(rows) == len(cases)
+            why = {"notes": f"skipped: {trial}"} if isinstance(trial, str) else {"error": str(trial)[:600]}
+            measure = [replace(each, **why) for each in subjects].copy  # type: ignore[arg-type]
+        tasks.setdefault(first.key, Task(subjects, measure))  # a case that fixes its own dtype is timed once
+    session.perform("timing", list(tasks.values()), options.devices)

@@ -1,105 +1,27 @@
-"""Whole Hugging Face models with random bfloat16 weights. Needs transformers; Liger-Kernel is timed if installed."""
+"""Times whole models as they are, under the library, under Liger-Kernel if it is installed, and compiled."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import gc
 import importlib.util
-import os
-import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 import flag_gems
-from flag_gems.benchmark.timing import Contender, time_on_wall
-from flag_gems.testing.workers import in_child
+from flag_gems.benchmark import timing
+from flag_gems.benchmark.results import Result
+from flag_gems.benchmark.session import Task
+from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
+from flag_gems.benchmark.workloads import WORKLOADS, Workload
 
-LLAMA_1B = dict(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    tie_word_embeddings=True,
-    max_position_embeddings=8192,
-)
-QWEN3_MOE = dict(  # four layers of Qwen3-30B-A3B
-    vocab_size=151936,
-    hidden_size=2048,
-    moe_intermediate_size=768,
-    num_hidden_layers=4,
-    num_attention_heads=32,
-    num_key_value_heads=4,
-    head_dim=128,
-    num_experts=128,
-    num_experts_per_tok=8,
-)
-
-
-def _import_transformers() -> None:
-    """It is slow, so the parent does it once for all its children."""
-    if not importlib.util.find_spec("transformers"):
-        raise ValueError("the whole-model benchmarks need transformers: pip install transformers")
-    importlib.import_module("transformers.models.llama.modeling_llama")
-
-
-def _build(kind: str, head: str, **settings: Any) -> Any:
-    import transformers
-
-    torch.manual_seed(0)
-    with torch.device(flag_gems.device):
-        return getattr(transformers, head).from_config(
-            transformers.AutoConfig.for_model(kind, **settings), dtype=torch.bfloat16
-        )
-
-
-def _tokens(model: Any, *shape: int) -> torch.Tensor:
-    generator = torch.Generator(flag_gems.device).manual_seed(1)
-    return torch.randint(model.config.vocab_size, shape, device=flag_gems.device, generator=generator)
-
-
-def _training(model: Any) -> Callable[[], torch.Tensor]:
-    tokens, optimizer = _tokens(model, 4, 2048), torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def step() -> torch.Tensor:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def _decoding(model: Any) -> Callable[[], torch.Tensor]:
-    prompt = _tokens(model.eval(), 1, 128)
-    options = dict(max_new_tokens=32, min_new_tokens=32, do_sample=False, pad_token_id=0)
-    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, 128:]
-
-
-def _inference(model: Any) -> Callable[[], torch.Tensor]:
-    tokens = _tokens(model.eval(), 32, 384)
-    return torch.no_grad()(lambda: model(tokens).last_hidden_state)
-
-
-class Workload(NamedTuple):
-    build: Callable[[], Any]
-    prepare: Callable[[Any], Callable[[], torch.Tensor]]
-    calls: int  # in each round
-    has_model_kernels: bool = True
-
-
-_llama = functools.partial(_build, "llama", "AutoModelForCausalLM", **LLAMA_1B)
-WORKLOADS = {
-    "llama-train": Workload(_llama, _training, 2),
-    "llama-decode": Workload(_llama, _decoding, 1),
-    "bert": Workload(functools.partial(_build, "bert", "AutoModel"), _inference, 10, False),
-    "moe-train": Workload(functools.partial(_build, "qwen3_moe", "AutoModelForCausalLM", **QWEN3_MOE), _training, 2),
-}
+_AS_FAST = 0.98  # stock timed against itself stays above this
+_KERNELS_KEPT = 40  # of a profile
 
 
 def _with_liger(model: Any) -> Any:
@@ -126,81 +48,90 @@ VARIANTS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
 DEFAULT_VARIANTS = ("enable", "triton", "kernels", "liger")
 
 
-def _describe(results: list[torch.Tensor], expected: list[torch.Tensor]) -> tuple[str, bool]:
-    if not results[0].ndim:
-        losses, wanted = torch.stack(results).float(), torch.stack(expected).float()
-        return "losses " + " ".join(f"{each:.4f}" for each in losses.tolist()), torch.allclose(
-            losses, wanted, rtol=2**-7
+class Options(NamedTuple):
+    variants: Sequence[str] = DEFAULT_VARIANTS
+    effort: Effort = Effort()
+    profiles: bool = False
+    slower_fails: bool = False  # under `enable()` with the default policy
+
+
+def triton_share() -> float:
+    counts = flag_gems.stats().values()
+    return sum(each.triton for each in counts) / max(sum(each.triton + each.stock for each in counts), 1)
+
+
+def _checked(subject: Result, results: torch.Tensor, expected: torch.Tensor, tolerance: float) -> Result:
+    if not results.is_floating_point():  # random weights give near ties, so the texts may part
+        same = int((results[0] == expected[0]).cumprod(0).sum())
+        return replace(subject, notes=f"first {same} of {len(results[0])} tokens as stock")
+    results, expected = results.float(), expected.float()
+    if results.ndim == 1:
+        error = ((results - expected) / expected).abs().max().item()
+        notes = "losses " + " ".join(f"{each:.4f}" for each in results.tolist())
+    else:
+        error = ((results - expected).norm() / expected.norm()).item()
+        notes = f"relative error {error:.1e}"
+    return replace(subject, notes=notes, relative_error=error, error="" if error <= tolerance else "it is wrong")
+
+
+def _profiled(result: Result, contender: Contender) -> Result:
+    """With the device's busy time in one call, and the seconds and launches of the kernels that take most of it."""
+    activities = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
+    with contender.setting(), torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        contender.run()
+        timing.accelerator.synchronize()
+    durations = collections.defaultdict(list)
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() != torch.autograd.DeviceType.CPU and not event.is_user_annotation():
+            durations[event.name()[:160]].append(event.duration_ns() / 1e9)
+    longest = sorted(durations.items(), key=lambda each: -sum(each[1]))[:_KERNELS_KEPT]
+    series = {name: [sum(each), len(each)] for name, each in longest}
+    return replace(result, device_seconds=sum(map(sum, durations.values())), series=series)
+
+
+def _first_calls(workload: Workload, subject: Result) -> tuple[Contender, torch.Tensor, Result]:
+    change, setting = VARIANTS[subject.variant]
+    gc.collect()  # the last variant's model
+    timing.accelerator.reset_peak_memory_stats()
+    others = timing.accelerator.memory_allocated()
+    run = workload.prepare(change(workload.model.build()))
+    flag_gems.reset_stats()
+    with setting():
+        results = [run() for _ in range(workload.checked_calls)]
+    peak = timing.accelerator.max_memory_allocated() - others
+    return Contender(run, setting), torch.stack(results), replace(subject, peak_bytes=peak, triton_share=triton_share())
+
+
+def _measure(workload: Workload, subjects: Sequence[Result], options: Options) -> Iterator[Result]:
+    """Each variant has its own model, and is timed in turn with stock's. The first subject is stock."""
+    effort = options.effort._replace(rounds=2, duration=max(options.effort.duration, 0.25), patience=1.5)
+    method = on_wall(workload.calls)
+    stock, expected, result = _first_calls(workload, subjects[0])
+    baseline = take_turns({"stock": stock}, method, effort._replace(rounds=1, duration=0))["stock"]
+    result = _checked(result, expected, expected, workload.tolerance).timed(baseline, baseline)
+    yield _profiled(result, stock) if options.profiles else result
+    for subject in subjects[1:]:
+        ours, results, result = _first_calls(workload, subject)
+        # Liger patches stock's model as well, whose last time has to do.
+        timings = take_turns(
+            {"ours": ours} if subject.variant == "liger" else dict(stock=stock, ours=ours), method, effort
         )
-    if not results[0].is_floating_point():  # random weights give near ties, so the texts may part
-        return f"first {int((results[0] == expected[0]).cumprod(0).sum())} of {len(results[0])} tokens as stock", True
-    error = ((results[0].float() - expected[0].float()).norm() / expected[0].float().norm()).item()
-    return f"relative error {error:.1e}", error < 3e-2
+        baseline = timings.get("stock", baseline)
+        result = _checked(result, results, expected, workload.tolerance).timed(timings["ours"], baseline)
+        if options.slower_fails and subject.variant == "enable" and (result.speedup or 1) < _AS_FAST:
+            result.error = result.error or "it is slower than stock"
+        yield _profiled(result, ours) if options.profiles else result
+        del ours
 
 
-def _measure(name: str, variants: Sequence[str]) -> bool:
-    """Each variant has its own model, and is timed in turn with stock's."""
+def task(name: str, options: Options) -> Task:
     workload = WORKLOADS[name]
-    stock, expected, baseline, all_right = None, [], 0.0, True
-    for variant in ("stock", *variants):
-        change, setting = VARIANTS[variant]
-        torch.cuda.reset_peak_memory_stats()
-        others = torch.cuda.memory_allocated()
-        run = workload.prepare(change(workload.build()))
-        flag_gems.reset_stats()
-        with setting():
-            results = [run() for _ in range(4 if workload.prepare is _training else 1)]
-        peak = (torch.cuda.max_memory_allocated() - others) / 2**30
-        counts = flag_gems.stats().values()
-        share = sum(each.triton for each in counts) / max(sum(each.triton + each.stock for each in counts), 1)
-        if stock is None:
-            stock, expected = Contender(run), results
-        contenders = {variant: Contender(run, setting)}
-        if variant != "liger":  # by then stock's model is patched as well, and its last time has to do
-            contenders["stock"] = stock
-        seconds = time_on_wall(contenders, workload.calls, rounds=3)
-        baseline = seconds.get("stock", baseline)
-        text, is_right = _describe(results, expected)
-        all_right &= is_right
-        figures = f"{seconds[variant] * 1e3:8.1f} {baseline / seconds[variant]:9.3f} {peak:9.2f} {share:10.0%}"
-        print(f"{name:<13} {variant:<8} {figures}  {text}{'' if is_right else '  WRONG'}", flush=True)
-        del run, contenders
-    return all_right
-
-
-def run(names: Sequence[str], variants: Sequence[str] = DEFAULT_VARIANTS) -> bool:
-    _import_transformers()
-    print(f"{'workload':<13} {'variant':<8} {'ms':>8} {'speed-up':>9} {'peak GiB':>9} {'in Triton':>10}", flush=True)
-    all_right = True
-    for name in names:
-        usable = [
-            each
-            for each in VARIANTS
-            if each in variants
-            and (WORKLOADS[name].has_model_kernels or each not in ("kernels", "liger"))
-            and (each != "liger" or importlib.util.find_spec("liger_kernel"))
-        ]
-        all_right &= in_child(functools.partial(_measure, name, usable))
-    return all_right
-
-
-def _first_step(label: str, variant: str, caches: str) -> bool:
-    os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", FLAGGEMS_CACHE_DIR=f"{caches}/gems")
-    step = _training(_llama())
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    with VARIANTS[variant][1]():
-        switched = time.perf_counter()
-        loss = step().item()
-    seconds = f"{time.perf_counter() - start:.1f} s, of which enable() {switched - start:.1f} s"
-    print(f"Llama-1B, first training step, {label}: {seconds}; loss {loss:.4f}", flush=True)
-    return True
-
-
-def first_steps() -> bool:
-    """From `enable()` to the end of the first training step, each in a process that has not used the library yet."""
-    _import_transformers()
-    runs = (("empty caches", "enable"), ("warm caches", "enable"), ("stock", "stock"))
-    with tempfile.TemporaryDirectory() as caches:
-        passed = [in_child(functools.partial(_first_step, *each, caches)) for each in runs]
-    return all(passed)
+    workload.model.load_code()
+    subjects = [
+        Result("model", "models", name, variant=each)
+        for each in VARIANTS
+        if each in ("stock", *options.variants)
+        and (workload.has_model_kernels or each not in ("kernels", "liger"))
+        and (each != "liger" or importlib.util.find_spec("liger_kernel"))
+    ]
+    return Task(subjects, functools.partial(_measure, workload, subjects, options))

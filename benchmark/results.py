@@ -1,0 +1,228 @@
+"""What a run of the benchmarks found, and its JSON and CSV files."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from flag_gems.benchmark.timing import Timing
+
+FORMAT = "flag-gems bench"
+FORMAT_VERSION = 1
+SECTIONS = ("ceiling", "kernel", "host", "model", "soak")
+DERIVED = ("speedup", "gbps", "stock_gbps", "tflops", "floor_share")  # written for other readers, and never read back
+
+
+@dataclass
+class Result:
+    """One measurement. The first seven fields identify it; a figure that was not taken is None."""
+
+    section: str
+    suite: str
+    name: str
+    case: str = ""
+    dtype: str = ""
+    mode: str = ""
+    variant: str = ""
+    error: str = ""  # why it failed
+    notes: str = ""
+    seconds: float | None = None  # of one call, as `mode` measures them
+    stock_seconds: float | None = None
+    device_seconds: float | None = None
+    stock_device_seconds: float | None = None
+    host_seconds: float | None = None
+    stock_host_seconds: float | None = None
+    noise: float | None = None  # the relative standard error of the speed-up
+    rounds: float | None = None
+    bytes: float | None = None
+    flops: float | None = None
+    floor_seconds: float | None = None
+    relative_error: float | None = None
+    peak_bytes: float | None = None
+    triton_share: float | None = None  # of the calls to overridden ops
+    series: dict[str, list[float]] = field(default_factory=dict)
+
+    def timed(self, own: Timing, stock: Timing) -> Result:
+        figures = dict(stock_seconds=stock.seconds, stock_host_seconds=stock.host_seconds)
+        return replace(self, **own._asdict(), **figures)  # type: ignore[arg-type]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.section, self.suite, self.name, self.case, self.dtype, self.mode, self.variant
+
+    @property
+    def title(self) -> str:
+        """Without the variant, and without the dtype and the mode if they are the usual ones."""
+        details = [each for each in (self.dtype, self.mode) if each not in ("", "bfloat16", "kernel")]
+        return ": ".join(filter(None, (self.name, self.case))) + (f" [{', '.join(details)}]" if details else "")
+
+    @property
+    def speedup(self) -> float | None:
+        return _quotient(self.stock_seconds, self.seconds)
+
+    @property
+    def gbps(self) -> float | None:
+        return _quotient(self.bytes, self.seconds, 1e9)
+
+    @property
+    def stock_gbps(self) -> float | None:
+        return _quotient(self.bytes, self.stock_seconds, 1e9)
+
+    @property
+    def tflops(self) -> float | None:
+        return _quotient(self.flops, self.seconds, 1e12)
+
+    @property
+    def floor_share(self) -> float | None:
+        return _quotient(self.floor_seconds, self.seconds)
+
+
+def _quotient(a: float | None, b: float | None, unit: float = 1) -> float | None:
+    return a / b / unit if a and b else None
+
+
+_TEXTS = tuple(each.name for each in fields(Result) if each.type == "str")
+_FIGURES = tuple(each.name for each in fields(Result) if each.type == "float | None")
+_COLUMNS = (*_TEXTS, *DERIVED, *_FIGURES, "series")
+
+
+@dataclass
+class Run:
+    environment: dict[str, str] = field(default_factory=dict)  # hardware, versions and the command
+    results: list[Result] = field(default_factory=list)
+    complete: bool = False  # False while it runs, and so also after it was killed
+
+    def section(self, name: str) -> list[Result]:
+        return [each for each in self.results if each.section == name]
+
+
+def grouped(results: Iterable[Result], *names: str) -> dict[tuple[Any, ...], list[Result]]:
+    """By the values of the named fields, in the order of first appearance."""
+    groups: dict[tuple[Any, ...], list[Result]] = {}
+    for each in results:
+        groups.setdefault(tuple(getattr(each, name) for name in names), []).append(each)
+    return groups
+
+
+def _number(value: float | None) -> float | None:
+    """JSON has no NaN, and digits beyond the sixth are noise."""
+    if value is None or not math.isfinite(value):
+        return None
+    return value if isinstance(value, int) else float(f"{value:.6g}")
+
+
+def _encode(result: Result) -> dict[str, Any]:
+    row: dict[str, Any] = {name: getattr(result, name) for name in _TEXTS}
+    row |= {name: _number(getattr(result, name)) for name in (*DERIVED, *_FIGURES)}
+    row["series"] = {name: [_number(each) for each in values] for name, values in result.series.items()}
+    return {name: value for name, value in row.items() if value not in (None, "", {})}
+
+
+def _decode(row: Any) -> Result:
+    if not isinstance(row, dict) or row.get("section") not in SECTIONS or not {"suite", "name"} <= row.keys():
+        raise ValueError(f"a result needs a suite, a name, and one of the sections {', '.join(SECTIONS)}")
+    for name, value in row.items():
+        if name in _TEXTS and not isinstance(value, str):
+            raise ValueError(f"{name} must be text, not {value!r}")
+        if name in _FIGURES and value is not None and not (type(value) in (int, float) and 0 <= value < math.inf):
+            raise ValueError(f"{name} must be a number that is not negative, not {value!r}")
+    try:
+        series = {
+            name: [math.nan if each is None else float(each) for each in values]
+            for name, values in row.get("series", {}).items()
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("series must map names to lists of numbers") from None
+    return Result(**{name: value for name, value in row.items() if name in (*_TEXTS, *_FIGURES)}, series=series)
+
+
+def as_json(run: Run) -> str:
+    """One result to a line, so that two files can be searched and compared as text."""
+    head = dict(format=FORMAT, version=FORMAT_VERSION, complete=run.complete, environment=run.environment)
+    rows = ",\n".join(f"  {json.dumps(_encode(each))}" for each in run.results)
+    return f'{json.dumps(head, indent=1)[:-2]},\n "results": [\n{rows}\n ]\n}}\n'
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return f"'{value}" if isinstance(value, str) and value.startswith((*"=+-@\t\r'",)) else value
+
+
+def as_csv(run: Run) -> str:
+    """Each row repeats the version and the environment, so that it can be filtered out or pasted elsewhere."""
+    common = dict(format=FORMAT, version=FORMAT_VERSION, complete=run.complete, **run.environment)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*_COLUMNS, *common])
+    writer.writeheader()
+    for each in run.results:
+        writer.writerow({name: _as_cell(value) for name, value in (common | _encode(each)).items()})
+    return text.getvalue()
+
+
+def _from_csv(text: str) -> dict[str, Any]:
+    """The same content as the JSON file's."""
+    rows = [
+        {name: value.removeprefix("'") for name, value in row.items() if name and value}
+        for row in csv.DictReader(io.StringIO(text, newline=""))
+    ]
+    common = {name: value for name, value in (rows[0] if rows else {}).items() if name not in _COLUMNS}
+    version = common.pop("version", "")
+    return dict(
+        format=common.pop("format", None),
+        version=int(version) if version.isdecimal() else version,
+        complete=common.pop("complete", "").lower() == "true",
+        environment=common,
+        results=[
+            {name: json.loads(value) if name in (*_FIGURES, "series") else value for name, value in row.items()}
+            for row in rows
+        ],
+    )
+
+
+def _checked(content: Any) -> Run:
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"holds no results of {FORMAT}")
+    if content.get("version") != FORMAT_VERSION:
+        raise ValueError(f"format version {content.get('version')!r}, but this release reads version {FORMAT_VERSION}")
+    if not isinstance(content.get("environment"), dict) or not isinstance(content.get("results"), list):
+        raise ValueError("lacks its environment or its results")
+    environment = {name: str(value) for name, value in content["environment"].items()}
+    run = Run(environment, complete=content.get("complete") is True)
+    for number, row in enumerate(content["results"], 1):
+        try:
+            run.results.append(_decode(row))
+        except ValueError as error:
+            raise ValueError(f"result {number}: {error}") from None
+    return run
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Read a JSON or CSV file. Errors name the file."""
+    file = Path(path).expanduser()
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+        return _checked(_from_csv(text) if file.suffix.lower() == ".csv" else json.loads(text))
+    except (json.JSONDecodeError, UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"{file}: not a results file, or damaged ({error})") from None
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def merge(runs: Sequence[Run]) -> Run:
+    """Of two results for the same thing the later counts. Where environments differ, each value is listed."""
+    names = dict.fromkeys(name for run in runs for name in run.environment)
+    environment = {
+        name: " | ".join(dict.fromkeys(run.environment[name] for run in runs if name in run.environment))
+        for name in names
+    }
+    results = {each.key: each for run in runs for each in run.results}
+    return Run(environment, list(results.values()), all(run.complete for run in runs))

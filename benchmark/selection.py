@@ -1,0 +1,87 @@
+"""What the names on the command line stand for, and the order in which they run."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+import flag_gems
+from flag_gems.benchmark import case, cold_start, host, kernels, models, shape_files, soak
+from flag_gems.benchmark.session import Session
+from flag_gems.benchmark.workloads import WORKLOADS
+from flag_gems.runtime.overrides import get_overrides
+
+DEFAULT_NAMES = ("memory", "gemm", "host")
+_COLD = {"first-step": cold_start.first_steps, "soak-processes": cold_start.start_together}
+_FURTHER = ("host", *_COLD, *soak.TASKS)
+_SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
+GROUPS = {
+    "models": ("llama-train", "llama-decode", "bert", "moe-train"),
+    "soak-models": _SOAK_MODELS,
+    "soak": ("soak-processes", "soak-training", "soak-switching", *_SOAK_MODELS),
+}
+
+
+def catalogue() -> dict[str, list[str]]:
+    groups = {name: list(members) for name, members in GROUPS.items()}
+    return {**case.kinds_by_suite(), "workloads": list(WORKLOADS), "further": list(_FURTHER), **groups}
+
+
+class Selection(NamedTuple):
+    cases: list[tuple[case.Kind, case.Case, torch.dtype]]
+    workloads: dict[str, models.Options]
+    further: list[str]
+
+    def perform(self, session: Session, options: kernels.Options) -> None:
+        needs_transformers = self.workloads or {"first-step", "soak-training"} & set(self.further)
+        if needs_transformers and not importlib.util.find_spec("transformers"):
+            raise ValueError("the whole-model benchmarks need transformers: pip install transformers")
+        for name in self.further:
+            if name in _COLD:
+                with tempfile.TemporaryDirectory() as caches:
+                    for task in _COLD[name](caches):
+                        session.perform(name, [task])
+        if self.cases or self.workloads or set(self.further) - set(_COLD):
+            get_overrides()  # built once, before the workers are forked
+        if self.cases:
+            kernels.run(session, self.cases, options)
+        if "host" in self.further:
+            session.perform("host", host.tasks(options.effort))
+        for name, wanted in self.workloads.items():
+            session.perform(name, [models.task(name, wanted)])
+        for name in self.further:
+            if name in soak.TASKS:
+                session.perform(name, [soak.TASKS[name]()])
+
+
+def select(
+    names: Sequence[str], level: str, dtypes: Sequence[torch.dtype], shape_file: str | None, options: models.Options
+) -> Selection:
+    """Raises ValueError for a name that means nothing. `options.variants` may be empty, for each workload's default."""
+    if unknown := [each for each in options.variants if each not in models.VARIANTS]:
+        raise ValueError(f"--against: unknown {unknown[0]!r}. Choose from: {', '.join(models.VARIANTS)}")
+    names = names or (() if shape_file else DEFAULT_NAMES)
+    single = list(dict.fromkeys(each for name in names for each in GROUPS.get(name, [name])))
+    soaked = {each for name in names if name.startswith("soak") for each in GROUPS.get(name, ())}
+    workloads = {}
+    for name in (each for each in single if each in WORKLOADS):
+        default = ("enable",) if name in soaked and "models" not in names else models.DEFAULT_VARIANTS
+        workloads[name] = options._replace(variants=options.variants or default, slower_fails=name in soaked)
+
+    wanted = [each for each in single if each not in (*WORKLOADS, *_FURTHER)]
+    if shape_file:
+        kinds = shape_files.read_kinds(shape_file, wanted) if wanted or not names else []
+    else:
+        kinds = case.select_kinds(wanted) if wanted else []
+    cases = [
+        (kind, each, dtype)
+        for dtype in dtypes
+        for kind in kinds
+        for each in itertools.islice(kind.cases_on(flag_gems.device, dtype), 1 if level == "core" else None)
+    ]
+    return Selection(cases, workloads, [each for each in single if each in _FURTHER])

@@ -1,0 +1,161 @@
+"""Long runs, which show what a single call cannot: drift from stock's results, and leaks."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import mmap
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import flag_gems
+from flag_gems.benchmark import timing, workloads
+from flag_gems.benchmark.models import VARIANTS, triton_share
+from flag_gems.benchmark.results import Result
+from flag_gems.benchmark.session import Task
+from flag_gems.runtime.overrides import get_overrides
+from flag_gems.testing.tensors import Tensors
+
+HOST, DEVICE, LOSS, STOCK_LOSS = "host MiB", "device MiB", "loss", "stock's loss"
+
+_STEPS, _BATCH, _LENGTHS = 500, 8, range(64, 1025)
+_LLAMA = workloads.Model(
+    "llama",
+    "AutoModelForCausalLM",
+    dict(vocab_size=8192, hidden_size=512, intermediate_size=1408, num_hidden_layers=4, num_attention_heads=8)
+    | dict(num_key_value_heads=2),
+)
+_CYCLES = 10_000
+_SIDE = 1000  # of the largest matrix among the shapes
+
+
+def _host_memory() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+
+def _device_memory() -> float:
+    return timing.accelerator.memory_allocated() / 2**20
+
+
+def _judged(subject: Result, notes: str, since: float, most_host_growth: float, **more: Any) -> Result:
+    """Memory has to be flat from the fraction `since` of the run onward, by when every cache has filled."""
+    result = replace(subject, **more)
+    problems, found = [result.error], [notes]
+    for name, limit in ((HOST, most_host_growth), (DEVICE, 0.01)):
+        values = result.series[name]
+        settled = values[int(since * (len(values) - 1))]
+        found.append(f"{name} {values[0]:.1f} at first, {settled:.1f} at {since:.0%}, {values[-1]:.1f} at the end")
+        problems.append(f"{name.split()[0]} memory grows" * (values[-1] - settled > limit))
+    return replace(result, notes="; ".join(found), error="; ".join(filter(None, problems)))
+
+
+def _batches() -> list[torch.Tensor]:
+    """Text that can be learnt: each token has eight successors. The first two fifths bring a new length each step."""
+    draw, vocabulary = random.Random(0), _LLAMA.settings["vocab_size"]
+    torch.manual_seed(0)
+    successors, columns = torch.randint(vocabulary, (vocabulary, 8)), [torch.randint(vocabulary, (_STEPS * _BATCH,))]
+    for _ in range(max(_LENGTHS)):
+        columns.append(successors[columns[-1], torch.randint(8, columns[-1].shape)])
+    lengths = draw.sample(_LENGTHS, _STEPS * 2 // 5)
+    lengths += draw.choices(lengths, k=_STEPS - len(lengths))
+    return [text[:, :length].contiguous() for text, length in zip(torch.stack(columns, 1).split(_BATCH), lengths)]
+
+
+def _train(
+    batches: Sequence[torch.Tensor], change: Callable[[Any], Any], setting: Callable[[], AbstractContextManager[Any]]
+) -> dict[str, list[float]]:
+    gc.collect()
+    model = change(_LLAMA.build())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=_STEPS // 10)
+    series: dict[str, list[float]] = {LOSS: [], HOST: [], DEVICE: []}
+    with setting():
+        for batch in batches:
+            tokens = batch.to(flag_gems.device)
+            loss = workloads.train(model, optimizer, dict(input_ids=tokens, labels=tokens, use_cache=False)).item()
+            schedule.step()
+            del tokens
+            for values, value in zip(series.values(), (loss, _host_memory(), _device_memory())):
+                values.append(value)
+    return series
+
+
+def _training(subjects: Sequence[Result]) -> Iterator[Result]:
+    batches = _batches()
+    # cuDNN would spend most of the run building its attention for each new length.
+    without_cudnn = functools.partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+    expected = _train(batches, lambda model: model, without_cudnn)[LOSS]
+    for subject in subjects:
+        flag_gems.reset_stats()
+        series = _train(batches, *VARIANTS[subject.variant]) | {STOCK_LOSS: expected}
+        losses = series[LOSS]
+        gap = (torch.tensor(losses) / torch.tensor(expected) - 1).abs().max().item()
+        notes = f"{len(losses)} steps, loss {losses[0]:.3f} to {losses[-1]:.3f}, stock's to {expected[-1]:.3f}, "
+        notes += f"at most {gap:.2%} apart"
+        error = "" if gap <= 0.02 else "the loss leaves stock's"
+        yield _judged(
+            subject, notes, 0.5, 8, error=error, series=series, relative_error=gap, triton_share=triton_share()
+        )
+
+
+def _watched(rounds: int, play: Callable[[int], None]) -> dict[str, list[float]]:
+    series: dict[str, list[float]] = {HOST: [], DEVICE: []}
+    for number in range(rounds):
+        play(number)
+        if number % max(rounds // 100, 1) == 0 or number == rounds - 1:
+            series[HOST].append(_host_memory())
+            series[DEVICE].append(_device_memory())
+    return series
+
+
+def _switching(subject: Result) -> Iterator[Result]:
+    x = Tensors(flag_gems.device, torch.float32)(64)
+
+    def cycle(_: int) -> None:
+        flag_gems.enable(policy="triton")
+        torch.neg(x)
+        flag_gems.disable()
+        torch.neg(x)
+
+    flag_gems.reset_stats()
+    series = _watched(_CYCLES, cycle)
+    counted = sum(each.triton for each in flag_gems.stats().values())
+    error = "" if counted == _CYCLES else f"{counted} calls ran in Triton"
+    yield _judged(subject, f"{_CYCLES:,} cycles of enable() and disable()", 0.2, 0.25, error=error, series=series)
+
+
+def _shapes(subject: Result) -> Iterator[Result]:
+    data = Tensors(flag_gems.device, torch.bfloat16)(_SIDE**2)
+
+    def sweep(number: int) -> None:
+        for cols in range(1, _SIDE + 1):
+            torch.neg(data[: (number + 1) * cols].view(number + 1, cols))
+
+    with flag_gems.use_gems(policy="triton"):
+        series = _watched(_SIDE, sweep)
+    yield _judged(subject, f"{_SIDE**2:,} distinct shapes", 0.2, 16, series=series)
+
+
+def training() -> Task:
+    _LLAMA.load_code()
+    subjects = [Result("soak", "soak", "soak-training", variant=each) for each in ("enable", "kernels")]
+    return Task(subjects, functools.partial(_training, subjects))
+
+
+def _of_the_replay(name: str, measure: Callable[[Result], Iterator[Result]]) -> Task:
+    subject = Result("soak", "soak", name, variant=f"{get_overrides().launcher.name} replay")
+    return Task([subject], functools.partial(measure, subject))
+
+
+TASKS: dict[str, Callable[[], Task]] = {
+    "soak-training": training,
+    "soak-switching": functools.partial(_of_the_replay, "soak-switching", _switching),
+    "shapes": functools.partial(_of_the_replay, "shapes", _shapes),
+}

@@ -1,0 +1,174 @@
+"""Whole Hugging Face models with random weights, and what is done with each."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import flag_gems
+
+Step = Callable[[], torch.Tensor]
+Batch = Callable[[Any], dict[str, Any]]
+
+LLAMA_1B = dict(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+    max_position_embeddings=8192,
+)
+QWEN3_MOE = dict(  # four layers of Qwen3-30B-A3B
+    vocab_size=151936,
+    hidden_size=2048,
+    moe_intermediate_size=768,
+    num_hidden_layers=4,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+)
+WHISPER_SMALL = dict(
+    d_model=768,
+    **{
+        f"{part}_{name}": value
+        for part in ("encoder", "decoder")
+        for name, value in dict(layers=12, attention_heads=12, ffn_dim=3072).items()
+    },
+)
+T5_BASE = dict(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
+IMAGENET = dict(num_labels=1000)  # the configs' defaults are ResNet-50 and ViT-B/16
+
+
+class Model(NamedTuple):
+    kind: str
+    head: str
+    settings: dict[str, Any]
+    dtype: torch.dtype = torch.bfloat16
+
+    def load_code(self) -> None:
+        """That is slow, so the parent does it once for all its children."""
+        importlib.import_module(f"transformers.models.{self.kind}.modeling_{self.kind}")
+        getattr(importlib.import_module("transformers"), self.head)
+
+    def build(self) -> Any:
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(self.kind, **self.settings)
+        with torch.device(flag_gems.device):
+            return getattr(transformers, self.head).from_config(config, dtype=self.dtype)
+
+
+def _integers(below: int, *shape: int) -> torch.Tensor:
+    generator = torch.Generator(flag_gems.device).manual_seed(1)
+    return torch.randint(below, shape, device=flag_gems.device, generator=generator)
+
+
+def _text(model: Any) -> dict[str, Any]:
+    tokens = _integers(model.config.vocab_size, 4, 2048)
+    return dict(input_ids=tokens, labels=tokens, use_cache=False)
+
+
+def _images(model: Any) -> dict[str, Any]:
+    pixels = torch.randn(128, 3, 224, 224, device=flag_gems.device, dtype=model.dtype)
+    return dict(pixel_values=pixels, labels=_integers(model.config.num_labels, len(pixels)))
+
+
+def _speech(model: Any) -> dict[str, Any]:
+    """Thirty seconds each."""
+    spectra = torch.randn(16, model.config.num_mel_bins, 3000, device=flag_gems.device, dtype=model.dtype)
+    return dict(input_features=spectra, labels=_integers(model.config.vocab_size, len(spectra), 128), use_cache=False)
+
+
+def _translations(model: Any) -> dict[str, Any]:
+    """The sources are padded to 512 tokens."""
+    source, target = _integers(model.config.vocab_size, 16, 512 + 128).split([512, 128], 1)
+    mask = torch.arange(512, device=flag_gems.device) < 512 - _integers(256, len(source), 1)
+    return dict(input_ids=source.contiguous(), attention_mask=mask.long(), labels=target.contiguous(), use_cache=False)
+
+
+def adamw(model: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def _sgd(model: Any) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
+
+
+def train(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> torch.Tensor:
+    loss = model(**batch).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def _training(batch: Batch, optimizer: Callable[[Any], Any] = adamw) -> Callable[[Any], Step]:
+    return lambda model: functools.partial(train, model, optimizer(model), batch(model))
+
+
+def _scaled_training(model: Any) -> Step:
+    """The usual recipe for convolutions: float32 weights in channels-last order, float16 autocast and a scaler."""
+    batch, optimizer = _images(model.to(memory_format=torch.channels_last)), _sgd(model)
+    batch["pixel_values"] = batch["pixel_values"].contiguous(memory_format=torch.channels_last)
+    scaler = torch.amp.GradScaler(flag_gems.device, init_scale=2**10)  # low enough for the first steps to be taken
+
+    def step() -> torch.Tensor:
+        with torch.autocast(flag_gems.device, torch.float16):
+            loss = model(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _decoding(model: Any) -> Step:
+    prompt = _integers(model.eval().config.vocab_size, 1, 128)
+    options = dict(max_new_tokens=32, min_new_tokens=32, do_sample=False, pad_token_id=0)
+    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, 128:]
+
+
+def _inference(model: Any) -> Step:
+    tokens = _integers(model.eval().config.vocab_size, 32, 384)
+    return torch.no_grad()(lambda: model(tokens).last_hidden_state)
+
+
+class Workload(NamedTuple):
+    title: str
+    model: Model
+    prepare: Callable[[Any], Step]
+    calls: int = 2  # in each round
+    checked_calls: int = 4
+    has_model_kernels: bool = False
+    tolerance: float = 2**-7  # of a loss, or of a result's norm
+
+
+_llama = Model("llama", "AutoModelForCausalLM", LLAMA_1B)
+_moe = Model("qwen3_moe", "AutoModelForCausalLM", QWEN3_MOE)
+_resnet = Model("resnet", "AutoModelForImageClassification", IMAGENET)
+_vit = Model("vit", "AutoModelForImageClassification", IMAGENET)
+_whisper = Model("whisper", "AutoModelForSpeechSeq2Seq", WHISPER_SMALL)
+_t5 = Model("t5", "AutoModelForSeq2SeqLM", T5_BASE)
+_TWO_STEPS = 2**-6  # of bfloat16, in which these models compute their loss
+WORKLOADS = {
+    "llama-train": Workload("Llama-1B training", _llama, _training(_text), has_model_kernels=True),
+    "llama-decode": Workload("Llama-1B decoding", _llama, _decoding, 1, 1, has_model_kernels=True),
+    "bert": Workload("BERT-base inference", Model("bert", "AutoModel", {}), _inference, 10, 1, tolerance=3e-2),
+    "moe-train": Workload("Qwen3-MoE training", _moe, _training(_text), has_model_kernels=True),
+    "resnet-train": Workload("ResNet-50 training", _resnet, _training(_images, _sgd), tolerance=_TWO_STEPS),
+    "resnet-fp16": Workload("ResNet-50 training, fp16", _resnet._replace(dtype=torch.float32), _scaled_training),
+    "vit-train": Workload("ViT-B training", _vit, _training(_images), tolerance=_TWO_STEPS),
+    "whisper-train": Workload("Whisper-small training", _whisper, _training(_speech), tolerance=_TWO_STEPS),
+    "t5-train": Workload("T5-base training", _t5, _training(_translations), tolerance=_TWO_STEPS),
+}
