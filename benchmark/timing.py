@@ -212,6 +212,12 @@ def time_on_device(contenders: Mapping[Any, Contender], least_calls: int = 2, ro
     return {name: each.seconds for name, each in timings.items()}
 
 
+def time_on_wall(contenders: Mapping[Any, Contender], calls: int, rounds: int) -> dict[Any, float]:
+    """The same by the wall clock."""
+    timings = take_turns(contenders, on_wall(calls), Effort(rounds=rounds, patience=0))
+    return {name: each.seconds for name, each in timings.items()}
+
+
 class Ceilings(NamedTuple):
     bytes_per_second: float
     flops_per_second: float
