@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import flag_gems
 from flag_gems.fused import linear_loss, norm
@@ -222,6 +223,11 @@ def test_a_second_derivative_is_refused():
     x, y = leaves((8,), (8,))
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(flag_gems.silu_and_mul(x, y).sum(), x, create_graph=True)
+
+
+def test_a_tangent_is_refused():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        flag_gems.silu_and_mul(forward_ad.make_dual(t(8), t(8)), t(8))
 
 
 def test_a_call_without_gradients_saves_nothing():

@@ -76,6 +76,14 @@ def test_a_batch_with_no_labels_has_no_gradients():
     torch.testing.assert_close(*[tiny.gradients(model, **inputs) for model in pair()], equal_nan=True)
 
 
+def test_torch_func_takes_the_models_own_code():
+    def gradients(model):
+        step = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, (), tiny.batch()).loss)
+        return step(dict(model.named_parameters()))
+
+    tiny.assert_agree(*map(gradients, pair(attn_implementation="eager")))
+
+
 def test_only_the_backward_under_autocast(device):
     models = pair()
     for model in models:

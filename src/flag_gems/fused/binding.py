@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import NAMESPACE, schema_for
+from flag_gems.runtime.torch_private import is_transforming
 
 Op = Callable[..., Any]
 
@@ -59,28 +61,36 @@ def differentiable(name: str, fake: Op, save: Op, backward: Op) -> Op:
     function = autograd_function(name, forward, backward)
 
     def with_autograd(*args: Any) -> Any:
-        return function(*args) if needs_grad(*args) else launch(*args)
+        if needs_grad(*args) or (is_transforming() and _has_tangent(args)):
+            return function(*args)
+        return launch(*args)
 
     def call(*args: Any) -> Any:
-        if is_dynamo_compiling():
-            return overload(*args)
-        return function(*args) if is_grad_enabled() and needs_grad(*args) else launch(*args)
+        return overload(*args) if is_dynamo_compiling() else with_autograd(*args)
 
     _library.impl(name, with_autograd, "Autograd")
     return call
 
 
 def autograd_function(name: str, forward: Op, backward: Op) -> Op:
-    """The `apply` of a `torch.autograd.Function` that refuses to lose a second derivative silently."""
+    """The `apply` of a `torch.autograd.Function` that refuses to lose any other derivative silently."""
 
     def first_derivative(ctx: Any, *grads: Any) -> Any:
         if is_grad_enabled():
             raise NotImplementedError(f"flag_gems: {name} has no second derivative, so create_graph=True cannot work")
         return backward(ctx, *grads)
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
+    def tangent(ctx: Any, *tangents: Any) -> None:
+        raise NotImplementedError(f"flag_gems: {name} has no forward-mode derivative")
+
+    methods = dict(forward=staticmethod(forward), backward=staticmethod(first_derivative), jvp=staticmethod(tangent))
     function: Any = type(f"Gems{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    return function.apply
+    bare = torch_private.bare_apply(function)
+    return lambda *args: function.apply(*args) if is_transforming() else bare(*args)
+
+
+def _has_tangent(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(each, Tensor) and unpack_dual(each).tangent is not None for each in args)
 
 
 def needs_grad(*args: Any) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 
 from flag_gems.runtime import device
 from flag_gems.runtime.slots import load_kernels
-from flag_gems.runtime.torch_private import has_hooks
+from flag_gems.runtime.torch_private import has_hooks, is_transforming
 
 Patch = dict[str, Any]  # class attributes, which must be hashable and can be pickled
 _Patches = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]  # by who made them
@@ -77,7 +77,8 @@ def _new_instance(base: Any, patches: _Patches) -> nn.Module:
 
 def is_ours(tensor: Any) -> bool:
     """Whether fused ops take it. A model may have moved to another device, or hold sharded or quantised tensors."""
-    return (type(tensor) is torch.Tensor or type(tensor) is nn.Parameter) and getattr(tensor, _ON_DEVICE)
+    is_plain = type(tensor) is torch.Tensor or type(tensor) is nn.Parameter
+    return is_plain and getattr(tensor, _ON_DEVICE) and not is_transforming()
 
 
 def is_plain_linear(module: Any) -> bool:
