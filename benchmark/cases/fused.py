@@ -63,7 +63,7 @@ def _compare(name: str, ours: Function, eager: Function | None, liger: Function)
 
         def against_liger(sizes: Sequence[bool], on_wall: bool, t: Tensors) -> Iterator[Case]:
             for tiny in sizes if importlib.util.find_spec("liger_kernel") else ():
-                yield from cases(t, liger, tiny)
+                yield from cases(t, liger, tiny, on_wall=on_wall, tunes=tunes)
 
         if eager:
             kind(f"fused {name}", "fused")(lambda t: cases(t, eager, False))
