@@ -1,7 +1,6 @@
 """The accuracy suite, drawn from the declarations. `pytest -m softmax` runs one op, `pytest -m pointwise` a family."""
 
 import pytest
-import torch
 
 from flag_gems.runtime.dtypes import dtype_name
 from flag_gems.testing import hooks, opinfo, suite
@@ -10,11 +9,7 @@ from flag_gems.testing import hooks, opinfo, suite
 def dtypes_to_test(op, config):
     if wanted := config.getoption("--dtypes"):
         return [dtype for dtype in op.dtypes if dtype_name(dtype) in wanted.split(",")] or op.dtypes[:1]
-    if config.getoption("--quick"):
-        return [dtype for dtype in (torch.bfloat16, torch.float32, torch.int64) if dtype in op.dtypes][:2] or op.dtypes[
-            :1
-        ]
-    return op.dtypes
+    return op.quick_dtypes if config.getoption("--quick") else op.dtypes
 
 
 def pytest_generate_tests(metafunc):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -37,6 +36,7 @@ class _Settings:
     keys: frozenset[str] = frozenset()
     policy: str = "fastest"
     recorder: recording.Recorder | None = None
+    is_on: bool = False
 
 
 @dataclass(eq=False)
@@ -60,13 +60,8 @@ def _apply() -> None:
     if get_backend_state().vendor and (settings != _applied or previous is not recording.active):
         overrides = get_overrides()
         overrides.launcher.settings_changed()
-        _taps().set_keys(settings.keys, overrides.set_keys)
+        watch.taps(overrides.dispatch_key).set_keys(settings.keys, overrides.set_keys)
     _applied = settings
-
-
-@functools.cache
-def _taps() -> watch.Taps:
-    return watch.Taps(get_overrides().dispatch_key)
 
 
 def observe(observer: watch.Observer, wanted: bool = True) -> None:
@@ -75,7 +70,8 @@ def observe(observer: watch.Observer, wanted: bool = True) -> None:
         others = tuple(each for each in watch.observers if each != observer)
         watch.observers = (*others, observer) if wanted else others
         if get_backend_state().vendor:
-            _taps().set_keys(_applied.keys, get_overrides().set_keys)
+            overrides = get_overrides()
+            watch.taps(overrides.dispatch_key).set_keys(_applied.keys, overrides.set_keys)
 
 
 def _push(settings: _Settings) -> _Frame:
@@ -140,7 +136,7 @@ def _settings(
     }
     # Without `record`, an inner scope goes on writing the outer one's log.
     outer = _frames[-1].settings.recorder
-    return _Settings(keys, chosen, recording.Recorder(path, once) if record else outer)
+    return _Settings(keys, chosen, recording.Recorder(path, once) if record else outer, is_on=True)
 
 
 def _check_compatibility(lib: Any, registrar: Any) -> None:
@@ -216,6 +212,11 @@ class use_gems:
 
     def __exit__(self, *exception: object) -> None:
         _pop(self._entered.pop())
+
+
+def is_on() -> bool:
+    """Whether a selection is in force, if only an empty one."""
+    return _applied.is_on
 
 
 def all_registered_keys() -> list[str]:

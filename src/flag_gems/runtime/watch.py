@@ -7,9 +7,10 @@ calls inside stock kernels, and PyTorch takes other paths under one, so the run 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flag_gems.runtime import torch_private
@@ -54,6 +55,7 @@ class Taps:
     def __init__(self, dispatch_key: str) -> None:
         self._dispatch_key = dispatch_key
         self._removers: dict[str, Callable[[], None]] = {}
+        self._stock: dict[str, Stock] = {}
         self._retired: collections.deque[Any] = collections.deque(maxlen=16384)  # as in `PythonLauncher`
 
     def set_keys(self, keys: frozenset[str], override: Callable[[frozenset[str]], None]) -> None:
@@ -61,24 +63,44 @@ class Taps:
         if not observers and not self._removers:
             return override(keys)
         tapped = keys | {key for key in DECLARED if is_own(key)} if observers else frozenset()
-        self._remove(self._removers.keys() - tapped)
+        for key in self._removers.keys() - tapped:
+            self._remove(key)
         added = tapped - self._removers.keys()
         override(keys - added)  # stock can only be captured while nothing lies over it
-        stock = {key: self._present(key) for key in added if not is_own(key)}
+        self._stock.update({key: self._present(key) for key in added if not is_own(key)})
         override(keys)
         for key in added:
-            tap = _tap(self._present(key), stock.get(key))
-            self._removers[key] = torch_private.register_kernel(key, tap, self._dispatch_key)
+            self._install(key)
+
+    @contextlib.contextmanager
+    def lifted(self, key: str) -> Iterator[None]:
+        """For replacing the override beneath a tap."""
+        is_tapped = key in self._removers
+        if is_tapped:
+            self._remove(key)
+        try:
+            yield
+        finally:
+            if is_tapped:
+                self._install(key)
 
     def _present(self, key: str) -> Stock:
         kernel = Stock(schema_for(key), self._dispatch_key)
         kernel.capture()
         return kernel
 
-    def _remove(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self._retired.append(self._present(key).kernel)
-            self._removers.pop(key)()
+    def _install(self, key: str) -> None:
+        tap = _tap(self._present(key), self._stock.get(key))
+        self._removers[key] = torch_private.register_kernel(key, tap, self._dispatch_key)
+
+    def _remove(self, key: str) -> None:
+        self._retired.append(self._present(key).kernel)
+        self._removers.pop(key)()
+
+
+@functools.cache
+def taps(dispatch_key: str) -> Taps:
+    return Taps(dispatch_key)
 
 
 def _tap(ours: Stock, stock: Stock | None) -> Callable[..., Any]:

@@ -46,6 +46,11 @@ class AtenCall:
     def __str__(self) -> str:
         return f"{self.key}({', '.join(map(_show, self.arguments))})"
 
+    def outputs(self, returned: Any) -> list[torch.Tensor]:
+        """The results, and then the written arguments that are not among them."""
+        results = tensors_in(returned)
+        return results + [each for each in self.written if not any(each is result for result in results)]
+
     def but(self, **changes: Any) -> AtenCall:
         return replace(self, **changes)
 
@@ -57,6 +62,17 @@ class AtenCall:
 
         return self.but(arguments=tuple(map(convert, self.arguments)))
 
+    def in_float64(self, device: str | None = None) -> AtenCall:
+        """On copies, with float64 for every float tensor and dtype."""
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+            return tensor.to(device or tensor.device, dtype, copy=True)
+
+        arguments = self.map_tensors(widen).arguments
+        is_float = [isinstance(each, torch.dtype) and each.is_floating_point for each in arguments]
+        return self.but(arguments=tuple(torch.float64 if wide else each for each, wide in zip(arguments, is_float)))
+
     def copy(self) -> AtenCall:
         """On copies of the tensors' whole storages, so that strides, alignment and aliasing stay as they are."""
         storages: dict[Any, torch.UntypedStorage] = {}
@@ -67,10 +83,7 @@ class AtenCall:
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in storages:
                 storages[storage.data_ptr()] = storage.clone()
-            new = tensor.new_empty(0).set_(
-                storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
-            )
-            return torch.ops.aten._neg_view(new) if tensor.is_neg() else new.conj() if tensor.is_conj() else new
+            return laid_out_like(tensor, storages[storage.data_ptr()], int(tensor.storage_offset()))
 
         with torch.no_grad():
             return self.map_tensors(duplicate)
@@ -79,6 +92,12 @@ class AtenCall:
 def call(key: str, *args: Any, **kwargs: Any) -> AtenCall:
     """`call("add.Tensor", x, y, alpha=2)`."""
     return AtenCall(key, schema_for(key).bind(args, kwargs))
+
+
+def laid_out_like(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
+    """A plain tensor over `storage`, with the dtype, sizes, strides and lazy bits of `tensor`."""
+    new = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, tensor.shape, tensor.stride())
+    return torch.ops.aten._neg_view(new) if tensor.is_neg() else new.conj() if tensor.is_conj() else new
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

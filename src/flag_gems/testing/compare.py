@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 # Rounding of the result, and for float32 and float64 a few steps of arithmetic before it.
-_RELATIVE = {
+ROUNDING = {
     torch.float8_e5m2: 2**-3,
     torch.float8_e4m3fn: 2**-4,
     torch.bfloat16: 2**-7,
@@ -59,8 +59,8 @@ def assert_accurate(
     if not ours.numel():
         return
     stock, exact = stock.to(ours.device), exact.to(ours.device)
-    if ours.dtype in _RELATIVE:
-        relative, smallest = _RELATIVE[ours.dtype], torch.finfo(ours.dtype).tiny * torch.finfo(ours.dtype).eps
+    if ours.dtype in ROUNDING:
+        relative, smallest = ROUNDING[ours.dtype], torch.finfo(ours.dtype).tiny * torch.finfo(ours.dtype).eps
         ours, stock, exact = ours.double(), stock.double(), exact.double()
         stock_error = (stock - exact).abs().nan_to_num(0, 0)
         spread = relative * _quantile(exact, 0.5) + 4 * _quantile(stock_error, 0.75) + floor + smallest

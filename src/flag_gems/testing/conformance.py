@@ -34,8 +34,7 @@ class _Run:
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        results = tensors_in(self.returned)
-        return results + [each for each in self.call.written if not any(each is result for result in results)]
+        return self.call.outputs(self.returned)
 
 
 def _run(call: AtenCall, how: Callable[[AtenCall], Any]) -> _Run:
@@ -58,17 +57,6 @@ def _run(call: AtenCall, how: Callable[[AtenCall], Any]) -> _Run:
 
 def _by_reference(call: AtenCall) -> Any:
     return hooks.REFERENCES[call.key](*call.arguments)
-
-
-def _in_float64(call: AtenCall, device: str | None) -> AtenCall:
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(
-            device or tensor.device, torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True
-        )
-
-    arguments = call.map_tensors(widen).arguments
-    is_float = [isinstance(each, torch.dtype) and each.is_floating_point for each in arguments]
-    return call.but(arguments=tuple(torch.float64 if wide else each for each, wide in zip(arguments, is_float)))
 
 
 def _poison_free_memory(like: list[torch.Tensor]) -> None:
@@ -159,7 +147,7 @@ def _check_memory(call: AtenCall, ours: _Run) -> None:
 
 def _check_values(call: AtenCall, ours: _Run, stock: _Run, reference_device: str | None) -> None:
     how = _by_reference if call.key in hooks.REFERENCES else AtenCall.__call__
-    exact = _run(_in_float64(call, reference_device), how)
+    exact = _run(call.in_float64(reference_device), how)
     has_exact = exact.error is None and [t.shape for t in exact.outputs] == [t.shape for t in stock.outputs]
     exacts = exact.outputs if has_exact else stock.outputs
     if call.key in hooks.COMPARISONS:

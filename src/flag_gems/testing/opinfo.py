@@ -1,8 +1,9 @@
-"""PyTorch's OpInfo samples as a source of aten calls. Importing this needs numpy and expecttest."""
+"""PyTorch's OpInfo samples as a source of aten calls."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,16 @@ import torch
 from flag_gems.testing.calls import AtenCall, backward, collect
 
 
+def missing_packages() -> list[str]:
+    """Of those that PyTorch's samples need."""
+    return [name for name in ("numpy", "expecttest") if not importlib.util.find_spec(name)]
+
+
 @functools.cache
 def all_opinfos() -> dict[str, list[Any]]:
-    """By name, and by `name.variant`. The foreach ones are included."""
+    """By name, and by `name.variant`. The foreach ones are included. Empty if a package is missing."""
+    if missing_packages():
+        return {}
     from torch.testing._internal import common_methods_invocations as db
 
     torch.backends.__allow_nonbracketed_mutation_flag = True  # type: ignore[attr-defined]  # the import freezes them

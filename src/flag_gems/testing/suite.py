@@ -17,6 +17,7 @@ from flag_gems.testing import hooks, opinfo
 from flag_gems.testing.calls import AtenCall, collect
 from flag_gems.testing.conformance import check_call
 from flag_gems.testing.tensors import Tensors, scattered
+from flag_gems.testing.workers import begin_step
 
 LEAST_SHARE_IN_TRITON = 0.95
 
@@ -39,6 +40,11 @@ class Op:
     @property
     def dtypes(self) -> list[torch.dtype]:
         return list(dict.fromkeys(dtype for each in self.declarations for dtype in each.dtypes))
+
+    @property
+    def quick_dtypes(self) -> list[torch.dtype]:
+        usual = [dtype for dtype in (torch.bfloat16, torch.float32, torch.int64) if dtype in self.dtypes]
+        return usual[:2] or self.dtypes[:1]
 
     @property
     def opinfos(self) -> list[str]:
@@ -98,6 +104,7 @@ class Report:
     fell_back: list[str] = field(default_factory=list)  # valid calls that were not meant to
 
     def add(self, op: Op, call: AtenCall, reference_device: str | None) -> None:
+        begin_step(str(call))
         try:
             outcome = check_call(call, reference_device)
         except AssertionError as failure:

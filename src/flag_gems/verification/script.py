@@ -37,7 +37,10 @@ def run_script(path: str | os.PathLike[str], args: Sequence[str] = (), *, restor
 
     before = sys.argv, sys.path[:], sys.modules["__main__"]
     sys.argv = [path, *args[path == "-m" :]]
-    if source is None or not getattr(sys.flags, "safe_path", False):
+    is_safe = getattr(sys.flags, "safe_path", False)
+    if not restore and not is_safe:
+        del sys.path[0]  # what Python put there for the `flag-gems` command
+    if not is_safe or (source is None and path != "-m"):
         sys.path.insert(0, folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})

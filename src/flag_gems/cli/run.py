@@ -1,0 +1,76 @@
+"""Run a script with the library enabled, as `python script.py args` would run it."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import multiprocessing
+from dataclasses import dataclass
+from typing import Any
+
+import flag_gems
+from flag_gems.runtime.ambient import POLICIES
+
+
+def add_selection_arguments(parser: Any) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--exclude", metavar="OPS", help="leave these to PyTorch: names with commas, or a YAML file")
+    which.add_argument("--include", metavar="OPS", help="enable only these")
+    parser.add_argument("--policy", choices=POLICIES, help="default: GEMS_POLICY, or else fastest")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module) [args ...]"
+    parser.allow_abbrev = False  # or the script's own options could be ambiguous
+    add_selection_arguments(parser)
+    parser.add_argument("--stats", action="store_true", help="at exit, print to stderr where each op's calls ran")
+    parser.add_argument("-m", action="store_true", dest="is_module", help="the script is a module's name")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+@dataclass
+class Switch:
+    """Turns the library on in this process, and in each one that unpickles it."""
+
+    include: str | None
+    exclude: str | None
+    policy: str | None
+    prints_stats: bool = False
+
+    def turn_on(self) -> None:
+        if self.include is None:
+            flag_gems.enable(unused=_selector(self.exclude), policy=self.policy)
+        else:
+            flag_gems.only_enable(include=_selector(self.include), policy=self.policy)
+        if self.prints_stats:
+            atexit.register(_print_stats)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.turn_on()
+
+
+def _selector(text: str | None) -> str | list[str] | None:
+    return [name for name in text.split(",") if name.strip()] if text and "," in text else text
+
+
+def _print_stats() -> None:
+    from flag_gems.verification.workload import announce
+
+    counts = flag_gems.stats()
+    if counts or multiprocessing.parent_process() is None:  # a data loader's worker has nothing to say
+        announce(f"\n{counts}", "flag_gems.stats()")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from flag_gems.verification.script import run_script
+
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        raise ValueError("run needs a script: flag-gems run script.py [args ...]")
+    switch = Switch(arguments.include, arguments.exclude, arguments.policy, arguments.stats)
+    switch.turn_on()
+    # The one thing that multiprocessing passes on to a spawned process, whatever its target.
+    multiprocessing.current_process()._config["flag_gems"] = switch  # type: ignore[attr-defined]
+    path, *args = ["-m", *command] if arguments.is_module else command
+    return run_script(path, args, restore=False)

@@ -1,0 +1,134 @@
+"""Find the ops that disagree with PyTorch here: in the conformance suite, or after `--` in a script's own calls."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import flag_gems
+from flag_gems.cli.run import Switch, add_selection_arguments
+
+_ONLY_FOR_THE_SUITE = ("names", "quick", "dtypes", "jobs", "timeout")
+_ONLY_FOR_A_SCRIPT = ("include", "exclude", "policy", "times")
+_SECONDS_FOR_A_CALL = 120
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [names ...]\n       %(prog)s [options] -- script.py [args ...]"
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("flag_gems_exclude.yaml"),
+        metavar="FILE",
+        help="the exclusion file to write or add to; default: %(default)s",
+    )
+    suite = parser.add_argument_group("the suite")
+    suite.add_argument("names", nargs="*", help="ops or families; default: all")
+    suite.add_argument("--quick", action="store_true", default=None, help="fewer samples and dtypes")
+    suite.add_argument("--dtypes", help="only these, such as bfloat16,float32")
+    suite.add_argument("-j", "--jobs", type=int, metavar="N", help="processes; default: one a core, at most 16")
+    suite.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"for one call and its compiling; default: {_SECONDS_FOR_A_CALL}",
+    )
+    script = parser.add_argument_group("a script")
+    add_selection_arguments(script)
+    script.add_argument("--times", type=int, metavar="N", help="check each distinct call N times; default: 1")
+    parse = parser.parse_known_args
+
+    def parse_up_to_the_script(args: Sequence[str], namespace: Any = None) -> Any:
+        """argparse would drop the `--`, and take the script for a name."""
+        end = args.index("--") if "--" in args else None
+        namespace, unknown = parse(args[:end], namespace)
+        namespace.command = None if end is None else args[end + 1 :]
+        return namespace, unknown
+
+    parser.parse_known_args = parse_up_to_the_script  # type: ignore[method-assign,assignment]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from flag_gems.verification import exclusions
+
+    has_script = arguments.command is not None
+    for name in _ONLY_FOR_THE_SUITE if has_script else _ONLY_FOR_A_SCRIPT:
+        if getattr(arguments, name) not in (None, []):
+            option = f"an op's name ({arguments.names[0]})" if name == "names" else f"--{name}"
+            raise ValueError(f"{option} is for {'the suite, not for a script' if has_script else 'a script after --'}")
+    for name in ("jobs", "timeout", "times"):
+        if (value := getattr(arguments, name)) is not None and not value > 0:
+            raise ValueError(f"--{name} must be positive")
+    if flag_gems.vendor_name is None:
+        raise ValueError("found no accelerator to verify. Set GEMS_VENDOR=interpreter to run the kernels on the CPU")
+    output = arguments.output.expanduser().absolute()  # the script may change the directory
+    exclusions.read(output)
+    return (_verify_script if has_script else _verify_suite)(arguments, output)
+
+
+def _how_to_use(output: Path) -> str:
+    return f"Use it with flag_gems.enable(unused={str(output)!r}) or flag-gems run --exclude {shlex.quote(str(output))}"
+
+
+def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
+    from flag_gems.verification import exclusions
+    from flag_gems.verification.script import run_script
+    from flag_gems.verification.workload import announce
+
+    if not arguments.command:
+        raise ValueError("a script must follow --")
+    Switch(arguments.include, arguments.exclude, arguments.policy).turn_on()
+    with flag_gems.verify(times=arguments.times or 1, enable=False) as report:
+        try:
+            status = run_script(arguments.command[0], arguments.command[1:], restore=False)
+        finally:
+            if report.exclude:
+                exclusions.add(output, {each.op: f"{each.call}: {each.problem}" for each in reversed(report.findings)})
+    if report.exclude:
+        announce(f"added them to {output}. {_how_to_use(output)}")
+    return status or int(bool(report.findings))
+
+
+def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
+    from flag_gems.testing.opinfo import missing_packages
+    from flag_gems.verification import exclusions, installed
+
+    ops, quick = installed.choose_ops(arguments.names), bool(arguments.quick)
+    dtypes = [name.strip() for name in (arguments.dtypes or "").split(",") if name.strip()]
+    jobs = installed.plan_jobs(ops, dtypes, quick)
+    names = list(dict.fromkeys(job.op.name for job in jobs))
+    if missing := missing_packages():
+        advice = "pip install 'flag-gems[verify]'"
+        print(f"flag-gems: without {' and '.join(missing)}, PyTorch's samples are left out: {advice}", file=sys.stderr)
+    print(f"Verifying {len(names)} ops on {flag_gems.device} ({flag_gems.vendor_name})", flush=True)
+
+    def on_failure(text: str, wrong: dict[str, str]) -> None:
+        print(text, flush=True)
+        exclusions.add(output, wrong)  # at once: the run is long, and may be interrupted
+
+    results = installed.run_jobs(jobs, quick, arguments.jobs, arguments.timeout or _SECONDS_FOR_A_CALL, on_failure)
+    exclusions.add(output, results.wrong)
+    passed = [name for name in names if name in results.ran and name not in {*results.wrong, *results.unchecked}]
+    idle = [name for name in names if name not in {*results.ran, *results.wrong, *results.unchecked}]
+    listed = set(exclusions.read(output))
+    print(f"{len(passed)} of {len(names)} ops agree with stock; {results.calls} calls ran in Triton and agreed")
+    for title, which in {
+        "Failed": sorted(results.wrong),
+        "Failed, and fused, so that only not calling them avoids them": [
+            name for name in sorted(results.wrong) if not exclusions.names_to_exclude([name])
+        ],
+        "Not fully checked": sorted(results.unchecked),
+        "Left every call to stock": idle,
+        "Agree, but were excluded earlier and stay so": [
+            name for name in passed if listed.intersection(exclusions.names_to_exclude([name]))
+        ],
+    }.items():
+        if which:
+            print(f"{title}: {', '.join(which)}")
+    print(f"{output} excludes {len(listed)} names. {_how_to_use(output)}" if listed else f"{output} excludes nothing")
+    return int(bool(results.wrong or results.unchecked))

@@ -1,0 +1,100 @@
+"""Copies of a call's operands that take no more memory than the call can reach."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from flag_gems.runtime import torch_device_fn
+from flag_gems.testing.calls import AtenCall, laid_out_like
+
+PIECE = 2**21  # elements; a comparison holds about ten float64 tensors of this size
+_ALIGNMENT = 64
+
+
+@dataclass
+class Region:
+    """Bytes of one storage, and the tensors that lie in them. A layer's slice of a cache costs only that slice."""
+
+    start: int
+    end: int
+    tensors: list[torch.Tensor]
+    is_written: bool
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    def as_bytes(self) -> torch.Tensor:
+        storage = self.tensors[0].untyped_storage()
+        empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return empty.set_(storage, self.start - storage.data_ptr(), (self.size,))
+
+
+def regions(call: AtenCall) -> list[Region]:
+    """Tensors whose memory overlaps share one."""
+    written = {id(each) for each in call.written}
+    found: list[Region] = []
+    in_memory = [each for each in call.tensors if each.numel() and each.data_ptr()]
+    for tensor in sorted(in_memory, key=lambda each: (each.untyped_storage().data_ptr(), each.data_ptr())):
+        start = tensor.data_ptr()
+        end = start + (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+        storage = tensor.untyped_storage().data_ptr()
+        if not found or start >= found[-1].end or found[-1].tensors[0].untyped_storage().data_ptr() != storage:
+            found.append(Region(start, end, [], False))
+        found[-1].end = max(found[-1].end, end)
+        found[-1].tensors.append(tensor)
+        found[-1].is_written |= id(tensor) in written
+    return found
+
+
+def copy(call: AtenCall, wanted: Callable[[Region], bool] = lambda region: True) -> AtenCall:
+    """Keeps strides, alignment and aliasing. Tensors outside the `wanted` regions become views of the same data."""
+    new: dict[int, torch.Tensor] = {}
+    for region in regions(call):
+        storage = region.tensors[0].untyped_storage()
+        base = storage.data_ptr()
+        if wanted(region):
+            padding = region.start % _ALIGNMENT
+            buffer = torch.empty(padding + region.size, dtype=torch.uint8, device=storage.device)
+            buffer[:padding] = 0
+            buffer[padding:] = region.as_bytes()
+            storage, base = buffer.untyped_storage(), region.start - padding
+        for each in region.tensors:
+            new[id(each)] = laid_out_like(each, storage, (each.data_ptr() - base) // each.itemsize)
+
+    def replace(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.numel():  # an empty `out=` is resized, so it needs a storage of its own
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        return new.get(id(tensor), tensor)
+
+    return call.map_tensors(replace)
+
+
+def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut a tensor into parts of at most `PIECE` elements."""
+    dim = next((dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= PIECE), None)
+    if dim is None:
+        yield ()
+    elif math.prod(shape):
+        step = PIECE // math.prod(shape[dim + 1 :])
+        for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], step)):
+            yield (*(slice(each, each + 1) for each in outer), slice(start, start + step))
+
+
+def room() -> int:
+    """The bytes that can still be allocated on the current device."""
+    if hasattr(torch_device_fn, "mem_get_info"):
+        cached = torch_device_fn.memory_reserved() - torch_device_fn.memory_allocated()
+        return torch_device_fn.mem_get_info()[0] + cached
+    with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
+        for line in lines:
+            if line.startswith("MemAvailable:"):
+                return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

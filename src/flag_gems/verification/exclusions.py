@@ -1,0 +1,86 @@
+"""The exclusion file: a selection file that `enable(unused=path)` reads. Verifying only ever adds to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flag_gems.runtime.declare import DECLARED, is_own
+from flag_gems.runtime.names import keys_by_name
+from flag_gems.runtime.registry import split_key
+from flag_gems.runtime.selection import _read as read_names
+from flag_gems.runtime.yaml_files import FORMAT_VERSION
+
+_NEW_FILE = f"# For flag_gems.enable(unused=<this file>), from `flag-gems verify`.\nversion: {FORMAT_VERSION}\n"
+
+
+def names_to_exclude(ops: Iterable[str]) -> list[str]:
+    """Selectors for all the overloads of `ops`, which share their kernels, and for no other. A fused op has none."""
+    ops = set(ops)
+    keys = {key for key, declaration in DECLARED.items() if declaration.name in ops and not is_own(key)}
+    known = keys_by_name()
+    return sorted({name if keys.issuperset(known[name]) else f"{name}.{rest}" for name, rest in map(split_key, keys)})
+
+
+def read(path: Path) -> list[str]:
+    """Raises unless `add` could extend the file, so that a long run does not end with nowhere to write."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path}: there is no folder {path.parent}")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise PermissionError(f"{path}: its folder cannot be written")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is no regular file")
+    return (read_names(path, "exclude") if path.exists() else None) or []
+
+
+def add(path: Path, reasons: dict[str, str]) -> None:
+    """Excludes each op in `reasons`, or makes a file with an empty list. Several processes may do so at once."""
+    import fcntl
+
+    path = path.resolve()
+    folder = os.open(path.parent, os.O_RDONLY)
+    partial = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
+    try:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        present = read(path)
+        new = {name: why for op, why in reasons.items() for name in names_to_exclude([op]) if name not in present}
+        if path.exists() and not new:
+            return
+        partial.write_text(_extended(path, present, new), encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+        os.close(folder)
+
+
+def _extended(path: Path, present: list[str], new: dict[str, str]) -> str:
+    """The file's own text with lines added, if that means what it should. That keeps the user's comments."""
+    content = path.read_bytes() if path.exists() else _NEW_FILE.encode()
+    old: Any = yaml.safe_load(content) or {}
+    if isinstance(old, dict):
+        section = next((name for name in old if str(name).strip().lower() == "exclude"), "exclude")
+        wanted: Any = {**old, section: [*present, *new]}
+    else:
+        wanted = [*present, *new]
+    text = content.decode(errors="replace").rstrip() + "\n"
+    if not new:
+        return text + "exclude: []\n"
+    lines = [f"- {name}  # {json.dumps(why[:160])[1:-1]}\n" for name, why in new.items()]
+    head = text.replace("exclude: []", "exclude:") + ("" if "exclude" in old or old and present else "exclude:\n")
+    for indent in ("  ", "", "    "):
+        candidate = head + "".join(indent + line for line in lines)
+        with contextlib.suppress(yaml.YAMLError):
+            if yaml.safe_load(candidate) == wanted:
+                return candidate
+    comments = [line[line.index("#") :] + "\n" for line in text.splitlines() if "#" in line and "\0" not in line]
+    return "".join(comments) + yaml.safe_dump(wanted, sort_keys=False)
