@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime import external, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.overrides import get_overrides, python_kernel
+from flag_gems.runtime.registry import Implementation
 from flag_gems.runtime.stock import Stock
 
 
@@ -36,8 +37,9 @@ def kernel_for(key: str) -> Callable[..., Any]:
 class _Route(torch_private.TorchDispatchMode):
     """Sends this thread's calls of some keys to our kernels. Autograd and autocast sit above a mode, so both work."""
 
-    def __init__(self, keys: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], kernel: Callable[..., Any] | None = None) -> None:
         super().__init__()
+        self._kernel = kernel
         self._keys = {schema_for(key).overload: key for key in keys}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,7 +48,22 @@ class _Route(torch_private.TorchDispatchMode):
         tensors = [each for each in torch_private.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if key is None or types or not any(each.device.type == device_type for each in tensors):
             return func(*args, **(kwargs or {}))
-        return kernel_for(key)(*args, **(kwargs or {}))
+        return (self._kernel or kernel_for(key))(*args, **(kwargs or {}))
+
+
+def slot_kernel(key: str, in_front: Implementation | None) -> Callable[..., Any]:
+    """What an `OpSlot` calls for a dispatcher op. Only a call that needs autograd or autocast takes the long way."""
+    overload, device_type = schema_for(key).overload, get_backend_state().device_name
+    kernel = kernel_for(key) if in_front is None else external.dispatcher_kernel(key, in_front, kernel_for(key))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(device_type) or external.needs_grad((*args, *kwargs.values())):
+            with _Route([key], kernel):
+                return overload(*args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    call.__name__ = key
+    return call
 
 
 def direct_call(name: str) -> Callable[..., Any] | None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 
-from flag_gems.runtime import notices, record, torch_private
+from flag_gems.runtime import external, notices, record, torch_private
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
@@ -20,7 +21,7 @@ from flag_gems.runtime.native.build import BuildError
 from flag_gems.runtime.native.launcher import NativeLauncher
 from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.python_replay import Fallback, PythonReplay
-from flag_gems.runtime.registry import REGISTRY
+from flag_gems.runtime.registry import REGISTRY, Implementation, join_key
 from flag_gems.runtime.stock import Stock
 
 LAUNCHERS = ("python", "native")
@@ -46,6 +47,7 @@ class PythonLauncher:
 
     def __init__(self, state: BackendState) -> None:
         assert state.vendor is not None
+        self.in_front: dict[str, Implementation] = {}  # the external kernels that `install` puts before the plans
         self._state = state
         self._dispatch_key = state.vendor.dispatch_key
         self._kernels: dict[str, tuple[Stock, Callable[..., Any]]] = {}
@@ -60,6 +62,8 @@ class PythonLauncher:
                 self._kernels[key] = stock, python_kernel(key, self._state, stock.take_over)
             stock, kernel = self._kernels[key]
             stock.capture()
+            if key in self.in_front:
+                kernel = external.dispatcher_kernel(key, self.in_front[key], kernel)
             self._removers[key] = torch_private.register_kernel(key, kernel, self._dispatch_key)
 
     def remove(self, keys: list[str]) -> None:
@@ -107,8 +111,10 @@ class Overrides:
         self.keys: frozenset[str] = frozenset()
         self._own: set[str] = set()
         self._lock = threading.RLock()
+        self._stock: dict[str, Callable[..., Any]] = {}
+        self._python.in_front = {key: each for key, each in REGISTRY.preferences().items() if each.external}
         self.install_own()
-        REGISTRY.listeners.append(lambda op, variant: self.forget_plans())
+        REGISTRY.listeners.append(self._registry_changed)
 
     def install_own(self) -> None:
         with self._lock:
@@ -118,8 +124,7 @@ class Overrides:
 
     def set_keys(self, keys: frozenset[str]) -> None:
         with self._lock:
-            for launcher, subset in self._by_launcher(self.keys - keys):
-                launcher.remove(subset)
+            self._remove(self.keys - keys)
             self._install(keys - self.keys)
             self.keys = keys
 
@@ -127,16 +132,48 @@ class Overrides:
         self._python.forget_plans()
         self.launcher.forget_plans()
 
+    def stock_kernel(self, key: str) -> Callable[..., Any]:
+        """PyTorch's own kernel for the device, whether or not `key` is overridden. It knows nothing of autograd."""
+        if key not in self._stock:
+            with self._lock, self._lifted(key):
+                kernel = torch.library.get_kernel(schema_for(key).overload, self.dispatch_key)
+            self._stock[key] = functools.partial(kernel.call_boxed, torch_private.keyset(self.dispatch_key))
+        return self._stock[key]
+
+    def _registry_changed(self, op: str, variant: str) -> None:
+        self.forget_plans()
+        key, preferred = join_key(op, variant), REGISTRY.preferred(op, variant)
+        chosen = preferred if preferred and preferred.external else None
+        if chosen is not self._python.in_front.get(key):
+            with self._lock, self._lifted(key):
+                self._python.in_front.pop(key, None)
+                if chosen:
+                    self._python.in_front[key] = chosen
+
+    @contextlib.contextmanager
+    def _lifted(self, key: str) -> Iterator[None]:
+        """Takes the override of `key` off, if there is one, and installs it anew."""
+        installed = [key] if key in self.keys or key in self._own else []
+        self._remove(installed)
+        try:
+            yield
+        finally:
+            self._install(installed)
+
+    def _remove(self, keys: Iterable[str]) -> None:
+        for launcher, subset in self._by_launcher(keys):
+            launcher.remove(subset)
+
     def _install(self, keys: Iterable[str]) -> None:
         for launcher, subset in self._by_launcher(keys):
             launcher.install(subset)
 
     def _by_launcher(self, keys: Iterable[str]) -> list[tuple[Launcher, list[str]]]:
-        composed: list[str] = []
+        in_python: list[str] = []
         planned: list[str] = []
         for key in keys:
-            (composed if DECLARED[key].composed else planned).append(key)
-        return [(self._python, composed), (self.launcher, planned)]
+            (in_python if DECLARED[key].composed or key in self._python.in_front else planned).append(key)
+        return [(self._python, in_python), (self.launcher, planned)]
 
 
 def _choose_launcher(state: BackendState) -> Launcher | None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import direct, notices
+from flag_gems.runtime import direct, external, notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.registry import REGISTRY, Implementation
+from flag_gems.runtime.registry import REGISTRY, Implementation, join_key
 
 Kernel = Callable[..., Any]
 Names = str | Iterable[str]
@@ -35,12 +35,14 @@ def _as_set(names: Names) -> frozenset[str]:
 
 
 def _declared_key(op: str, variant: str) -> str | None:
-    key = op if variant == "default" else f"{op}.{variant}"
+    key = join_key(op, variant)
     return key if key in DECLARED else None
 
 
 def _obstacle(implementation: Implementation) -> str | None:
     """Why it cannot run on this machine."""
+    if implementation.obstacle:
+        return implementation.obstacle
     state = get_backend_state()
     for what, wanted, present in (
         ("device", implementation.devices, state.device_name),
@@ -50,6 +52,18 @@ def _obstacle(implementation: Implementation) -> str | None:
         if wanted and present not in wanted:
             return f"it needs the {what} {' or '.join(sorted(wanted))}, and this machine has {present or 'none'}"
     return "it needs an accelerator" if implementation.name == "triton" and state.vendor is None else None
+
+
+def _load_providers() -> None:
+    get_backend_state().load()
+    for provider in REGISTRY.providers:
+        provider()
+
+
+def _usual(op: str, variant: str) -> list[Implementation]:
+    """Those that can run here without being asked for, best first."""
+    state = get_backend_state()
+    return [each for each in REGISTRY.candidates(op, variant, state.vendor_name, state.arch) if not _obstacle(each)]
 
 
 class KernelRegistry:
@@ -65,45 +79,80 @@ class KernelRegistry:
         devices: Names = (),
         vendors: Names = (),
         archs: Names = (),
+        external: bool = False,
     ) -> None:
-        """Add `fn`, for the device types, vendors and architectures given, or for any. Warns if it replaces one."""
+        """Add `fn`, for the device types, vendors and architectures given, or for any. Warns if it replaces one.
+
+        An `external` kernel runs only when it is named or preferred, and may raise `flag_gems.extern.Decline` before
+        it writes. The kernel of a dispatcher op, such as `("add", "Tensor")`, is always external, and receives all the
+        arguments of the op's schema by position.
+        """
         if name in (EAGER, AUTO):
             raise ValueError(f"the name {name!r} is reserved")
         if not callable(fn):
             raise TypeError(f"a kernel must be callable, not {type(fn).__name__}")
         get_backend_state().load()
-        if _declared_key(op, variant):
-            raise ValueError(f"{op}.{variant} is a dispatcher op, whose kernels are planners: see `declare.override`")
-        if any(each.name == name for each in REGISTRY.implementations(op, variant)):
-            notices.warn(f"the kernel {name!r} of ({op!r}, {variant!r}) is replaced")
-        REGISTRY.add(op, variant, Implementation(name, fn, _as_set(vendors), _as_set(archs), _as_set(devices)))
+        key = _declared_key(op, variant)
+        for each in REGISTRY.implementations(op, variant):
+            if each.name == name and key and not each.external:
+                raise ValueError(f"{name!r} is one of the planners of {key}: choose another name")
+            if each.name == name:
+                notices.warn(f"the kernel {name!r} of ({op!r}, {variant!r}) is replaced")
+        limits = _as_set(vendors), _as_set(archs), _as_set(devices)
+        REGISTRY.add(op, variant, Implementation(name, fn, *limits, external=external or bool(key)))
 
     def unregister(self, op: str, variant: str, name: str) -> None:
         REGISTRY.remove(op, variant, name)
 
+    def prefer(self, op: str, variant: str, name: str | None) -> None:
+        """Make `name` what `"auto"` gives, and what the op's override tries first. None restores the usual order."""
+        if name in (AUTO, EAGER):
+            raise ValueError(f"{name!r} is no kernel's name. None restores the usual order")
+        if name is not None:
+            self._find(op, variant, name)
+            key = join_key(op, variant)
+            if key not in DECLARED and torch_private.find_overload(key):
+                notices.warn(f"the aten op {key} is not overridden, so only slots will use {name!r}")
+        REGISTRY.prefer(op, variant, name)
+
     def list_available(self, op: str, variant: str) -> list[str]:
-        """The names that can run here, best first: for the architecture, vendor, device, any; then the newest."""
-        state = get_backend_state()
-        state.load()
-        usable = [
-            each for each in REGISTRY.candidates(op, variant, state.vendor_name, state.arch) if not _obstacle(each)
-        ]
-        return [each.name for each in usable]
+        """The names that can run here, best first.
+
+        That is the preferred one; those for the architecture, vendor, device, any, each newest first; external ones.
+        """
+        _load_providers()
+        preferred = REGISTRY.preferred(op, variant)
+        ordered = [*([preferred] if preferred else []), *_usual(op, variant)]
+        ordered += [each for each in REGISTRY.implementations(op, variant) if each.external]
+        return list(dict.fromkeys(each.name for each in ordered if not _obstacle(each)))
 
     def resolve(self, op: str, variant: str, name: str) -> Kernel | None:
         """The kernel called `name`. `"eager"` gives None, and `"auto"` the best one here, or None if none can run."""
         if name == EAGER:
             return None
+        chosen = self._find(op, variant, name)
+        if chosen is None:
+            return None
+        if key := _declared_key(op, variant):
+            if get_backend_state().vendor is None:
+                raise RuntimeError(f"{key} is a dispatcher op, whose kernels need an accelerator")
+            return direct.slot_kernel(key, chosen if chosen.external else None)
+        if not chosen.external:
+            return chosen.fn
+        usual = _usual(op, variant)
+        return external.slot_kernel(join_key(op, variant), chosen, usual[0].fn if usual else None)
+
+    def _find(self, op: str, variant: str, name: str) -> Implementation | None:
         load_kernels()
+        available, usual = self.list_available(op, variant), _usual(op, variant)
         named = {each.name: each for each in REGISTRY.implementations(op, variant)}
-        available = self.list_available(op, variant)
         if not named:
             variants = REGISTRY.variants(op)
             known = f"its variants are {', '.join(map(repr, variants))}" if variants else "the op is unknown"
             raise KeyError(f"no kernel is registered for ({op!r}, {variant!r}): {known}. Choose from: {EAGER!r}")
-        if name == AUTO and not available:
-            return None
-        name = available[0] if name == AUTO else name
+        if name == AUTO:
+            preferred = REGISTRY.preferred(op, variant)
+            return preferred if preferred and preferred.name in available else usual[0] if usual else None
         choices = f"Choose from: {', '.join(map(repr, [*available, AUTO, EAGER]))}"
         if name not in named:
             raise KeyError(f"({op!r}, {variant!r}) has no kernel called {name!r}. {choices}")
@@ -112,9 +161,9 @@ class KernelRegistry:
                 f"the kernel {name!r} of ({op!r}, {variant!r}) is unusable: {_obstacle(named[name])}. {choices}"
             )
         key = _declared_key(op, variant)
-        if key and name != available[0]:
-            raise RuntimeError(f"{key} is a dispatcher op, which always tries {available[0]!r} first. {choices}")
-        return direct.kernel_for(key) if key else named[name].fn
+        if key and not named[name].external and name != usual[0].name:
+            raise RuntimeError(f"{key} is a dispatcher op, which always tries {usual[0].name!r} first. {choices}")
+        return named[name]
 
     def get_kernel(self, kernel_type: enum.Enum, device_type: enum.Enum) -> Any:
         """The `MetaKernel` class that is registered for a `KernelType` and a `DeviceType`, or None."""
