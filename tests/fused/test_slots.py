@@ -51,7 +51,7 @@ def test_registration_is_checked(registered):
     with pytest.raises(ValueError, match="reserved"):
         KERNEL_REGISTRY.register("double", "standard", "eager", print)
     with pytest.raises(ValueError, match="planners"):
-        KERNEL_REGISTRY.register("add", "Tensor", "mine", torch.add)
+        KERNEL_REGISTRY.register("add", "Tensor", "triton", torch.add)
 
 
 def test_slot(registered, monkeypatch):

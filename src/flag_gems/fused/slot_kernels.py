@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from flag_gems.fused import experts, gated, linear_loss, loss, norm, rotary
+from flag_gems.ops.attention.functional import scaled_dot_product_attention
 from flag_gems.runtime.registry import REGISTRY, Implementation
 
 
@@ -22,6 +23,7 @@ _KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("rms_norm", "standard"): _rms_norm("llama"),
     ("rms_norm", "gemma"): _rms_norm("gemma"),
     ("rotary_pos_emb", "standard"): rotary.model_rotary_pos_emb,
+    ("attention", "standard"): scaled_dot_product_attention,
     ("swiglu", "standard"): gated.silu_and_mul,
     ("geglu", "standard"): gated.gelu_and_mul,
     ("moe_experts", "standard"): experts.moe_experts,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import external, torch_private
+from flag_gems.runtime import external, torch_private, watch
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.declines import Decline
@@ -31,7 +31,7 @@ def kernel_for(key: str) -> Callable[..., Any]:
         stock.capture()
         return stock.take_over(arguments, decline)
 
-    return python_kernel(key, get_backend_state(), fall_back, routes=False)
+    return watch.direct(key, python_kernel(key, get_backend_state(), fall_back, routes=False))
 
 
 class _Route(torch_private.TorchDispatchMode):
