@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from flag_gems.runtime import external, notices, record, torch_private
+from flag_gems.runtime import external, notices, record, torch_private, watch
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
@@ -154,11 +154,12 @@ class Overrides:
     def _lifted(self, key: str) -> Iterator[None]:
         """Takes the override of `key` off, if there is one, and installs it anew."""
         installed = [key] if key in self.keys or key in self._own else []
-        self._remove(installed)
-        try:
-            yield
-        finally:
-            self._install(installed)
+        with watch.taps(self.dispatch_key).lifted(key):
+            self._remove(installed)
+            try:
+                yield
+            finally:
+                self._install(installed)
 
     def _remove(self, keys: Iterable[str]) -> None:
         for launcher, subset in self._by_launcher(keys):
