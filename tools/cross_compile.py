@@ -255,7 +255,7 @@ def check_hot(jobs: list[Job], outcomes: dict[Job, Outcome], is_product: bool) -
 def main() -> int:
     arguments = parse_arguments()
     is_whole = not (arguments.names or arguments.bench or arguments.hot)
-    os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90")
+    os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90", GEMS_LAUNCHER="python", TRITON_STORE_BINARY_ONLY="0")
     if is_whole:
         os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # saves a tenth of the time
     from flag_gems.runtime.declare import DECLARED

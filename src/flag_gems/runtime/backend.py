@@ -54,6 +54,8 @@ class BackendState:
         layers = [GENERIC_PACKAGE]
         if self.vendor:
             layers.insert(0, self.vendor.package)
+        if self._arch and self._arch.owner.package not in layers:  # a borrowed architecture brings its vendor's layer
+            layers.insert(0, self._arch.owner.package)
         if self._arch and self.arch and importlib.util.find_spec(f"{self._arch.owner.package}.{self.arch}"):
             layers.insert(0, f"{self._arch.owner.package}.{self.arch}")
         return layers
@@ -67,7 +69,10 @@ class BackendState:
                         _GENERIC_PACKAGES if layer == GENERIC_PACKAGE else [f"{layer}.ops", f"{layer}.fused"]
                     ):
                         import_tree(package)
+                    if layer != GENERIC_PACKAGE:
+                        import_tree(f"{layer}.maths")
                     self.loaded.append(layer)
+            _ = self.tuning  # so that broken data is an error here, and not a failure of each op
 
     @functools.cached_property
     def tuning(self) -> Tuning:

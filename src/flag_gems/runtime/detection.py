@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from flag_gems.runtime import notices, probes, torch_private
-from flag_gems.runtime.vendor import Detection, Vendor, known_vendors, optional_module
+from flag_gems.runtime.vendor import VENDORS_PACKAGE, Detection, Vendor, known_vendors, optional_module
 
 VENDOR_VARIABLES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND")
 
@@ -71,11 +71,15 @@ def normalise_target(text: str) -> str:
 def find_arch(text: str, vendor: Vendor) -> Arch | None:
     """The architecture that `text` names, looked up at `vendor` first. None if it is no GPU's name."""
     target = normalise_target(text)
-    for owner in (vendor, *known_vendors().values()):
-        for name, pattern in owner.archs.items():
-            if target == name or re.fullmatch(pattern, target):
-                return Arch(name or None, owner)
-    return None
+    archs = [(owner, *arch) for owner in (vendor, *known_vendors().values()) for arch in owner.archs.items()]
+    named = [Arch(name, owner) for owner, name, _ in archs if target == name]
+    # Another package's pattern may match anything, so only its names can be borrowed.
+    matched = [
+        Arch(name or None, owner)
+        for owner, name, pattern in archs
+        if re.fullmatch(pattern, target) and (owner is vendor or owner.package.startswith(f"{VENDORS_PACKAGE}."))
+    ]
+    return next(iter(named + matched), None)
 
 
 def own_arch(target: str, vendor: Vendor) -> Arch | None:
