@@ -109,7 +109,7 @@ SCRIPT = """
         torch.testing.assert_close(step("acme"), step("cpu"))
 
         # This device has no stock kernels to fall back to.
-        with pytest.raises(NotImplementedError, match=r"neg \\(dtype float64\\), and PyTorch has none"):
+        with pytest.raises(NotImplementedError, match=r"neg\\S* \\(dtype float64\\), and PyTorch has none"):
             torch.ones(2, dtype=torch.float64).to("acme").neg()
         assert "sin" not in flag_gems.all_registered_keys()
     assert torch_private.dispatch_table("relu") == before

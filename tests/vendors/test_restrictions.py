@@ -26,7 +26,7 @@ def replay(key, **fields):
     """Runs calls of `key` in the interpreter as a vendor with `fields`. A declined one returns its reason."""
     driver = InterpreterDriver()
     driver.serve(dataclasses.replace(STATE.vendor, **fields))
-    kernel = PythonReplay(Planning(key, STATE, driver), lambda arguments, decline: str(decline)).kernel
+    kernel = PythonReplay(Planning(key, STATE, driver, routes=False), lambda arguments, decline: str(decline)).kernel
 
     def run(each):
         args, kwargs = each.schema.unbind(each.arguments)
@@ -76,8 +76,8 @@ def test_what_cannot_be_narrowed_is_declined(each, reason):
 def test_each_call_checks_that_its_integers_fit():
     run, _ = replay("add.Tensor", support_int64=False)
     for number in (5, 2**40, -(2**31), 2**31, 6):
-        result = run(call("add.Tensor", x, number))
-        assert torch.equal(result, x + number) if -(2**31) <= number < 2**31 else "32 bits" in result
+        result = run(call("add.Tensor", n, number))
+        assert torch.equal(result, n + number) if -(2**31) <= number < 2**31 else "32 bits" in result
 
 
 def test_limits_cap_warps_and_decline_large_grids():

@@ -8,6 +8,7 @@ VENDOR = Vendor(
     device_name="aipu",
     dispatch_key="PrivateUse1",
     torch_attribute="aipu",
+    device_query_cmd="aipu",
     triton_extra_name="aipu",
     support_fp64=False,
     support_bf16=False,

@@ -11,11 +11,34 @@ import torch
 
 import flag_gems
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.vendor import known_vendors
+from flag_gems.runtime.dtypes import dtype_name
+from flag_gems.runtime.vendor import STATUSES, VENDORS_PACKAGE, Vendor, known_vendors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
+
+
+def _by_status() -> str:
+    names: dict[str, list[str]] = {}
+    for vendor in sorted(
+        known_vendors().values(), key=lambda each: [*map(each.status.startswith, STATUSES)].index(True)
+    ):
+        is_built_in = vendor.package.startswith(f"{VENDORS_PACKAGE}.")
+        names.setdefault(vendor.status, []).append(vendor.name + ("" if is_built_in else f" ({vendor.package})"))
+    return "\n".join(f"{', '.join(some)}: {status}" for status, some in names.items())
+
+
+def _restrictions(vendor: Vendor) -> dict[str, str]:
+    """The rows that apply."""
+    limits = [f"{value} {name}" for name, value in vars(vendor.limits).items() if value]
+    rows = {
+        "lacks": ", ".join([*sorted(map(dtype_name, vendor.missing_dtypes)), *vendor.missing_math]),
+        "limits": ", ".join(limits),
+        "left to stock": ", ".join(vendor.unused_ops),
+        "only these": ", ".join(vendor.only_ops or ()),
+    }
+    return {name: value for name, value in rows.items() if value}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,20 +62,23 @@ def run(arguments: argparse.Namespace) -> int:
         generic = {key: REGISTRY.implementations(*split_key(key))[0].fn for key in keys}
         replaced = sorted({DECLARED[key].name for key in keys if state.planners(key)[0] is not generic[key]})
         rows |= {
-            "device": f"{state.device_name} ({state.found.count} found)" if state.found else state.device_name,
+            "status": state.vendor.status,
+            "device": state.device_name
+            + (f" ({state.found.count} found)" if state.found and state.found.count else ""),
             "arch": f"{state.arch or 'none'} ({state.arch_source})",
             "policy": os.environ.get("GEMS_POLICY") or "fastest",
             "layers": ", ".join(state.layers),
             "tuning data": "\n".join(map(str, state.tuning.files + state.tuning.find("tune_configs.yaml"))) or "none",
             "ops": f"{len({DECLARED[key].name for key in keys})}, as {len(keys)} aten overloads",
             "vendor's ops": ", ".join(replaced) or "none",
+            **_restrictions(state.vendor),
         }
         try:
             launcher = get_overrides().launcher
             rows["launcher"] = launcher.name + (f" ({launcher.path})" if hasattr(launcher, "path") else "")
         except RuntimeError as error:
             rows["launcher"] = f"none: {error}"
-    rows["known vendors"] = "\n".join(f"{name}: {vendor.status}" for name, vendor in known_vendors().items())
+    rows["known vendors"] = _by_status()
     for name, value in rows.items():
         print(f"{name:<14} " + str(value).replace("\n", "\n" + " " * 15))
     return 0
