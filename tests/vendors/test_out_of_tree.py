@@ -38,7 +38,7 @@ make_driver = AcmeDriver
 
 
 def add_layers(package):
-    """The architecture gets the scaffold's op and fused op again, for 2-d tensors. Both layers get Python and spaces."""
+    """The architecture gets the scaffold's op and fused op again, for matrices. Both layers get more tuning data."""
     for name, tensor in (("ops/relu.py", "x"), ("fused/gated.py", "gate")):
         text = (
             (package / name)
