@@ -8,7 +8,7 @@ from flag_gems.runtime import ambient, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.notices import GemsWarning
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning import Rule
+from flag_gems.runtime.rules import Rule
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -179,7 +179,7 @@ def test_enable_does_not_import_the_compiler(python):
 
 
 def test_a_python_op_that_is_always_routed_is_not_overridden(monkeypatch):
-    monkeypatch.setitem(get_backend_state().tuning.routing, "nonzero", [Rule((), (), {})])
+    monkeypatch.setitem(get_backend_state().tuning.routing, "nonzero", [Rule({}, {})])
     for policy in ("fastest", "triton"):
         with flag_gems.enable(policy=policy):
             assert is_on("nonzero") == (policy == "triton")

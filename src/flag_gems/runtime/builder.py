@@ -26,6 +26,8 @@ from flag_gems.runtime.schema import Schema
 from flag_gems.runtime.tuning import Tuning
 from flag_gems.runtime.variants import Variant, constant, lower
 
+STOCK_IS_FASTER = "stock is faster"
+
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _RANDOM_STATE = RandomState(*map(RandomWord, range(4)))
 _parameters: dict[int, tuple[Any, tuple[triton_private.KernelParameter, ...]]] = {}  # by id; holds the kernel alive
@@ -62,7 +64,7 @@ class PlanBuilder:
 
     __slots__ = (
         *("schema", "plan", "staged", "elementwise", "interleaved"),
-        *("_call", "_driver", "_tuning", "_routes", "_destinations"),
+        *("_call", "_driver", "_tuning", "_routes", "_destinations", "_winner"),
     )
 
     def __init__(self, schema: Schema, call: Call, plan: Plan, driver: Driver, tuning: Tuning, routes: bool) -> None:
@@ -75,6 +77,8 @@ class PlanBuilder:
         self._driver = driver
         self._tuning = tuning
         self._routes = routes
+        store = tuning.stores.get(plan.device_index) or tuning.store(driver, plan.device_index)
+        self._winner = store.find(schema.key, call.arguments, plan.ambient) if schema.key in store.winners else None
         self._destinations: list[TensorSpec] = []  # the next one last
         for position in reversed(schema.destinations):
             given = call.arguments[position]
@@ -100,10 +104,12 @@ class PlanBuilder:
         return value
 
     def config(self, name: str, default: dict[str, Any], **features: Any) -> dict[str, Any]:
-        """`default`, changed by the first heuristic called `name` that matches `features`. Also applies routing."""
-        if self._tuning.routes_to_stock(name, features):
-            self.prefer_stock("stock is faster")
-        return self._tuning.config(name, default, features)
+        """`default`, changed by the first heuristic called `name` that matches `features`, and then by what was tuned
+        for such calls on this GPU. Also applies routing."""
+        winner = self._winner
+        if (winner is None or winner.stock is None) and self._tuning.routes_to_stock(name, features):
+            self.prefer_stock(STOCK_IS_FASTER)
+        return self._tuning.config(name, default, features, winner.configs.get(name) if winner else None)
 
     def prefer_stock(self, reason: str) -> None:
         """Decline under the default policy, and carry on under the others."""
@@ -192,6 +198,8 @@ class PlanBuilder:
         x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if not (x and y and z):
             return
+        if self._winner and self._winner.stock:  # here, because not every planner asks for a config
+            self.prefer_stock(STOCK_IS_FASTER)
         if x > _GRID_LIMITS[0] or y > _GRID_LIMITS[1] or z > _GRID_LIMITS[2]:
             raise Unsupported("the grid is too large")
         if id(kernel) not in _parameters:

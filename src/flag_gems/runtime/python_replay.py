@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from flag_gems.runtime import ambient, plan, record, torch_private
+from flag_gems.runtime.builder import Call
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declines import Decline, NotOurs
 from flag_gems.runtime.describe import describe, leaves
@@ -34,6 +35,8 @@ class PythonReplay:
 
     _cached_keys = 0
     _instances: list[PythonReplay] = []
+    # Sees each call before it is planned, and may refuse it. While there is one, no plan is cached.
+    observer: Callable[[Planning, tuple[Any, ...], Call], None] | None = None
 
     def __init__(self, planning: Planning, fallback: Fallback) -> None:
         self.planning = planning
@@ -88,6 +91,8 @@ class PythonReplay:
         planning = self.planning
         with LOCK:
             call = describe(planning.schema, args, planning.driver.device_type)
+            if observer := PythonReplay.observer:
+                observer(planning, args, call)
             made = planning.plan(call)
             try:
                 replay = _Replay(made, planning, call.slots, set(call.host_values), self.fallback)
@@ -95,6 +100,8 @@ class PythonReplay:
                 replay = _Replay(
                     planning.failed(call, error), planning, call.slots, set(call.host_values), self.fallback
                 )
+            if observer:
+                return replay
             if key not in self.plans:
                 if PythonReplay._cached_keys >= MOST_KEYS:
                     self.forget_all()

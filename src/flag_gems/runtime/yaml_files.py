@@ -1,8 +1,9 @@
-"""Reads the YAML that users and vendors write."""
+"""Reads the YAML that users and vendors write. Every error names the file and the line."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +11,157 @@ import yaml
 
 FORMAT_VERSION = 1  # of selection, heuristics, routing and search-space files; a file without `version` is version 1
 MOST_BYTES = 4 * 2**20
+MOST_VALUES = 200_000  # with every alias expanded
+MOST_DEPTH = 32
+
+
+class _Located:
+    file: Path
+    line: int
+    lines: dict[Any, int]  # of the items, by key or position
+
+    def error(self, problem: str, item: Any = None) -> ValueError:
+        return ValueError(f"{self.file}, line {self.lines.get(item, self.line)}: {problem}")
+
+
+class Table(dict[Any, Any], _Located):
+    """A mapping that knows where it was written."""
+
+    def folded(self, known: Collection[str] | None = None) -> Table:
+        """With its keys in lower case. If `known` is given, any other key is an error."""
+        table = Table()
+        table.file, table.line, table.lines = self.file, self.line, {}
+        for key, value in self.items():
+            name = str(key).strip().lower()
+            if name in table:
+                raise self.error(f"{key!r} is given twice", key)
+            if known is not None and name not in known:
+                raise self.error(f"unknown key {key!r}; expected {' or '.join(f'`{each}`' for each in known)}", key)
+            table[name], table.lines[name] = value, self.lines.get(key, self.line)
+        return table
+
+
+class Items(list[Any], _Located):
+    """A list that knows where it was written."""
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a key that is given twice. PyYAML would silently drop the first."""
+    file: Path
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+    def table(self, node: Any) -> Iterator[Table]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value:  # PyYAML would silently drop the first of two
             if isinstance(key.value, str) and key.value != "<<":
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        table = Table()
+        table.file, table.line = self.file, node.start_mark.line + 1
+        yield table
+        table.update(self.construct_mapping(node))
+        table.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
+
+    def items(self, node: Any) -> Iterator[Items]:
+        items = Items()
+        items.file, items.line = self.file, node.start_mark.line + 1
+        yield items
+        items += self.construct_sequence(node)
+        items.lines = {position: each.start_mark.line + 1 for position, each in enumerate(node.value)}
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError, AttributeError) as error:  # such as the date 2024-13-45, or `!!int x`
+            raise yaml.MarkedYAMLError(problem=f"unreadable value ({error})", problem_mark=node.start_mark) from None
 
 
-def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """The file's content without its `version`, or None if it is empty. Errors name the file."""
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.table)
+_Loader.add_constructor("tag:yaml.org,2002:seq", _Loader.items)
+
+
+def _check_size(text: bytes) -> int:
+    """Counts without building anything: aliases can multiply, and deep nesting overflows the parser's stack.
+
+    Returns the line on which the content begins.
+    """
+    sizes: dict[str, int] = {}  # by anchor
+    opened: list[tuple[str | None, int]] = []
+    count, first_line = 0, 1
+    for event in yaml.parse(text, _Loader):
+        problem = None
+        if isinstance(event, yaml.AliasEvent):
+            count += sizes.get(event.anchor or "", 1)
+            if any(anchor == event.anchor for anchor, _ in opened):
+                problem = f"the alias *{event.anchor} is inside its own anchor"
+        elif isinstance(event, yaml.NodeEvent):
+            first_line = first_line if count else event.start_mark.line + 1  # type: ignore[union-attr]
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, count))
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            if anchor:
+                sizes[anchor] = count - before
+        if count > MOST_VALUES:
+            problem = f"more than the limit of {MOST_VALUES} values, counting what aliases stand for"
+        elif len(opened) > MOST_DEPTH:
+            problem = f"nested deeper than the limit of {MOST_DEPTH} levels"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+    return first_line
+
+
+def read_yaml(path: str | os.PathLike[str]) -> Table | Items | None:
+    """The file's content, or None if it is empty. A lone value comes as a list of one.
+
+    A mapping comes with its own keys in lower case, and without `version`.
+    """
     file = Path(path).expanduser()
-    if file.stat().st_size > MOST_BYTES:
+    with file.open("rb") as stream:
+        text = stream.read(MOST_BYTES + 1)  # given bytes, the parser recognises UTF-16 and byte-order marks
+    if len(text) > MOST_BYTES:
         raise ValueError(f"{file}: larger than the limit of {MOST_BYTES} bytes")
     try:
-        # Given bytes, the parser recognises UTF-16 and byte-order marks.
-        content = yaml.load(file.read_bytes(), _Loader)
+        first_line = _check_size(text)
+        loader = _Loader(text)
+        loader.file = file
+        content = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{file}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{file}: not UTF-8 or UTF-16 text ({' '.join(str(error).split())})") from None
-    if isinstance(content, dict):
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        has_tab = b"\t" in b"".join(text.splitlines()[line - 1 : line])
+        raise ValueError(f"{file}, line {line}: {error.problem}{'. Indent with spaces, not tabs' * has_tab}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise ValueError(f"{file}, line {line}: not UTF-8 or UTF-16 text ({error.reason})") from None
+    if isinstance(content, Table):
+        content = content.folded()
         version = content.pop("version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            raise ValueError(f"{file}: format version {version!r}, but this release reads version {FORMAT_VERSION}")
+        if str(version) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+            raise content.error(
+                f"format version {version!r}, but this release reads version {FORMAT_VERSION}", "version"
+            )
+    elif content is not None and not isinstance(content, Items):
+        content = Items([content])
+        content.file, content.line, content.lines = file, first_line, {}
     return content
+
+
+def read_lists(path: Path) -> dict[str, Items]:
+    """A file of tuning data: a mapping from names to lists of mappings."""
+    content = read_yaml(path)
+    if not content:
+        return {}
+    if not isinstance(content, Table):
+        raise content.error("expected a mapping from names to lists. Put a kernel's name and a colon above the list")
+    lists = {}
+    for name, entries in content.items():
+        if entries is None or isinstance(entries, Table):  # a single entry, without its dash
+            entries = Items([entries] if entries else [])
+            entries.file, entries.line, entries.lines = content.file, content.lines[name], {}
+        if not isinstance(entries, Items):
+            raise content.error(f"expected a mapping from names to lists, but {name!r} has {entries!r}", name)
+        for position, entry in enumerate(entries):
+            if not isinstance(entry, Table):
+                raise entries.error(f"an entry of {name!r} must be a mapping, not {entry!r}", position)
+        lists[name] = entries
+    return lists

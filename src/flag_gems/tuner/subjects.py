@@ -1,0 +1,122 @@
+"""What is tuned: benchmark cases or recorded calls, each with the configs that would make its plan another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import flag_gems
+from flag_gems.benchmark.case import Case
+from flag_gems.runtime import spaces
+from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.declare import DECLARED, is_own
+from flag_gems.runtime.declines import Routed
+from flag_gems.runtime.driver import LoadedKernel
+from flag_gems.runtime.names import function_names
+from flag_gems.runtime.plan import Plan
+from flag_gems.runtime.rules import Config
+from flag_gems.runtime.store import call_class
+from flag_gems.testing.calls import AtenCall
+from flag_gems.tuner.compiling import Planner, digest, kernels_of, plans_digest
+from flag_gems.tuner.workload import RecordedCall
+
+
+class Candidate(NamedTuple):
+    name: str
+    use: Config
+    digest: str
+    kernels: list[LoadedKernel]
+
+
+@dataclass(eq=False)
+class Subject:
+    label: str
+    case: Case
+    calls: list[RecordedCall]
+    suite: str | None = None  # of a benchmark case
+    repeats: int = 1  # how often the workload makes the call
+    # Set by `plan`:
+    plans: list[Plan] = field(default_factory=list)
+    consulted: list[list[tuple[str, dict[str, Any], Config]]] = field(default_factory=list)  # for each call
+    is_routed: bool = False
+    candidates: list[Candidate] = field(default_factory=list)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(call.key for call in self.calls))
+
+    @property
+    def has_stock(self) -> bool:
+        return self.case.stock is not None or not any(map(is_own, self.keys))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Changes with the kernels and their configs, so that a measurement of older ones is not reused."""
+        return digest((self.label, plans_digest(self.plans)))
+
+    def classes(self) -> Iterator[tuple[str, str, dict[str, str]]]:
+        """For each call, what the store keeps its result under."""
+        for call, plan in zip(self.calls, self.plans):
+            arguments = call.for_planner(flag_gems.device).arguments
+            yield call.key, call_class(arguments), {k: str(v) for k, v in plan.ambient.items() if k in call.settings}
+
+    def plan(self, planner: Planner) -> None:
+        """With the shipped data, and with every config of the spaces that it consults."""
+        tuning = get_backend_state().tuning
+        for call in self.calls:
+            with tuning.trying({}) as consulted:
+                self.plans.append(planner.plan(call, routes=False))
+            self.consulted.append(consulted)
+        with tuning.trying({}), flag_gems.use_gems(include=[], policy="fastest"):
+            self.is_routed = any(isinstance(planner.plan(call, routes=True).decline, Routed) for call in self.calls)
+        seen = {plans_digest(self.plans)}
+        aliases = [alias for key in self.keys for alias in (key, DECLARED[key].name, *function_names(key))]
+        for name in dict.fromkeys(name for consulted in self.consulted for name, _, _ in consulted):
+            for config in tuning.search_space(name, spaces.is_widened(name, *aliases)):
+                plans = self.plans_with({name: config}, planner)
+                if plans and (made := plans_digest(plans)) not in seen:
+                    seen.add(made)
+                    self.candidates.append(Candidate(name, config, made, kernels_of(plans)))
+
+    def plans_with(self, forced: dict[str, Config], planner: Planner) -> list[Plan] | None:
+        """None if a planner cannot take the config at this shape."""
+        try:
+            with get_backend_state().tuning.trying(forced):
+                plans = [planner.plan(call, routes=False) for call in self.calls]
+        except Exception:
+            return None
+        return (
+            plans
+            if all((new.decline is None) == (old.decline is None) for new, old in zip(plans, self.plans))
+            else None
+        )
+
+
+def _run(call: AtenCall) -> Any:
+    return call(), call.written
+
+
+def from_calls(calls: Iterable[RecordedCall]) -> list[Subject]:
+    """One for each class of calls that the store tells apart, measured at the shape that was called most often."""
+    classes: dict[str, list[RecordedCall]] = {}
+    for call in calls:
+        arguments = call.for_planner(flag_gems.device).arguments
+        classes.setdefault(f"{call.key} {call_class(arguments)} {call.settings}", []).append(call)
+    subjects = []
+    for members in classes.values():
+        call = max(members, key=lambda each: each.calls)
+        make = functools.partial(lambda call: call.with_data(flag_gems.device).arguments, call)
+        run = functools.partial(lambda key, *arguments: _run(AtenCall(key, arguments)), call.key)
+        subjects.append(Subject(str(call), Case(str(call), make, run), [call], None, sum(c.calls for c in members)))
+    return subjects
+
+
+def plain(value: Any) -> Any:
+    """Features and configs as JSON and YAML spell them."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(each) for each in value]
+    return value if value is None or isinstance(value, (int, float, str)) else str(value).removeprefix("torch.")

@@ -1,0 +1,241 @@
+"""A workload: the distinct calls that a program made, as plain data from which like inputs can be made again."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from flag_gems.runtime import ambient, notices
+from flag_gems.runtime.builder import Call
+from flag_gems.runtime.declare import DECLARED, schema_for
+from flag_gems.runtime.describe import describe, leaves
+from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.schema import Role
+from flag_gems.testing.calls import AtenCall
+
+FORMAT_VERSION = 1
+MOST_VALUES = 1024  # an integer tensor up to this size is kept whole: it may hold offsets or lengths
+_SAMPLE = 4096
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+Description = dict[str, Any]
+
+
+class RecordedCall(NamedTuple):
+    key: str
+    arguments: list[Any]  # as `encode` gives them
+    settings: dict[str, str]  # those of `ambient.READERS` that its plan read
+    calls: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.key}({', '.join(map(_show, self.arguments))})"
+
+    def for_planner(self, device_type: str) -> Call:
+        """Needs no device."""
+        described: list[Description] = []
+
+        def stand_in(tensor: Description) -> torch.Tensor:
+            described.append(tensor)
+            return _empty(tensor, "meta")
+
+        schema = schema_for(self.key)
+        arguments = _decode(self.arguments, stand_in, torch.Generator)
+        call = describe(schema, arguments, device_type, pretend=True)
+        slots = [slot for slot, each in enumerate(leaves(schema, arguments)) if isinstance(each, torch.Tensor)]
+        on_host = {slot: tensor for slot, tensor in zip(slots, described) if tensor.get("host")}
+        for spec in leaves(schema, call.arguments):
+            if type(spec) is TensorSpec and spec.slot in on_host:
+                spec.on_host = True
+                if not spec.shape:
+                    call.host_values[spec.slot] = on_host[spec.slot]["values"][0]
+        return call
+
+    def with_data(self, device: str) -> AtenCall:
+        arguments = _decode(self.arguments, lambda tensor: _filled(tensor, device), lambda: None)
+        return AtenCall(self.key, tuple(arguments))
+
+
+def encode(value: Any, device_type: str) -> Any:
+    """An argument as JSON holds it. Reads no tensor's data."""
+    if isinstance(value, torch.Tensor):
+        layout = {"dtype": str(value.dtype)[6:], "shape": list(value.shape), "strides": list(value.stride())}
+        unusual = {"offset": value.data_ptr() % 16 // value.itemsize, "host": value.device.type != device_type}
+        return layout | {name: each for name, each in unusual.items() if each}
+    if isinstance(value, (list, tuple)):
+        return [encode(each, device_type) for each in value]
+    if isinstance(value, _TORCH_CONSTANTS):
+        return {"torch": str(value)[6:]}
+    if isinstance(value, torch.device):
+        return {"device": value.type}
+    return {"generator": True} if isinstance(value, torch.Generator) else value
+
+
+def without_numbers(key: str, arguments: Sequence[Any]) -> str:
+    """What calls have in common that differ only in a learning rate or the like."""
+
+    def blank(value: Any) -> Any:
+        return [blank(each) for each in value] if type(value) is list else value if type(value) is dict else type(value)
+
+    roles = schema_for(key).roles
+    return repr([key, *(each if role is Role.VALUE else blank(each) for role, each in zip(roles, arguments))])
+
+
+def add_contents(encoded: Any, value: Any) -> None:
+    """Adds to each tensor's description what keeps made-up data valid: an index in range, a probability below 1."""
+    if isinstance(value, (list, tuple)):
+        for pair in zip(encoded, value):
+            add_contents(*pair)
+    elif isinstance(value, torch.Tensor) and value.numel():
+        flat = value.detach().reshape(-1)
+        if value.is_floating_point() and (value.ndim or not encoded.get("host")):
+            sample = flat[:: len(flat) // _SAMPLE | 1].cpu().double()
+            if len(sample := sample[sample.abs() < 1e30]):
+                encoded["range"] = [sample.min().item(), sample.max().item()]
+                encoded["normal"] = [float(f"{each.item():.3g}") for each in (sample.mean(), sample.std(correction=0))]
+        elif len(flat) <= MOST_VALUES:
+            encoded["values"] = flat.tolist()
+        elif value.dtype is torch.bool:
+            encoded["share"] = flat.sum().item() / len(flat)
+        else:
+            flat = flat.long()
+            low, high = encoded["range"] = [each.item() for each in flat.aminmax()]
+            encoded["sorted"] = bool((flat[1:] >= flat[:-1]).all())
+            encoded["distinct"] = len(flat) <= high - low + 1 <= 2**26 and len(flat.unique()) == len(flat)
+
+
+def _decode(value: Any, tensor: Callable[[Description], Any], generator: Callable[[], Any]) -> Any:
+    if isinstance(value, list):
+        return [_decode(each, tensor, generator) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "torch" in value:
+        return _constant(value["torch"])
+    return (
+        torch.device(value["device"]) if "device" in value else generator() if "generator" in value else tensor(value)
+    )
+
+
+def _constant(name: str) -> Any:
+    if not isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
+        raise ValueError(f"{name!r} is no dtype, layout or memory format")
+    return getattr(torch, name)
+
+
+def _empty(tensor: Description, device: str) -> torch.Tensor:
+    shape, strides, offset = tensor["shape"], tensor["strides"], tensor.get("offset", 0)
+    extent = TensorSpec(0, tuple(shape), tuple(strides), torch.uint8).extent
+    storage = torch.empty(offset + extent, dtype=_constant(tensor["dtype"]), device=device)
+    return storage.as_strided(shape, strides, offset)
+
+
+def _filled(tensor: Description, device: str) -> torch.Tensor:
+    out = _empty(tensor, "cpu" if tensor.get("host") else device)
+    count, where = math.prod(tensor["shape"]), out.device
+    low, high = tensor.get("range", (-4, 4) if out.is_floating_point() else (0, 0))
+    if "values" in tensor:
+        values = torch.tensor(tensor["values"], dtype=out.dtype, device=where)
+    elif out.is_floating_point():
+        mean, deviation = tensor.get("normal", (0, 1))
+        values = (torch.randn(count, device=where) * deviation + mean).clamp(low, high)
+    elif out.dtype is torch.bool:
+        values = torch.rand(count, device=where) < tensor.get("share", 0.5)
+    else:
+        if tensor.get("distinct"):
+            values = torch.randperm(high - low + 1, device=where)[:count] + low
+        else:
+            values = torch.randint(max(low, -(2**62)), min(high, 2**62 - 1) + 1, (count,), device=where)
+        values = values.sort().values if tensor.get("sorted") else values
+    once = tuple(slice(None) if stride else slice(1) for stride in out.stride())
+    out[once] = values.view(out.shape)[once].to(out.dtype)
+    return out
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_show, value[:4]))}{f', ... {len(value)} in all' * (len(value) > 4)}]"
+    if isinstance(value, dict):
+        return f"{value['dtype']}{value['shape']}" if "dtype" in value else str(next(iter(value.values())))
+    return f"{value:.3g}" if isinstance(value, float) else repr(value)
+
+
+def _set_precision(backend: Any, value: str) -> None:
+    backend.fp32_precision = "tf32" if value == "True" else "ieee"
+
+
+_WRITERS: dict[str, Callable[[str], None]] = {
+    "default_dtype": lambda value: torch.set_default_dtype(_constant(value[6:])),
+    # The flag alone: `use_deterministic_algorithms` would import the compiler.
+    "deterministic": lambda value: torch.set_deterministic_debug_mode(int(value == "True")),
+    "matmul_tf32": lambda value: _set_precision(torch.backends.cuda.matmul, value),
+    "conv_tf32": lambda value: _set_precision(torch.backends.cudnn.conv, value),  # type: ignore[attr-defined]
+}
+
+
+def settings_now(names: Any = _WRITERS) -> dict[str, str]:
+    return {name: str(ambient.READERS[name]()) for name in names if name in _WRITERS}
+
+
+@contextlib.contextmanager
+def under(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: value for name, value in settings_now(settings).items() if value != settings[name]}
+    try:
+        for name in before:
+            _WRITERS[name](settings[name])
+        yield
+    finally:
+        for name, value in before.items():
+            _WRITERS[name](value)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file is either as it was, or complete."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def save(calls: Sequence[RecordedCall], path: Path) -> None:
+    lines = ",\n".join(json.dumps(each._asdict()) for each in calls)
+    write_whole(path, f'{{"version": {FORMAT_VERSION}, "calls": [\n{lines}\n]}}\n')
+
+
+def load(path: Path) -> list[RecordedCall]:
+    """The ops must have been loaded. Calls of others, such as a script's own, are left out with a warning."""
+    try:
+        content = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not a workload ({error.msg})") from None
+    except (UnicodeDecodeError, RecursionError):
+        content = None
+    if not isinstance(content, dict) or not isinstance(content.get("calls"), list):
+        raise ValueError(f"{path}: not a workload. Record one with --save")
+    if content.get("version") != FORMAT_VERSION:
+        raise ValueError(f"{path}: format version {content.get('version')!r}, but this release reads {FORMAT_VERSION}")
+    calls = []
+    for number, entry in enumerate(content["calls"], 1):
+        try:
+            call = RecordedCall(**entry)
+            if call.key not in DECLARED:
+                notices.warn_once(f"unknown {call.key}", f"{path}: leaving out {call.key}, which is no op of ours")
+                continue
+            if len(call.arguments) != len(schema_for(call.key).names) or call.calls < 0:
+                raise ValueError(f"it does not fit this PyTorch's {call.key}")
+            with under(dict(call.settings)):
+                call.for_planner("cpu")
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise ValueError(f"{path}: call {number} is malformed ({type(error).__name__}: {error})") from None
+        calls.append(call)
+    return calls
