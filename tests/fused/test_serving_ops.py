@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.runtime.slots import load_kernels
 from flag_gems.testing import suite
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.cases import fused_experts, fused_layers, fused_serving
@@ -15,6 +16,7 @@ E4M3 = torch.float8_e4m3fn
 
 WITHOUT_GRADIENTS = {
     "add_rms_norm_inplace": "fused_norm",
+    "norm_into": "fused_norm",
     "gated_into": "gated_activation",
     "rotary_inplace": "rotary",
     "mrope": "mrope",
@@ -27,12 +29,14 @@ WITHOUT_GRADIENTS = {
     "served_experts": "fused_experts_impl",
     "penalise": "apply_repetition_penalties",
     "quantise_groups": "per_token_group_quant_fp8",
+    "quantise_groups_into": "per_token_group_quant_fp8",
     "scaled_matmul": "w8a8_block_fp8_matmul",
 }
 
 
 @pytest.fixture(autouse=True)
 def seeded():
+    load_kernels()  # some tests call `torch.ops.flag_gems` before any public function
     torch.manual_seed(0)
 
 

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 import flag_gems
 from flag_gems.fused import linear_loss, norm
 from flag_gems.runtime import torch_private
+from flag_gems.runtime.slots import load_kernels
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.cases import fused_experts, fused_layers
 from flag_gems.testing.tensors import Tensors
@@ -120,6 +121,7 @@ def assert_agree(ours, theirs, tolerance=1e-5):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    load_kernels()  # some tests call `torch.ops.flag_gems` before any public function
     torch.manual_seed(0)
 
 

@@ -104,6 +104,14 @@ def plan_sum_and_norm(
     return out, total
 
 
+@op("flag_gems::norm_into(Tensor x, Tensor? weight, float eps, str style, Tensor(a!) result) -> ()", **_DECLARATION)
+def plan_into(p: PlanBuilder, x: Spec, weight: Spec | None, eps: Number, style: str, result: Spec) -> None:
+    valid(result.shape == x.shape and result.dtype in FLOATS, "the output must be floats of the input's shape")
+    writes(p, result)
+    p.elementwise = True
+    _launch(p, result, None, x, None, (weight, None), eps, style)
+
+
 @op(
     "flag_gems::add_rms_norm_inplace(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps) -> ()",
     **_DECLARATION,
@@ -195,6 +203,7 @@ norm = differentiable("norm", _fake_norm, _save_norm, _backward)
 sum_and_norm = differentiable("sum_and_norm", _fake_sum_and_norm, _save_sum, _backward)
 _norm_backward = forward_only("norm_backward", _fake_backward)
 _in_place = forward_only("add_rms_norm_inplace")
+norm_into = forward_only("norm_into")
 
 
 def _of_long_rows(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, style: str) -> Tensor:

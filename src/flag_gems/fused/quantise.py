@@ -12,7 +12,7 @@ from torch import Tensor
 from flag_gems.engines import maths
 from flag_gems.engines.layout import cdiv, next_power_of_2, strides_in_order
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.rows import as_rows, one_each, row_start, tile
+from flag_gems.fused.rows import as_rows, one_each, row_start, tile, writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -23,6 +23,7 @@ Spec = TensorSpec
 LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in FP8}, torch.int8: 127.0}
 
 _LONGEST_GROUP = 65536
+_DECLARATION: dict[str, Any] = dict(name="per_token_group_quant_fp8", dtypes=FLOATS, opinfos=[])
 
 
 @triton.jit
@@ -54,22 +55,15 @@ def _scale_order(ndim: int, column_major: bool) -> list[int]:
     return [*range(ndim - 2), ndim - 1, ndim - 2] if column_major and ndim > 1 else list(range(ndim))
 
 
-@op(
-    "flag_gems::quantise_groups(Tensor x, int size, float eps, ScalarType dtype, bool column_major, bool powers)"
-    " -> (Tensor, Tensor)",
-    name="per_token_group_quant_fp8",
-    dtypes=FLOATS,
-    opinfos=[],
-)
-def plan_quantise(
-    p: PlanBuilder, x: Spec, size: int, eps: Number | float, dtype: torch.dtype, column_major: bool, powers: bool
-) -> tuple[Spec, Spec]:
+def _scales_shape(x: Spec, size: int, dtype: torch.dtype) -> tuple[int, ...]:
     valid(dtype in LARGEST, "the dtype must be float8_e4m3fn, float8_e5m2 or int8")
     valid(x.ndim and size > 0 and x.shape[-1] % size == 0, "the group size must divide the last dim")
     supported(size <= _LONGEST_GROUP, "the groups are too long")
-    shape = (*x.shape[:-1], x.shape[-1] // size)
-    out = p.empty(x.shape, dtype)
-    scales = p.empty(shape, torch.float32, strides_in_order(shape, _scale_order(x.ndim, column_major)[::-1]))
+    return (*x.shape[:-1], x.shape[-1] // size)
+
+
+def _launch(p: PlanBuilder, out: Spec, scales: Spec, x: Spec, size: int, eps: Number | float, powers: bool) -> None:
+    shape, dtype = scales.shape, out.dtype
     target, source = (
         as_rows(each.as_strided((*shape, size), (*each.strides[:-1], each.strides[-1] * size, each.strides[-1])))
         for each in (out, x)
@@ -83,7 +77,33 @@ def plan_quantise(
         *(target, one_each(scales), source, eps, scales.numel, size, LARGEST[dtype], powers, height, block),
         num_warps=cdiv(min(height * block // config["PER_THREAD"], 1024), p.hardware.warp_size),
     )
+
+
+@op(
+    "flag_gems::quantise_groups(Tensor x, int size, float eps, ScalarType dtype, bool column_major, bool powers)"
+    " -> (Tensor, Tensor)",
+    **_DECLARATION,
+)
+def plan_quantise(
+    p: PlanBuilder, x: Spec, size: int, eps: Number | float, dtype: torch.dtype, column_major: bool, powers: bool
+) -> tuple[Spec, Spec]:
+    shape, out = _scales_shape(x, size, dtype), p.empty(x.shape, dtype)
+    scales = p.empty(shape, torch.float32, strides_in_order(shape, _scale_order(x.ndim, column_major)[::-1]))
+    _launch(p, out, scales, x, size, eps, powers)
     return out, scales
+
+
+@op(
+    "flag_gems::quantise_groups_into(Tensor x, int size, float eps, bool powers, Tensor(a!) result, Tensor(b!) scales)"
+    " -> ()",
+    **_DECLARATION,
+)
+def plan_into(p: PlanBuilder, x: Spec, size: int, eps: Number, powers: bool, result: Spec, scales: Spec) -> None:
+    valid(result.shape == x.shape, "the output must have the input's shape")
+    is_right = scales.shape == _scales_shape(x, size, result.dtype) and scales.dtype is torch.float32
+    valid(is_right, "the scales must be float32, one for each group")
+    writes(p, result, scales)
+    _launch(p, result, scales, x, size, eps, powers)
 
 
 def _fake(x: Tensor, size: int, eps: float, dtype: torch.dtype, column_major: bool, powers: bool) -> Any:
@@ -92,6 +112,7 @@ def _fake(x: Tensor, size: int, eps: float, dtype: torch.dtype, column_major: bo
 
 
 _quantise_groups = forward_only("quantise_groups", _fake)
+quantise_groups_into = forward_only("quantise_groups_into")
 
 
 def per_token_group_quant_fp8(

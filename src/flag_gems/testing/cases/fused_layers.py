@@ -53,6 +53,11 @@ def norm(*args: Any) -> Tensor:
     return sum_and_norm(*args)[0]
 
 
+@reference("flag_gems::norm_into")
+def norm_into(x: Tensor, weight: Any, eps: float, style: str, result: Tensor) -> None:
+    result.copy_(norm(x, None, weight, None, eps, style))
+
+
 @reference("flag_gems::add_rms_norm_inplace")
 def norm_in_place(x: Tensor, residual: Tensor, weight: Any, eps: float) -> None:
     for target, result in zip((x, residual), sum_and_norm(x, residual, weight, None, eps, "rms")):
@@ -88,6 +93,7 @@ def norms(t: Tensors) -> Cases:
         bypass = None if residual is None else t(*x.shape)
         yield own("norm_backward", t(*x.shape), bypass, x, residual, weight, bias, 1e-5, style).but(tolerance=2.0)
     yield own("norm_backward", t().expand(6, 40), None, t(6, 40), None, t(40), None, 1e-5, "llama")
+    yield own("norm_into", t(9, 40), t(40), 1e-5, "llama", t(9, 48)[:, :40]).but(tolerance=2.0)
     yield own("add_rms_norm_inplace", t(33, 200), t(33, 200), t(200), 1e-5).but(tolerance=2.0)
     yield own("add_rms_norm_inplace", *t(7, 80).chunk(2, -1), t(40), 1e-5).but(tolerance=2.0)
     yield own("norm", t(3, 8), None, t(7), None, 1e-5, "rms")

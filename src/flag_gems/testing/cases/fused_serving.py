@@ -83,6 +83,12 @@ def quantise_groups(x: Tensor, size: int, eps: float, dtype: torch.dtype, column
     return _narrowed(groups, scales[..., None], dtype).flatten(-2), scales
 
 
+@reference("flag_gems::quantise_groups_into")
+def quantise_groups_into(x: Tensor, size: int, eps: float, powers: bool, result: Tensor, scales: Tensor) -> None:
+    for target, source in zip((result, scales), quantise_groups(x, size, eps, result.dtype, False, powers)):
+        target.copy_(source)
+
+
 @cases("per_token_group_quant_fp8")
 def quantisations(t: Tensors) -> Cases:
     x = t(19, 256) * 100
@@ -90,6 +96,9 @@ def quantisations(t: Tensors) -> Cases:
     yield own("quantise_groups", x, 128, 1e-10, E4M3, False, False)
     yield own("quantise_groups", t(2, 3, 70)[..., :60], 20, 1e-4, torch.float8_e5m2, True, True)
     yield own("quantise_groups", t(5, 64), 64, 1e-10, torch.int8, False, False)
+    yield own(
+        "quantise_groups_into", t(5, 64), 32, 1e-10, False, t.of(torch.int8)(5, 64), t.of(torch.float32)(2, 5).t()
+    )
     yield own("quantise_groups", t(5, 64), 48, 1e-10, E4M3, False, False)
 
 
