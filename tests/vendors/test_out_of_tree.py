@@ -108,7 +108,8 @@ SCRIPT = """
 
         torch.testing.assert_close(step("acme"), step("cpu"))
 
-        # This device has no stock kernels to fall back to.
+        # This device has no stock kernels to route to, or to fall back to.
+        assert 0.4 < torch.rand(1000, device="acme").mean().item() < 0.6
         with pytest.raises(NotImplementedError, match=r"neg\\S* \\(dtype float64\\), and PyTorch has none"):
             torch.ones(2, dtype=torch.float64).to("acme").neg()
         assert "sin" not in flag_gems.all_registered_keys()

@@ -78,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             rows["launcher"] = launcher.name + (f" ({launcher.path})" if hasattr(launcher, "path") else "")
         except RuntimeError as error:
             rows["launcher"] = f"none: {error}"
+    rows["providers"] = str(flag_gems.extern.enable())
     rows["known vendors"] = _by_status()
     for name, value in rows.items():
         print(f"{name:<14} " + str(value).replace("\n", "\n" + " " * 15))

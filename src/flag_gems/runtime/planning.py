@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from flag_gems.runtime import notices
+from flag_gems.runtime import notices, torch_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.builder import Call, NeedsResize, PlanBuilder
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
@@ -36,7 +36,9 @@ class Planning:
         self.driver = driver or state.driver
         self._restrictions = restrictions_of(self.driver)
         self._planners_driver = self._restrictions or self.driver
-        self.routes = routes and not is_own(key)  # stock has no kernel to route to
+        # Asked before the key is overridden. Our own ops, and most on a new chip, have no kernel to be routed to.
+        dispatch_key = state.vendor.dispatch_key if state.vendor else "CPU"
+        self.routes = routes and not is_own(key) and torch_private.has_stock_kernel(key, dispatch_key)
         tensors = [i for i, role in enumerate(self.schema.roles) if role in (Role.TENSOR, Role.TENSORS)]
         self._first_tensor = tensors[0] if tensors else None
 

@@ -98,15 +98,25 @@ def _trampoline() -> Callable[[], None]:
     return torch.ops.prims._flag_gems_call.default
 
 
+# They are used again, because PyTorch never frees the strings of one that it has made.
+_idle_libraries: dict[tuple[str, str], list[Any]] = {}
+
+
 def register_kernel(key: str, kernel: Callable[..., Any], dispatch_key: str) -> Callable[[], None]:
     """Put a Python kernel over the present one, and return the function that takes it off again.
 
     `torch.library.Library` would do, but keeps a record of overridden keys that it cannot restore.
     """
     namespace, _, name = qualified(key).partition("::")
-    library = _C._dispatch_library("IMPL", namespace, dispatch_key, __file__, 0)
+    idle = _idle_libraries.setdefault((namespace, dispatch_key), [])
+    library = idle.pop() if idle else _C._dispatch_library("IMPL", namespace, dispatch_key, __file__, 0)
     library.impl(name, dispatch_key, kernel, False)
-    return library.reset
+
+    def remove() -> None:
+        library.reset()
+        idle.append(library)
+
+    return remove
 
 
 @functools.cache
