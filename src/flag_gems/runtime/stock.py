@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from flag_gems.runtime.declines import Decline, Invalid, Unsupported
 from flag_gems.runtime.schema import Role, Schema
 
 OVERLAP = Invalid("operands overlap")
+_GENERATED = re.compile(r"/Register\w+\.cpp:")  # where a build of PyTorch registers its kernels, for good
 
 
 class _Thread(threading.local):
@@ -39,11 +41,18 @@ class Stock:
         self.schema = schema
         self.dispatch_key = dispatch_key
         self.kernel: Any = None
+        self._table = ""  # the op's registrations when `kernel` was captured
         self._keyset = torch_private.keyset(dispatch_key)
         self._tensors = [i for i, role in enumerate(schema.roles) if role is Role.TENSOR]
 
     def capture(self) -> None:
         """Call this before overriding."""
+        # Each `get_kernel` leaves 58 bytes on the kernel that it returns, so one that cannot have changed is kept.
+        # Any other can, with the table reading the same: it may have been registered anew from the same line.
+        table = torch_private.dispatch_table(self.schema.key)
+        if table == self._table and _GENERATED.search(repr(self.kernel)):
+            return
+        self._table = table
         exists = torch_private.has_stock_kernel(self.schema.key, self.dispatch_key)
         self.kernel = torch.library.get_kernel(self.schema.overload, self.dispatch_key) if exists else None
 

@@ -67,7 +67,9 @@ class Taps:
             self._remove(key)
         added = tapped - self._removers.keys()
         override(keys - added)  # stock can only be captured while nothing lies over it
-        self._stock.update({key: self._present(key) for key in added if not is_own(key)})
+        for key in added:
+            if not is_own(key):
+                self._stock.setdefault(key, Stock(schema_for(key), self._dispatch_key)).capture()
         override(keys)
         for key in added:
             self._install(key)
