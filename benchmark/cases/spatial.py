@@ -130,3 +130,33 @@ _forward("upsample_bicubic2d, antialiased", "other", _shrunk, [(16, 3, 720, 1280
 for _name, _mode in (("reflection_pad2d", "reflect"), ("replication_pad2d", "replicate")):
     _reverse = partial(getattr(aten, f"{_name}_backward"), padding=[1] * 4)
     _pair(_name, partial(F.pad, pad=[1] * 4, mode=_mode), _reverse, MAPS, [])
+
+
+def _patches(name: str, shape: Shape, *window: list[int]) -> None:
+    def fold(columns: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return aten.col2im(columns, x.shape[-2:], *window)
+
+    _pair(f"im2col, {name}", lambda x: aten.im2col(x, *window), fold, [shape], [])
+
+
+_patches("3 x 3", (8, 128, 56, 56), [3, 3], [1, 1], [1, 1], [1, 1])
+_patches("16 x 16 patches", (64, 3, 224, 224), [16, 16], [1, 1], [0, 0], [16, 16])
+
+
+def _fractional_pool(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return aten.fractional_max_pool2d(x, [2, 2], [40, 40], x.new_full((*x.shape[:2], 2), 0.375))
+
+
+_pair(
+    "fractional_max_pool2d",
+    _fractional_pool,
+    lambda dy, x, indices: aten.fractional_max_pool2d_backward(dy, x, [2, 2], [40, 40], indices),
+    MAPS,
+    [],
+)
+
+
+@kind("max_unpool2d", "other")
+def unpoolings(t: Tensors) -> Iterator[Case]:
+    pool = partial(F.max_pool2d, kernel_size=2, return_indices=True)
+    yield _case(t, MAPS[0], False, pool, lambda y, indices: F.max_unpool2d(y, indices, 2))

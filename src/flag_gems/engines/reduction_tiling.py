@@ -62,7 +62,9 @@ _TINY_SHORT, _TINY_LONG = Tiling(16, 32, 1, 4, tiny=True), Tiling(1, 2048, 1, 8,
 def choose_tiling(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     if problem.outputs * problem.length <= _TINY:
         return _TINY_SHORT if problem.length <= 64 else _TINY_LONG
-    return (_along_rows if problem.is_inner else _down_columns)(p, problem, may_split)
+    tiling = (_along_rows if problem.is_inner else _down_columns)(p, problem, may_split)
+    warp_size = p.hardware.warp_size  # configs count warps of 32 threads
+    return tiling if warp_size <= 32 else tiling._replace(num_warps=max(tiling.num_warps * 32 // warp_size, 1))
 
 
 def _configure(

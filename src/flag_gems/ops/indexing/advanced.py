@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -9,24 +11,56 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import broadcast_shape, elementwise_strides, like_strides
 from flag_gems.ops.indexing import transfer
+from flag_gems.ops.indexing.compaction import nonzero
 from flag_gems.ops.indexing.update import assign, combine, start_from
 from flag_gems.ops.indexing.walk import Lookup, Walk
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.declare import op
-from flag_gems.runtime.declines import supported, valid
+from flag_gems.runtime.declare import op, schema_for
+from flag_gems.runtime.declines import NotOurs, supported, valid
+from flag_gems.runtime.direct import kernel_for
 from flag_gems.runtime.dtypes import FP8, INDICES, REAL, compute_type
+from flag_gems.runtime.handover import HandOver, takes_over
 from flag_gems.runtime.operands import Number, TensorSpec
 
 Indices = list[TensorSpec | None]
 
-MASK = "a mask, whose count decides a shape"
+_READS = ("index.Tensor", "index.Tensor_out")
+_WRITES = ("_index_put_impl_", "index_put_", "index_put")
+
+FLAG = "a 0-dim mask"
+
+
+def _first_dims(x: TensorSpec, indices: Indices) -> list[int]:
+    """The dim of `x` at which each index begins. A mask takes as many dims as it has."""
+    firsts = [0]
+    for each in indices:
+        first = firsts[-1]
+        if each is not None and each.dtype is torch.bool:
+            supported(each.shape, FLAG)
+            valid(each.shape == x.shape[first : first + each.ndim], "the mask has the wrong shape")
+            firsts.append(first + each.ndim)
+        else:
+            valid(each is None or each.dtype in INDICES, "an index of no index type")
+            firsts.append(first + 1)
+    valid(firsts.pop() <= x.ndim, "too many indices")
+    return firsts
+
+
+def _require_positions(p: PlanBuilder, x: TensorSpec, indices: Indices) -> None:
+    """A mask's count decides a shape, and a CPU index has to be copied. No plan can do either."""
+    if any(each is not None and (each.dtype is torch.bool or (each.on_host and each.shape)) for each in indices):
+        if x.on_host:
+            raise NotOurs("an operand is on the CPU")
+        _first_dims(x, indices)
+        p.prefer_stock("stock prepares masks and CPU indices without Python")
+        raise HandOver("a mask, or an index on the CPU")
 
 
 def _walk(p: PlanBuilder, x: TensorSpec, indices: Indices) -> Walk:
     """The indices broadcast together. Their dims replace the indexed ones if those are adjacent, and else lead."""
+    _require_positions(p, x, indices)
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
     valid(given and len(indices) <= x.ndim, "no index, or too many")
-    supported(all(each.dtype is not torch.bool for each in given.values()), MASK)
     valid(all(each.dtype in INDICES for each in given.values()), "an index of no index type")
     common = broadcast_shape([each.shape for each in given.values()])
     valid(0 in common or all(x.shape[dim] for dim in given), "an index into an empty dim")
@@ -56,7 +90,7 @@ def _result_strides(p: PlanBuilder, x: TensorSpec, walk: Walk) -> tuple[int, ...
     return elementwise_strides(walk.shape, [table, *indices])
 
 
-@op("index.Tensor", "index.Tensor_out", dtypes=(*REAL, *FP8), opinfos=["__getitem__"], declines="CPU indices; masks")
+@op(*_READS, dtypes=(*REAL, *FP8), opinfos=["__getitem__"], declines=FLAG)
 def index(p: PlanBuilder, x: TensorSpec, indices: Indices) -> TensorSpec:
     walk = _walk(p, x, indices)
     out = p.output(walk.shape, x.dtype, _result_strides(p, x, walk), any_layout=True)
@@ -73,14 +107,14 @@ def _put_where(x, mask, value, ADDS: tl.constexpr):
 
 def _put_by_mask(
     p: PlanBuilder, x: TensorSpec, indices: Indices, values: TensorSpec | Number, adds: bool
-) -> TensorSpec:
+) -> TensorSpec | None:
     """One mask, and the same values wherever it holds: no count is needed, and so no wait for the device."""
-    first, mask = next((dim, each) for dim, each in enumerate(indices) if each is not None)
+    first, mask = next((dim, each) for dim, each in zip(_first_dims(x, indices), indices) if each is not None)
     last = first + mask.ndim
-    valid(mask.shape == x.shape[first:last] and len(indices) + mask.ndim - 1 <= x.ndim, "the mask has the wrong shape")
     after = x.ndim - last
     if isinstance(values, TensorSpec):
-        supported(values.ndim <= after or values.shape[-after - 1] == 1, MASK)
+        if values.ndim > after and values.shape[-after - 1] != 1:
+            return None
         strides = values.expand((*x.shape[:first], 1, *x.shape[last:])).strides
         values = values.as_strided(x.shape, (*strides[:first], *[0] * mask.ndim, *strides[first + 1 :]))
     out = p.output(x.shape, x.dtype, like_strides(x), any_layout=True)
@@ -91,21 +125,16 @@ def _put_by_mask(
     return out
 
 
-@op(
-    "_index_put_impl_",
-    "index_put_",
-    "index_put",
-    opinfos=["index_put", "__getitem__"],
-    declines="CPU indices; masks, unless there is one and the same values go wherever it holds",
-)
+@op(*_WRITES, opinfos=["index_put", "__getitem__"], declines=FLAG)
 def index_put(
     p: PlanBuilder, x: TensorSpec, indices: Indices, values: TensorSpec, accumulate: bool = False, unsafe: bool = False
 ) -> TensorSpec:
     valid(values.dtype is x.dtype, "the values have another dtype")
     source = p.number(values) if values.on_host else values
     given = [each for each in indices if each is not None]
-    if len(given) == 1 and given[0].dtype is torch.bool and given[0].shape:
-        return _put_by_mask(p, x, indices, source, accumulate)
+    if len(given) == 1 and given[0].dtype is torch.bool and not given[0].on_host:
+        if out := _put_by_mask(p, x, indices, source, accumulate):
+            return out
     walk = _walk(p, x, indices)
     values.expand(walk.shape)  # declines values that do not broadcast
     out = start_from(p, x, like_strides(x))
@@ -114,3 +143,16 @@ def index_put(
     else:
         assign(p, walk, out, source)
     return out
+
+
+@takes_over(*_READS, *_WRITES)
+def _by_positions(key: str, x: torch.Tensor, indices: list[torch.Tensor | None], *others: Any) -> torch.Tensor:
+    """The same call, with each mask replaced by the coordinates at which it holds, and every index on the device."""
+    positions: list[torch.Tensor | None] = []
+    for each in indices:
+        if each is not None and each.dtype is torch.bool:
+            positions += nonzero(each.to(x.device)).unbind(1)
+        else:
+            positions.append(None if each is None else each.to(x.device))
+    args, kwargs = schema_for(key).unbind((x, positions, *others))
+    return kernel_for(key)(*args, **kwargs)

@@ -118,12 +118,39 @@ def _next_hermite(x, k, before, value):
     return 2 * x * value - 2 * k * before
 
 
+@triton.jit
+def _next_hermite_e(x, k, before, value):
+    return x * value - k * before
+
+
+@triton.jit
+def _hermite(x, n, first, NEXT: tl.constexpr):
+    degree = libdevice.trunc(n)
+    overflows = degree > (512 if x.dtype == tl.float64 else 128)  # where stock gives up
+    return tl.where(overflows, float("nan"), _recur(x, tl.where(overflows, 0, degree), first, NEXT))
+
+
 @polynomial
 @triton.jit
 def hermite_polynomial_h(x, n):
-    degree = libdevice.trunc(n)
-    overflows = degree > (512 if x.dtype == tl.float64 else 128)  # where stock gives up
-    return tl.where(overflows, float("nan"), _recur(x, tl.where(overflows, 0, degree), 2 * x, _next_hermite))
+    return _hermite(x, n, 2 * x, _next_hermite)
+
+
+@polynomial
+@triton.jit
+def hermite_polynomial_he(x, n):
+    return _hermite(x, n, x, _next_hermite_e)
+
+
+@triton.jit
+def _next_laguerre(x, k, before, value):
+    return ((2 * k + (1 - x)) * value - k * before) / (k + 1)
+
+
+@polynomial
+@triton.jit
+def laguerre_polynomial_l(x, n):
+    return _recur(x, libdevice.trunc(n), 1 - x, _next_laguerre)
 
 
 @triton.jit

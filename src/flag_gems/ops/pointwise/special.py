@@ -62,6 +62,13 @@ def special_ndtri(x):
     return libdevice.normcdfinv(x)
 
 
+@float_function(dtypes=_WIDE, opinfos=["special.log_ndtr"])
+@triton.jit
+def special_log_ndtr(x):
+    t = x * 0.7071067811865476
+    return tl.where(x < -1, libdevice.log(0.5 * libdevice.erfcx(-t)) - t * t, libdevice.log1p(-0.5 * libdevice.erfc(t)))
+
+
 @float_function(opinfos=["special.entr"])
 @triton.jit
 def special_entr(x):
@@ -116,12 +123,23 @@ def _hurwitz_zeta(s, q):
         total += tl.where(k < count, libdevice.pow(q + k, -s), 0)
     start = q + count
     term = libdevice.pow(start, -s)
-    rest = term * (start / (s - 1) + 0.5)
+    rest, vanishes = libdevice.pow(start, 1 - s) / (s - 1) + 0.5 * term, term == 0
     term *= s / start
+    tail = tl.zeros_like(q)
     for j in tl.static_range(8):
-        rest += term * (1 / _EULER_MACLAURIN[j])
+        tail += term * (1 / _EULER_MACLAURIN[j])
         term *= (s + (2 * j + 1)) * (s + (2 * j + 2)) / (start * start)
-    return tl.where(is_pole, float("inf"), total + rest)
+    total += rest + tl.where(vanishes, 0, tail)  # not 0 * inf
+    return tl.where(is_pole, float("inf"), tl.where(q == float("inf"), float("nan"), total))
+
+
+@float_function(dtypes=_WIDE, opinfos=["special.zeta"])
+@triton.jit
+def special_zeta(s, q):
+    is_defined = (s > 1) & ((q > 0) | (q == tl.floor(q)) | (s == tl.floor(s)))
+    value = _hurwitz_zeta(s, tl.where(is_defined, q, 1))
+    is_pole = (s == 1) | ((s != s) & (q <= 0) & (q == tl.floor(q)))
+    return tl.where(is_pole, float("inf"), tl.where(is_defined, value, float("nan")))
 
 
 @rule(promotion=Promotion.TO_FLOAT, dtypes=FLOATS, parameters=["order", "factor"])

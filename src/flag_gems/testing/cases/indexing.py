@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from flag_gems.ops.indexing.advanced import MASK
+from flag_gems.ops.indexing.advanced import FLAG
 from flag_gems.ops.indexing.compaction import RESIZED
 from flag_gems.runtime.declare import overloads
-from flag_gems.runtime.dtypes import REAL
 from flag_gems.testing.calls import call
 from flag_gems.testing.hooks import EXPECTED_DECLINES, NONDETERMINISTIC, Cases, cases, reference
 from flag_gems.testing.tensors import Tensors
 
-EXPECTED_DECLINES["index"] = EXPECTED_DECLINES["index_put"] = {MASK, "an operand is on the CPU"}
+EXPECTED_DECLINES["index"] = EXPECTED_DECLINES["index_put"] = {FLAG}
 EXPECTED_DECLINES["nonzero_static"] = {RESIZED}
 for _name in ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_reduce", "put"):
     NONDETERMINISTIC.update(overloads(_name, f"{_name}_"))
@@ -152,8 +151,11 @@ def subscripts(t: Tensors) -> Cases:
     yield call("index.Tensor", x, [t.indices(6, 0)])
     yield call("index.Tensor", t(50, 264), [t.indices(50, 70)])
     yield call("index.Tensor", x, [t.indices(6, 2), t.indices(5, 3)])
-    if t.dtype in REAL:
-        yield call("index.Tensor", x, [t.of(torch.bool)(6, 5)])
+    mask = t.of(torch.bool)
+    for indices in ([mask(6, 5)], [None, mask(4, 5).t()], [mask(6).cpu()], [rows.cpu(), None, cols], [mask(5)]):
+        yield call("index.Tensor", x, indices)
+    yield call("index.Tensor", x, [mask(6, 5) & False, None, t.indices(3, 1)])
+    yield call("index.Tensor", x, [mask(6) | True, mask(5) | True])
     for wrong in (6, -7):
         yield call("index.Tensor", x, [_indices(t, wrong)]).but(faults=True)
 
@@ -171,6 +173,11 @@ def assignments(t: Tensors) -> Cases:
         yield call(key, t(6, 5, 4), [mask(6, 5)], t(4), accumulate)
         yield call(key, t(6, 5, 4), [None, mask(5)], t(6, 1, 1), accumulate)
         yield call(key, t(6, 5), [mask(6, 5)], t().cpu(), accumulate)
+        chosen = mask(6, 5)
+        for count in (int(chosen.sum()), 31):
+            yield call(key, t(6, 5, 4), [chosen], t(count, 4), accumulate)
+        yield call(key, t(6, 5, 4), [chosen.cpu()], t(4), accumulate)
+        yield call(key, t(6, 5, 4), [_distinct(t, 6, 3, 1)[:1].cpu(), None, mask(4)], t(5), accumulate)
         yield call(key, t(3), [_indices(t, 3)], t(1), accumulate).but(faults=True)
     yield call(key, t(6, 5), [mask(5)], t())
     yield call(key, t(6, 5), [t.indices(6, 2)], t(3))

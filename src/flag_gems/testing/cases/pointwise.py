@@ -165,3 +165,25 @@ def _to_stocks_precision(call: AtenCall, *results: list[torch.Tensor]) -> None:
     """Stock's Bessel functions are off by up to 4e-7 even in float64, and its cos(n * acos(x)) misses the zeros."""
     ours, stock, exact = (each[0] for each in results)
     compare.assert_accurate(ours, stock, exact, floor=1e-6)
+
+
+def _allowing(names: tuple[str, ...], floor: float, tolerance: float = 1) -> None:
+    @comparison(*(key for name in names for key in pointwise_overloads(name)))
+    def check(call: AtenCall, *results: list[torch.Tensor]) -> None:
+        ours, stock, exact = (each[0] for each in results)
+        compare.assert_accurate(ours, stock, exact, floor, tolerance)
+
+
+# Stock's own errors in float64, which make it no reference. tests/ops/test_special.py has a better one.
+_allowing(("special_airy_ai",), 4e-6)
+_allowing(("igamma", "igammac"), 1e-9)
+_allowing(("special_hermite_polynomial_he", "special_laguerre_polynomial_l"), 0, 8)  # cancellation near the zeros
+
+
+@comparison(*pointwise_overloads("special_zeta"))
+def _zeta(call: AtenCall, *results: list[torch.Tensor]) -> None:
+    """Where all terms underflow, stock may give 0 / 0. For a negative q, terms of opposite signs cancel."""
+    ours, stock, exact = (each[0] for each in results)
+    underflows = (ours == 0) & stock.isnan()
+    stock, exact = stock.masked_fill(underflows, 0), exact.masked_fill(underflows.to(exact.device), 0)
+    compare.assert_accurate(ours, stock, exact, tolerance=8)

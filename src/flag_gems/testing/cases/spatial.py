@@ -11,18 +11,22 @@ import torch.nn.functional as F
 
 from flag_gems.ops.spatial.pooling import PADDED_CHANNELS_LAST
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT
+from flag_gems.runtime.declare import overloads
 from flag_gems.runtime.dtypes import compute_type
-from flag_gems.testing.calls import backward, call
-from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, reference
+from flag_gems.testing.calls import AtenCall, backward, call
+from flag_gems.testing.hooks import EXPECTED_DECLINES, NONDETERMINISTIC, Cases, cases, comparison, reference
 from flag_gems.testing.tensors import Tensors
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
-_POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
+_POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "fractional_max_pool")
 _RESIZINGS = ("upsample_nearest", "upsample_linear", "upsample_bicubic", "upsample_antialiased")
 
 for _name in (*_POOLS, *_RESIZINGS, "reflection_pad", "replication_pad"):
     EXPECTED_DECLINES[_name] = EXPECTED_DECLINES[f"{_name}_backward"] = {STRIDED_RESULT}
 EXPECTED_DECLINES["avg_pool_backward"] = {STRIDED_RESULT, PADDED_CHANNELS_LAST}
+EXPECTED_DECLINES.update(dict.fromkeys(("im2col", "col2im", "max_unpool"), {STRIDED_RESULT}))
+for _dims in (2, 3):
+    NONDETERMINISTIC.update(overloads(f"fractional_max_pool{_dims}d_backward", f"max_unpool{_dims}d"))
 
 
 def _both_ways(function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Callable[[], None]:
@@ -153,3 +157,50 @@ def reflections(t: Tensors) -> Cases:
 @cases("replication_pad", "replication_pad_backward")
 def replications(t: Tensors) -> Cases:
     return _paddings(t, "replicate")
+
+
+@cases("im2col", "col2im")
+def patches(t: Tensors) -> Cases:
+    for x, window in (
+        (t(2, 3, 17, 19), ([3, 2], [2, 1], [2, 1], [1, 2])),
+        (t(2, 8, 8, 5).permute(0, 3, 1, 2), ([4, 4], [1, 1], [0, 0], [4, 4])),
+        (t(3, 9, 7), ([2, 3], [2, 3], [3, 0], [4, 6])),
+        (t(0, 2, 4, 4), ([2, 2], [1, 1], [0, 0], [1, 1])),
+    ):
+        yield call("im2col", x, *window)
+        yield call("col2im", t(*torch.ops.aten.im2col(x, *window).shape), x.shape[-2:], *window)
+    yield call("im2col", t(1, 2, 4, 4), [5, 5], [1, 1], [0, 0], [1, 1])
+    yield call("col2im", t(1, 8, 10), [4, 4], [2, 2], [1, 1], [0, 0], [1, 1])
+
+
+@cases("fractional_max_pool", "fractional_max_pool_backward")
+def fractional_pools(t: Tensors) -> Cases:
+    edges = t.special()[t.indices(27, 2, 3, 8, 8)]
+    edges[0, 0] = -torch.inf
+    small = [t(2, 3, 17, 19), t(2, 7, 6, 5).permute(0, 3, 1, 2), t(2, 9, 8).round(), edges]
+    for dims, images in ((2, small), (3, _volumes(t))):
+        function = F.fractional_max_pool2d if dims == 2 else F.fractional_max_pool3d
+        for x in images:
+            samples = (t.indices(16, 2, x.shape[-dims - 1], dims) / 16).to(t.dtype)
+            yield _both_ways(function, x, (2, 2, 3)[-dims:], output_ratio=(0.6,) * dims, _random_samples=samples)
+
+
+@cases("max_unpool")
+def unpoolings(t: Tensors) -> Cases:
+    for x in (t(2, 3, 9, 11), t(2, 7, 6, 5).permute(0, 3, 1, 2), t(3, 2, 2), *_volumes(t)):
+        dims = max(x.ndim - 2, 2)
+        pool = F.max_pool2d if dims == 2 else F.max_pool3d
+        sizes = [2 * size + 1 for size in x.shape[-dims:]]
+        indices = pool(t.of(torch.float32)(*x.shape[:-dims], *sizes), 2, return_indices=True)[1]
+        yield call(f"max_unpool{dims}d", x, indices, sizes, *([[2] * 3, [0] * 3] if dims == 3 else []))
+    for wrong in (-1, 4):
+        yield call("max_unpool2d", t(2, 1, 1), t.indices(1, 2, 1, 1) + wrong, [2, 2]).but(faults=True)
+
+
+@comparison(*overloads("max_unpool2d", "max_unpool3d"))
+def _any_of_repeated(call: AtenCall, *results: list[torch.Tensor]) -> None:
+    """Where indices repeat, any one of their values may land."""
+    (x, indices, sizes), ours, stock = call.arguments[:3], results[0][0], results[1][0]
+    x, indices, ours, stock = (each.flatten(-len(sizes)) for each in (x, indices, ours, stock))
+    landed = torch.zeros_like(ours, dtype=torch.int64).scatter_add(-1, indices, (ours.gather(-1, indices) == x).long())
+    assert ((ours == stock) | (landed > 0) | (ours.isnan() & stock.isnan())).all(), "the values differ"

@@ -1,0 +1,118 @@
+"""`F.unfold` and `F.fold`, each of which is the other's gradient: images to columns of sliding patches, and back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flag_gems.engines import elementwise
+from flag_gems.engines.indexing import unravel
+from flag_gems.engines.layout import cdiv, index_type
+from flag_gems.engines.maths import convert
+from flag_gems.ops.spatial import stencil
+from flag_gems.ops.spatial.stencil import STRIDED_RESULT
+from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.declare import op
+from flag_gems.runtime.declines import valid
+from flag_gems.runtime.dtypes import FLOATS, compute_type
+from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_strides
+
+_DTYPES = (*FLOATS, torch.bool)
+
+
+class _Axis(NamedTuple):
+    size: Any  # of the image
+    kernel: Any
+    dilation: Any
+    padding: Any
+    stride: Any
+    patches: Any
+
+
+def _axes(sizes: Shape, *window: Shape) -> list[_Axis]:
+    valid(all(len(each) == 2 for each in (sizes, *window)), "a window has the wrong number of dims")
+    axes = []
+    for size, kernel, dilation, padding, stride in zip(sizes, *window):
+        valid(min(kernel, dilation, stride) > 0 and min(size, padding) >= 0, "an invalid window")
+        patches = (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+        valid(patches > 0 and size + 2 * padding + stride < 2**30, "the window is larger than the image")
+        axes.append(_Axis(size, kernel, dilation, padding, stride, patches))
+    return axes
+
+
+@triton.jit
+def gems_im2col(out, x, strides, channels, down, across, n, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    """A thread takes one of the `n` rows of patches: [images, channels, kernel rows, patches down, patches across]."""
+    flat = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    patches = down.patches.to(INDEX) * across.patches
+    line, patch = unravel(flat, (1, patches))
+    image, channel, i = unravel(line, (1, channels, down.kernel))
+    row, col = unravel(patch, (1, across.patches))
+    row, col = row * down.stride - down.padding + i * down.dilation, col * across.stride - across.padding
+    source = x + image * strides[0] + channel * strides[1] + row * strides[2]
+    target = out + line * across.kernel * patches + patch
+    has_row = (flat < n) & (row >= 0) & (row < down.size)
+    for _ in range(across.kernel):
+        tl.store(target, tl.load(source + col * strides[3], has_row & (col >= 0) & (col < across.size), 0), flat < n)
+        target += patches
+        col += across.dilation
+
+
+@triton.jit
+def _patch_over(axis, pixel, k):
+    """The k-th from last of the patches that reach over a pixel, the pixel's place in it, and whether it has one."""
+    patch = (pixel + axis.padding) // axis.stride - k
+    place, rest = unravel(pixel + axis.padding - patch * axis.stride, (1, axis.dilation))
+    return patch, place, (patch >= 0) & (patch < axis.patches) & (rest == 0) & (place < axis.kernel)
+
+
+@triton.jit
+def gems_col2im(
+    out, x, strides, channels, down, across, overlaps, n, WIDE: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+):
+    """Each pixel adds up its places in the patches, the first patch first, as stock does."""
+    flat = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    image, channel, row, col = unravel(flat, (1, channels, down.size, across.size))
+    total = tl.zeros((BLOCK,), WIDE)
+    for i in range(overlaps[0] - 1, -1, -1):
+        patch_row, place_row, has_row = _patch_over(down, row, i)
+        line = (channel * down.kernel + place_row) * across.kernel
+        source = x + image * strides[0] + line * strides[1] + patch_row * across.patches * strides[2]
+        for j in range(overlaps[1] - 1, -1, -1):
+            patch, place, has_col = _patch_over(across, col, j)
+            value = tl.load(source + place * strides[1] + patch * strides[2], (flat < n) & has_row & has_col, 0)
+            total += convert(value, WIDE)
+    tl.store(out + flat, convert(total, out.dtype.element_ty), flat < n)
+
+
+@op("im2col", "im2col.out", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], declines=STRIDED_RESULT, needs=["col2im"])
+def im2col(p: PlanBuilder, x: TensorSpec, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> TensorSpec:
+    valid(x.ndim in (3, 4) and 0 not in x.shape[-3:], "the input has the wrong shape")
+    down, across = _axes(x.shape[-2:], kernel, dilation, padding, stride)
+    shape = (*x.shape[:-3], x.shape[-3] * math.prod(kernel), down.patches * across.patches)
+    out = stencil.output(p, shape, x.dtype, contiguous_strides(shape))
+    n = out.numel // across.kernel
+    operands = (elementwise.as_bits(out), elementwise.as_bits(x), (0, *x.strides)[-4:], x.shape[-3], down, across, n)
+    p.launch(gems_im2col, cdiv(n, 512), *map(Opaque, operands), 512, index_type(out, x))
+    return out
+
+
+@op("col2im", "col2im.out", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], declines=STRIDED_RESULT, needs=["im2col"])
+def col2im(
+    p: PlanBuilder, x: TensorSpec, sizes: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
+) -> TensorSpec:
+    valid(x.ndim in (2, 3) and 0 not in x.shape[-2:], "the input has the wrong shape")
+    axes = down, across = _axes(sizes, kernel, dilation, padding, stride)
+    channels, rest = divmod(x.shape[-2], math.prod(kernel))
+    valid(not rest and x.shape[-1] == down.patches * across.patches, "the columns do not match the image")
+    shape = (*x.shape[:-2], channels, *sizes)
+    out = stencil.output(p, shape, x.dtype, contiguous_strides(shape))
+    overlaps = tuple(cdiv((each.kernel - 1) * each.dilation + 1, each.stride) for each in axes)
+    operands = map(Opaque, (out, x, (0, *x.strides)[-3:], channels, down, across, overlaps, out.numel))
+    wide = torch.int32 if x.dtype is torch.bool else compute_type(x.dtype)
+    p.launch(gems_col2im, cdiv(out.numel, 512), *operands, wide, 512, index_type(out, x))
+    return out
