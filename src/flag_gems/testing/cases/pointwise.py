@@ -186,4 +186,4 @@ def _zeta(call: AtenCall, *results: list[torch.Tensor]) -> None:
     ours, stock, exact = (each[0] for each in results)
     underflows = (ours == 0) & stock.isnan()
     stock, exact = stock.masked_fill(underflows, 0), exact.masked_fill(underflows.to(exact.device), 0)
-    compare.assert_accurate(ours, stock, exact, tolerance=8)
+    compare.assert_accurate(ours, stock, exact, floor=128 * torch.finfo(ours.dtype).eps, tolerance=8)

@@ -14,7 +14,15 @@ from flag_gems.ops.spatial.stencil import STRIDED_RESULT
 from flag_gems.runtime.declare import overloads
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.testing.calls import AtenCall, backward, call
-from flag_gems.testing.hooks import EXPECTED_DECLINES, NONDETERMINISTIC, Cases, cases, comparison, reference
+from flag_gems.testing.hooks import (
+    EXPECTED_DECLINES,
+    NONDETERMINISTIC,
+    NOT_SCATTERED,
+    Cases,
+    cases,
+    comparison,
+    reference,
+)
 from flag_gems.testing.tensors import Tensors
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
@@ -27,6 +35,9 @@ EXPECTED_DECLINES["avg_pool_backward"] = {STRIDED_RESULT, PADDED_CHANNELS_LAST}
 EXPECTED_DECLINES.update(dict.fromkeys(("im2col", "col2im", "max_unpool"), {STRIDED_RESULT}))
 for _dims in (2, 3):
     NONDETERMINISTIC.update(overloads(f"fractional_max_pool{_dims}d_backward", f"max_unpool{_dims}d"))
+    NOT_SCATTERED.update(
+        overloads(f"fractional_max_pool{_dims}d_backward")
+    )  # stock's CPU kernel ignores the indices' strides
 
 
 def _both_ways(function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Callable[[], None]:
