@@ -23,7 +23,8 @@ from flag_gems.testing.tensors import Tensors
 
 _ON = functools.partial(flag_gems.use_gems, policy="triton")
 _OPS = ("add", "mul by a changing number", "cast", "mean", "softmax", "cat", "linear")
-_CALLS = 1000
+_CALLS, _ROUNDS = 1000, 12
+_SWITCHES = 9
 _LENGTHS = 2048
 
 
@@ -63,7 +64,7 @@ def _by_length(t: Tensors) -> dict[str, Callable[[int], Callable[[], Any]]]:
 
 def _timed(subject: Result, run: Callable[[], Any], effort: Effort) -> Result:
     contenders = {"stock": Contender(run), "ours": Contender(run, _ON)}
-    timings = take_turns(contenders, on_wall(_CALLS), effort._replace(rounds=12, patience=0.1))
+    timings = take_turns(contenders, on_wall(_CALLS), effort._replace(rounds=_ROUNDS, patience=0.1))
     return subject.timed(timings["ours"], timings["stock"])
 
 
@@ -106,7 +107,7 @@ def _new_shapes(t: Tensors, op: str, subject: Result) -> Iterator[Result]:
 
 def _switching(*subjects: Result) -> Iterator[Result]:
     seconds: list[list[float]] = [[], []]
-    for _ in range(9):
+    for _ in range(_SWITCHES):
         for switch, taken in zip((flag_gems.enable, flag_gems.disable), seconds):
             start = time.perf_counter()
             switch()

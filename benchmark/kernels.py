@@ -6,14 +6,14 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 import flag_gems
-from flag_gems.benchmark import timing
+from flag_gems.benchmark import ceilings, timing
 from flag_gems.benchmark.case import DEFAULT_DTYPE, SUITE_OF_SHAPE_FILES, Case, Kind
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Session, Task
@@ -143,7 +143,7 @@ def rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], C
 
 def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effort) -> Iterator[Result]:
     mode = subjects[0].mode
-    floor = timing.measure_ceilings().floor(trial.traffic, case.flops)
+    floor = ceilings.floor(trial.traffic, case.flops, trial.dtype)
     on_inputs, sets = rotating(case, trial.traffic)
     contenders = {"stock": Contender(on_inputs(case.stock or case.run))}
     contenders["triton"] = Contender(on_inputs(case.run), enabled(trial.keys, "triton"))
@@ -176,13 +176,17 @@ def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effor
         )
 
 
-_CEILINGS = (Result("ceiling", "ceiling", "copy"), Result("ceiling", "ceiling", "product"))
+def _ceilings(dtypes: Iterable[str]) -> Task:
+    subjects = [
+        Result("ceiling", "ceiling", "copy"),
+        *(Result("ceiling", "ceiling", "product", dtype=d) for d in dtypes),
+    ]
 
+    def measure() -> Iterator[Result]:
+        yield replace(subjects[0], seconds=1, bytes=ceilings.bytes_per_second())
+        yield from (replace(each, seconds=1, flops=ceilings.flops_per_second(each.dtype)) for each in subjects[1:])
 
-def _ceilings() -> Iterator[Result]:
-    rates = timing.measure_ceilings()
-    yield replace(_CEILINGS[0], seconds=1, bytes=rates.bytes_per_second)
-    yield replace(_CEILINGS[1], seconds=1, flops=rates.flops_per_second)
+    return Task(subjects, measure)
 
 
 def run(session: Session, cases: Sequence[tuple[Kind, Case, torch.dtype]], options: Options) -> None:
@@ -199,7 +203,8 @@ def run(session: Session, cases: Sequence[tuple[Kind, Case, torch.dtype]], optio
 
     with progress(len(cases), "checking") as advance:
         trials = try_those(False) | try_those(True, seconds_each=math.inf, workers=1)
-    tasks: dict[Any, Task] = {"ceilings": Task(_CEILINGS, _ceilings)}
+    products = {each.dtype for index, each in trials.items() if isinstance(each, Trial) and cases[index][1].flops}
+    tasks: dict[Any, Task] = {"ceilings": _ceilings(sorted(products))}
     for index, (kind, case, dtype) in enumerate(cases):
         trial = trials[index]
         actual = trial.dtype if isinstance(trial, Trial) else dtype_name(dtype)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
 from flag_gems.benchmark.workloads import WORKLOADS, Workload
 
 _AS_FAST = 0.98  # stock timed against itself stays above this
+_LEAST_SECONDS = 0.25  # for which each variant is timed
 _KERNELS_KEPT = 40  # of a profile
 
 
@@ -77,7 +79,8 @@ def _checked(subject: Result, results: torch.Tensor, expected: torch.Tensor, tol
 def _profiled(result: Result, contender: Contender) -> Result:
     """With the device's busy time in one call, and the seconds and launches of the kernels that take most of it."""
     activities = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
-    with contender.setting(), torch.profiler.profile(activities=activities, acc_events=True) as profile:
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
+    with contender.setting(), torch.profiler.profile(activities=activities) as profile:
         contender.run()
         timing.accelerator.synchronize()
     durations = collections.defaultdict(list)
@@ -104,7 +107,7 @@ def _first_calls(workload: Workload, subject: Result) -> tuple[Contender, torch.
 
 def _measure(workload: Workload, subjects: Sequence[Result], options: Options) -> Iterator[Result]:
     """Each variant has its own model, and is timed in turn with stock's. The first subject is stock."""
-    effort = options.effort._replace(rounds=2, duration=max(options.effort.duration, 0.25), patience=1.5)
+    effort = options.effort._replace(rounds=2, duration=max(options.effort.duration, _LEAST_SECONDS), patience=1.5)
     method = on_wall(workload.calls)
     stock, expected, result = _first_calls(workload, subjects[0])
     baseline = take_turns({"stock": stock}, method, effort._replace(rounds=1, duration=0))["stock"]

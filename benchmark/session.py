@@ -163,7 +163,8 @@ class _Child:
                 subjects = self.waiting.popleft().subjects
                 if message:
                     owed = [each for each in subjects if each.key not in self._given] or subjects[-1:]
-                    results += [replace(each, error=message[:600]) for each in owed]
+                    results.append(replace(owed[0], error=message[:600]))
+                    results += [replace(each, error="not run, after that failure") for each in owed[1:]]
                 self.has_ended = bool(message) or not self.waiting
         return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ DEFAULT_METRICS = (
     *("gbps", "tflops", "host_base", "host"),
 )
 _OTHER_COLUMNS = {
-    "ceiling": [Column("ceiling", "name", 12), METRICS["gbps"], METRICS["tflops"]],
+    "ceiling": [Column("ceiling", "name", 8), Column("dtype", "dtype", 14), METRICS["gbps"], METRICS["tflops"]],
     "host": [
         Column("host time", "title", 48),
         Column("variant", "variant", 14),
@@ -123,19 +124,17 @@ SUMMARY_HEADINGS = ("triton", "worst", "default", "worst", "floor")
 
 
 def summaries(results: Sequence[Result]) -> Iterator[Summary]:
-    """Of each suite, in each dtype and mode that were asked for, and then of each of its kinds."""
+    """Of each suite, and then of each of its kinds."""
     timed = [each for each in results if each.section == "kernel" and each.speedup and not each.error]
-    several_modes = len(grouped(timed, "mode")) > 1
     for (suite, mode), of_suite in grouped(timed, "suite", "mode").items():
         kinds = {name: rows(each) for (name,), each in grouped(of_suite, "name").items()}
         for name, groups in {"": list(kinds.values()), **{name: [each] for name, each in kinds.items()}}.items():
             figures = []
-            for metric in ("speedup", "compared_speedup", "utilization"):
-                column = METRICS[metric]
-                assert column
-                values = [[float(column.value(row) or "nan") for row in group] for group in groups]
-                figures += [geometric_mean(map(geometric_mean, values)), min(map(min, values))]
-            yield Summary(f"{suite} [{mode}]" if several_modes else suite, name, *figures[:5])
+            for field, which in (("speedup", 0), ("speedup", -1), ("floor_share", 0)):
+                values = [[value for row in group if (value := getattr(row[which], field))] for group in groups]
+                values = [each for each in values if each]
+                figures += [geometric_mean(map(geometric_mean, values)), min(map(min, values), default=math.nan)]
+            yield Summary(suite if mode == "kernel" else f"{suite} [{mode}]", name, *figures[:5])
 
 
 class Table:
@@ -160,9 +159,11 @@ class Table:
 
     def summarise(self, run: Run) -> None:
         listed = [each for each in summaries(run.results) if not each.kind or each.suite not in ("other", "mid")]
-        lines = [("\ngeometric means", SUMMARY_HEADINGS)] if listed else []
-        for name, cells in (*lines, *((f"  {s.kind}" if s.kind else s.suite, s.cells()) for s in listed)):
-            self._write(name.ljust(60 + name.count("\n")) + "".join(each.rjust(8) for each in cells))
+        if listed:
+            self._write(f"\n{'geometric means':<60}" + "".join(each.rjust(8) for each in SUMMARY_HEADINGS))
+        for summary in listed:
+            name = f"  {summary.kind}" if summary.kind else summary.suite
+            self._write(f"{name:<60}" + "".join(each.rjust(8) for each in summary.cells()))
         for (variant,), replayed in grouped([r for r in run.results if r.suite == "replay"], "variant").items():
             mean = geometric_mean(each.speedup for each in replayed if each.speedup)
             self._write(f"\nhost time, {variant}: {mean:.2f} times as fast as stock in the geometric mean")

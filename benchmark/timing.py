@@ -216,23 +216,3 @@ def time_on_wall(contenders: Mapping[Any, Contender], calls: int, rounds: int) -
     """The same by the wall clock."""
     timings = take_turns(contenders, on_wall(calls), Effort(rounds=rounds, patience=0))
     return {name: each.seconds for name, each in timings.items()}
-
-
-class Ceilings(NamedTuple):
-    bytes_per_second: float
-    flops_per_second: float
-
-    def floor(self, traffic: int, flops: float) -> float:
-        return max(traffic / self.bytes_per_second, flops / self.flops_per_second)
-
-
-@functools.cache
-def measure_ceilings() -> Ceilings:
-    """Stock's large copy and its large half-precision product."""
-    dtype = torch.bfloat16 if flag_gems.runtime.device.support_bf16 else torch.float16
-    source = torch.randn(2**28, device=flag_gems.device, dtype=dtype)
-    target, square = torch.empty_like(source), source[: 8192**2].view(8192, 8192)
-    copy, product = (
-        time_on_device({0: Contender(run)})[0] for run in (lambda: target.copy_(source), lambda: square @ square.T)
-    )
-    return Ceilings(2 * source.nbytes / copy, 2 * 8192**3 / product)
