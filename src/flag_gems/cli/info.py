@@ -41,9 +41,23 @@ def _restrictions(vendor: Vendor) -> dict[str, str]:
     return {name: value for name, value in rows.items() if value}
 
 
+def _launcher() -> str:
+    from flag_gems.runtime.overrides import get_overrides
+
+    launcher = get_overrides().launcher
+    return launcher.name + (f" ({launcher.path})" if hasattr(launcher, "path") else "")
+
+
+def _store() -> str:
+    from flag_gems.runtime.tunable import current_store
+
+    store = current_store()
+    classes = sum(map(len, store.winners.values()))
+    return f"{store.journal.folder} (results for {classes} classes of calls)" if store.journal else "none"
+
+
 def run(arguments: argparse.Namespace) -> int:
     from flag_gems.runtime.declare import DECLARED, is_own
-    from flag_gems.runtime.overrides import get_overrides
     from flag_gems.runtime.registry import REGISTRY, split_key
 
     state = get_backend_state()
@@ -73,11 +87,11 @@ def run(arguments: argparse.Namespace) -> int:
             "vendor's ops": ", ".join(replaced) or "none",
             **_restrictions(state.vendor),
         }
-        try:
-            launcher = get_overrides().launcher
-            rows["launcher"] = launcher.name + (f" ({launcher.path})" if hasattr(launcher, "path") else "")
-        except RuntimeError as error:
-            rows["launcher"] = f"none: {error}"
+        for name, describe in (("launcher", _launcher), ("tuning store", _store)):
+            try:
+                rows[name] = describe()
+            except RuntimeError as error:  # a vendor that was forced, and whose device is not there
+                rows[name] = f"none: {error}"
     rows["providers"] = str(flag_gems.extern.enable())
     rows["known vendors"] = _by_status()
     for name, value in rows.items():

@@ -37,6 +37,7 @@ class Hardware:
     threads_per_processor: int = 2048
     warp_size: int = 32
     has_tf32: bool = True
+    has_int64: bool = True  # in memory
 
 
 @dataclass(eq=False)
@@ -118,7 +119,7 @@ class TritonDriver(Driver):
     """Compiles with Triton, and launches through Triton's launcher for the active backend."""
 
     compile_options: dict[str, Any] = {}
-    load_function = staticmethod(triton_private.load_with_launcher)
+    has_stock_triton = False  # whether the backend is one of Triton's own, whose inner steps are known
 
     def __init__(self, device_type: str | None = None) -> None:
         super().__init__()
@@ -149,7 +150,7 @@ class TritonDriver(Driver):
                 shared_memory or _USUAL_SHARED_MEMORY,
                 getattr(self._properties(index), "max_threads_per_multi_processor", 2048),
                 compiler.target.warp_size or 32,
-                compiler.has_tf32,
+                compiler.has_tf32 and self.device_type == "cuda",  # PyTorch's TF32 settings are about no other device
             )
         return self._hardware[index]
 
@@ -173,7 +174,8 @@ class TritonDriver(Driver):
         if not _is_whole(compiled.kernel):
             raise _DamagedBinary(f"{variant.name} is truncated")
         kernel = _describe_compiled(variant, compiled)
-        kernel.function = self.load_function(compiled, index)
+        load = triton_private.load_function if self.has_stock_triton else triton_private.load_with_launcher
+        kernel.function = load(compiled, index)
         compiled.asm.clear()  # the intermediate forms are a hundred times the size of what a launch needs
         return kernel
 
@@ -181,7 +183,9 @@ class TritonDriver(Driver):
         kernel = launch.kernel
         if kernel.launcher is None:
             kernel.launcher = triton_private.make_launcher(kernel.compiled, kernel.variant)
-        return triton_private.launcher_call(kernel.compiled, kernel.launcher, kernel.function, launch.grid, STREAM)
+        return triton_private.launcher_call(
+            kernel.compiled, kernel.launcher, kernel.function, launch.grid, STREAM, self.has_stock_triton
+        )
 
     def current_device(self) -> int:
         return -1 if self.device_type == "cpu" else self.device_module.current_device()
@@ -211,7 +215,7 @@ class TorchCudaDriver(TritonDriver):
     """With the shortcuts of PyTorch's own `cuda` device, and of Triton's own backends for it."""
 
     device_type = "cuda"
-    load_function = staticmethod(triton_private.load_function)
+    has_stock_triton = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ Without float64 or int64, numbers reach kernels in 32 bits. Whether addresses ha
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,13 +38,16 @@ class Restrictions(Driver):
     def __init__(self, vendor: Vendor, driver: Driver) -> None:
         self.device_type, self.kernels = driver.device_type, driver.kernels
         self._driver = driver
+        self._hardware: dict[int, Hardware] = {}
         self._limits = vendor.limits
         self._missing = vendor.missing_dtypes
         self._narrowed = {} if vendor.support_fp64 else {"fp64": "fp32"}
         self._narrowed |= {} if vendor.support_int64 else {"i64": "i32"}
 
     def hardware(self, index: int) -> Hardware:
-        return self._driver.hardware(index)
+        if index not in self._hardware:
+            self._hardware[index] = replace(self._driver.hardware(index), has_int64=torch.int64 not in self._missing)
+        return self._hardware[index]
 
     def check_call(self, call: Call) -> None:
         for each in _operands(call):

@@ -203,14 +203,14 @@ def make_launcher(compiled: Any, variant: Variant) -> Any:
 
 
 def launcher_call(
-    compiled: Any, launcher: Any, function: int, grid: tuple[int, ...], stream: object
+    compiled: Any, launcher: Any, function: int, grid: tuple[int, ...], stream: object, is_stock: bool = True
 ) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What to call for a launch, and the arguments that precede the kernel's own."""
     metadata = compiled.metadata
     tail = (compiled.packed_metadata, None, None, None)
     if getattr(metadata, "global_scratch_size", 0):
         return _with_scratch_allocator(launcher), (*grid, stream, function, *tail)
-    if VERSION == (3, 6) and metadata.target.backend == "cuda" and not metadata.profile_scratch_size:
+    if is_stock and VERSION == (3, 6) and metadata.target.backend == "cuda" and not metadata.profile_scratch_size:
         flags = (metadata.launch_cooperative_grid, metadata.launch_pdl)
         return launcher.launch, (*grid, stream, function, *flags, None, None, *tail)  # skips a microsecond of Python
     return launcher, (*grid, stream, function, *tail)
