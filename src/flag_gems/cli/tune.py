@@ -32,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.what and not arguments.export:
         raise ValueError("say what to tune: ops such as `softmax`, a suite such as `memory`, or a script")
-    from flag_gems.tuner import export
+    from flag_gems.tuner import compiling, export, session
 
     if arguments.export and not arguments.export.is_dir():
         raise ValueError(f"--export: there is no folder {arguments.export}")
     status = _tune(arguments) if arguments.what else 0
     if arguments.export:
-        export.export(arguments.measurements, arguments.export)
+        export.export(arguments.measurements or session.measurements_of(compiling.find_machine()), arguments.export)
     return status
 
 

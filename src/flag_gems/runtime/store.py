@@ -77,6 +77,10 @@ class Store:
             else:
                 notices.warn_once(f"record in {folder}", f"ignoring a tuning result in {folder} that lacks a field")
 
+    @property
+    def size(self) -> int:
+        return sum(len(winners) for classes in self.winners.values() for winners in classes.values())
+
     def find(self, op: str, arguments: Sequence[Any], settings: dict[str, Any]) -> Winner | None:
         """Adds the settings that decide the answer to `settings`, which are a plan's guards."""
         for winner in self.winners[op].get(call_class(arguments), ()) if op in self.winners else ():

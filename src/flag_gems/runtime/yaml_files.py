@@ -20,8 +20,11 @@ class _Located:
     line: int
     lines: dict[Any, int]  # of the items, by key or position
 
+    def where(self, item: Any = None) -> str:
+        return f"{self.file}, line {self.lines.get(item, self.line)}"
+
     def error(self, problem: str, item: Any = None) -> ValueError:
-        return ValueError(f"{self.file}, line {self.lines.get(item, self.line)}: {problem}")
+        return ValueError(f"{self.where(item)}: {problem}")
 
 
 class Table(dict[Any, Any], _Located):

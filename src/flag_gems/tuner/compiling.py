@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from flag_gems.runtime import triton_private
@@ -21,7 +22,7 @@ from flag_gems.runtime.driver import Hardware, LoadedKernel, TritonDriver
 from flag_gems.runtime.dry_driver import DryDriver
 from flag_gems.runtime.plan import INTEGER, Plan
 from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.store import gpu_name
+from flag_gems.runtime.store import folder_for, gpu_name
 from flag_gems.testing.workers import try_all
 from flag_gems.tuner.workload import RecordedCall, under
 
@@ -35,6 +36,10 @@ class Machine(NamedTuple):
     arch_target: str | None
     limits: Hardware
     triton_target: Any  # None where kernels are interpreted
+
+    @property
+    def store_folder(self) -> Path:
+        return folder_for(self.gpu, get_backend_state().layers[0])
 
     def hardware(self, index: int) -> Hardware:
         return self.limits

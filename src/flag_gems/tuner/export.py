@@ -1,1 +1,226 @@
-"""Turns measurements into rules."""
+"""Turns measurements into an architecture's rules. Needs no device.
+
+A rule is added or changed only for a gain above noise, confirmed by a second timing, and only if no measured shape in
+its class loses by it. Each rule costs planning time and may cost a compilation, so there are few.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flag_gems.benchmark.timing import geometric_mean
+from flag_gems.runtime.journal import Journal, Record
+from flag_gems.tuner import classes
+from flag_gems.tuner.measuring import NOISE, gain_of
+from flag_gems.tuner.rule_files import RuleFile, WrittenRule
+
+MOST_RULES = 8  # for one name; the command adds none beyond that
+
+_WORTH_A_RULE = 1.06  # the product of its cases' gains
+_LEAST_SAVING = 0.4e-6  # seconds, on its best case
+_NO_LOSS = 0.985
+_SATURATED = 25e-6  # seconds: a kernel that takes this long fills the device
+_CLEAR_WIN, _ENOUGH_CASES = 1.1, 3  # what it takes to change a whole class
+
+
+@dataclass(eq=False)
+class Timed:
+    """One case."""
+
+    record: Record
+    gain: float = 1.0  # from the rules that this export adds
+
+    @property
+    def seconds(self) -> float:
+        return min(self.record["ours"])
+
+    @property
+    def ratios(self) -> list[float]:
+        """Stock's time over ours, in each timing."""
+        return [self.gain * stock / ours for stock, ours in zip(self.record.get("stock", []), self.record["ours"])]
+
+
+@dataclass(eq=False)
+class Point:
+    """One time that a case asked for a config."""
+
+    case: Timed
+    features: dict[str, Any]
+    config: dict[str, Any]
+    gains: dict[str, float] = field(default_factory=dict)  # by config, as JSON; empty if the case was not searched
+
+    def gain(self, use: str) -> float:
+        return self.gains.get(use, 0.0)
+
+
+def export(measurements: Path, folder: Path) -> None:
+    points = _read(measurements)
+    heuristics, routing = RuleFile(folder, "heuristics.yaml"), RuleFile(folder, "routing.yaml")
+    stale = {each.case for name in points for each in points[name] if _predates_its_rule(heuristics, name, each)}
+    points = {name: [each for each in found if each.case not in stale] for name, found in points.items()}
+    for name, found in points.items():
+        _choose_configs(heuristics, name, found)
+    _drop_routes(routing, points)
+    _add_routes(routing, points)
+    for file in (heuristics, routing):
+        _note_evidence(file, points)
+        file.save()
+    cases = {each.case for found in points.values() for each in found}
+    older = f"; {len(stale)} more were timed under other rules" * bool(stale)
+    print(f"updated {heuristics.path} and {routing.path.name} from {len(cases)} cases{older}")
+
+
+def _read(folder: Path) -> dict[str, list[Point]]:
+    records = Journal(folder).read()
+    baselines = [each for each in records if each.get("kind") == "baseline"]
+    machines = sorted({each["machine"] for each in baselines})
+    if len(machines) != 1:
+        raise ValueError(f"{folder} has the measurements of {' and '.join(machines) or 'no GPU'}; one is needed")
+    searches = {each["baseline"]: each for each in records if each.get("kind") == "search"}
+    newest = {repr((each["suite"], each["case"], each["classes"])): each for each in baselines}
+    points: dict[str, list[Point]] = {}
+    for record in (each for each in newest.values() if each["right"]):
+        case, searched = Timed(record), searches.get(record["digest"], {"tried": [], "twins": []})
+        gains = [(each["name"], each["use"], gain_of(each)) for each in searched["tried"]]
+        gains += [(name, use, 1.0 if twin is None else gains[twin][2]) for name, use, twin in searched["twins"]]
+        for name, features, config in (each for consulted in record["consulted"] for each in consulted):
+            own = {json.dumps(use): gain for each, use, gain in gains if each == name}
+            points.setdefault(name, []).append(Point(case, features, config, own))
+    return points
+
+
+def _predates_its_rule(heuristics: RuleFile, name: str, point: Point) -> bool:
+    rule = heuristics.first_match(name, point.features)
+    return rule is not None and any(point.config.get(key) != value for key, value in rule.use.items())
+
+
+def _choose_configs(file: RuleFile, name: str, points: list[Point]) -> None:
+    uses = list(dict.fromkeys(use for each in points for use in each.gains))
+    while uses:
+        proposals = []
+        for base in dict.fromkeys(file.first_match(name, each.features) for each in points):
+            peers = [each for each in points if file.first_match(name, each.features) is base]
+            proposals += [(base, use, *found) for use in uses for found in _classes_for(use, peers, base)]
+        may_add = len(file.rules(name)) < MOST_RULES
+        proposals = [each for each in proposals if may_add or each[2] is None]
+        if not proposals:
+            return
+        base, use, when, covered = max(proposals, key=lambda each: _worth(each[1], each[3]))
+        gains = {each.case: each.gain(use) for each in covered}
+        rule = WrittenRule(when, dict(base.use) if base else {}) if when is not None else base
+        assert rule is not None
+        if rule is not base:
+            rules = file.rules(name)
+            rules.insert(rules.index(base) if base else len(rules), rule)
+        rule.use.update(json.loads(use))
+        rule.remark = rule.remark or f"gains {geometric_mean(gains.values()):.2f}x"
+        print(f"{name}: {use} gains {_span(list(gains.values()))} where {rule.when}")
+        for case, gain in gains.items():
+            case.gain *= gain
+        points = [each for each in points if each not in covered]
+
+
+def _worth(use: str, covered: Sequence[Point]) -> float:
+    return math.prod({each.case: each.gain(use) for each in covered}.values())
+
+
+def _classes_for(use: str, peers: list[Point], base: WrittenRule | None) -> Iterator[tuple[Any, list[Point]]]:
+    """Classes in which `use` is worth a rule, with their points. None stands for all of `base`'s."""
+    winners = sorted((each for each in peers if each.gain(use) >= NOISE), key=lambda each: -each.gain(use))
+
+    def around(members: list[Point], reach: int = 1, may_open: bool = False) -> classes.When:
+        is_saturated = may_open and any(each.case.seconds >= _SATURATED for each in members)
+        when = classes.hull([each.features for each in members], reach, is_saturated)
+        return classes.within(when, base.when) if base else when
+
+    def is_harmless(when: classes.When) -> bool:
+        return all(each.gain(use) >= _NO_LOSS for each in _inside(when, peers))
+
+    def is_worthwhile(covered: list[Point]) -> bool:
+        saving = max(each.case.seconds * (1 - 1 / each.gain(use)) for each in covered)
+        return _worth(use, covered) >= _WORTH_A_RULE and saving >= _LEAST_SAVING
+
+    if base and not base.is_kept and winners and len({each.case for each in peers}) >= _ENOUGH_CASES:
+        if is_harmless({}) and geometric_mean(each.gain(use) for each in peers) >= NOISE:
+            yield None, peers
+    for seed in winners[:4]:
+        members = classes.grow(seed, winners, lambda members: is_harmless(around(members)))
+        widths = [around(members, 2, True), around(members, 1, True), around(members, 2), around(members)]
+        when = next(filter(is_harmless, widths), None)
+        if when is not None and is_worthwhile(_inside(when, peers)):
+            yield when, _inside(when, peers)
+
+
+def _inside(when: classes.When, points: Sequence[Point]) -> list[Point]:
+    matches: Callable[..., bool] = WrittenRule(when).matches
+    return [each for each in points if matches(each.features)]
+
+
+def _cases_of(file: RuleFile, name: str, rule: WrittenRule, points: dict[str, list[Point]]) -> list[Timed]:
+    found = [each.case for each in points.get(name, []) if file.first_match(name, each.features) is rule]
+    return list(dict.fromkeys(found))
+
+
+def _drop_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
+    for name, section in file.sections.items():
+        for rule in list(section.rules):
+            cases = [each for each in _cases_of(file, name, rule, points) if each.record["single"]]
+            ratios = [min(each.ratios, default=0) for each in cases]
+            if not rule.is_kept and len(cases) >= _ENOUGH_CASES and min(ratios) >= _CLEAR_WIN:
+                section.rules.remove(rule)
+                print(f"{name}: no longer left to stock, at {_span(ratios)}, where {rule.when}")
+
+
+def _add_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
+    asked: dict[Timed, list[tuple[str, Point]]] = {}
+    for name, found in points.items():
+        for point in found:
+            asked.setdefault(point.case, []).append((name, point))
+
+    def is_routed(case: Timed) -> bool:
+        return case.record["preferred"] or any(file.first_match(name, each.features) for name, each in asked[case])
+
+    def loses(case: Timed) -> bool:
+        return max(case.ratios, default=1) < 1 / NOISE and not is_routed(case)
+
+    for case in sorted(asked, key=lambda each: max(each.ratios, default=1)):
+        if not loses(case):
+            continue
+        if not case.record["single"]:
+            print(f"no rule can route {case.record['case']} at {max(case.ratios):.2f}x: it is not one call of stock's")
+            continue
+        options = []
+        for name, seed in asked[case]:
+
+            def lost(members: list[Point], peers: list[Point] = points[name]) -> int:
+                inside = _inside(classes.hull([each.features for each in members]), peers)
+                return sum(min(each.case.ratios, default=0) > NOISE and not is_routed(each.case) for each in inside)
+
+            losers = [each for each in points[name] if loses(each.case)]
+            members = classes.grow(seed, losers, lambda members: not lost(members))
+            options.append(
+                (lost(members), -len(seed.features), name, classes.hull([each.features for each in members]))
+            )
+        *_, name, when = min(options, key=lambda each: each[:2])
+        file.rules(name).append(WrittenRule(when))
+        print(f"{name}: left to stock, at {max(case.ratios):.2f}x, where {when}")
+
+
+def _note_evidence(file: RuleFile, points: dict[str, list[Point]]) -> None:
+    for name, section in file.sections.items():
+        for rule in section.rules:
+            cases = _cases_of(file, name, rule, points)
+            ratios = [geometric_mean(each.ratios) for each in cases if each.ratios]
+            if cases:
+                rule.evidence = f"{len(cases)} case{'s' * (len(cases) > 1)}" + f", {_span(ratios)} stock" * bool(ratios)
+            elif not rule.evidence and not rule.is_kept:
+                rule.evidence = "unmeasured"
+
+
+def _span(ratios: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end(ratios, default=0):.2f}x" for end in (min, max)))

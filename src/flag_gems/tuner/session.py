@@ -10,11 +10,10 @@ from typing import Any
 
 from flag_gems.benchmark.timing import geometric_mean
 from flag_gems.runtime import spaces
-from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.driver import LoadedKernel
 from flag_gems.runtime.journal import Journal, Record
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.store import Store, Winner, folder_for
+from flag_gems.runtime.store import Store, Winner
 from flag_gems.testing.progress import progress
 from flag_gems.testing.workers import try_all
 from flag_gems.tuner import measuring
@@ -31,14 +30,17 @@ class OutOfTime(Exception):
     pass
 
 
+def measurements_of(machine: Machine) -> Path:
+    return machine.store_folder / "measurements"
+
+
 class Session:
     def __init__(self, machine: Machine, seconds: float, workers: int, measurements: Path | None, again: bool) -> None:
         self.machine, self.workers = machine, workers
         self._deadline = time.monotonic() + seconds
-        tuning = get_backend_state().tuning
-        self.folder = folder_for(machine.gpu, tuning.layers[0])
+        self.folder = machine.store_folder
         self.store = Store(self.folder)
-        self.journal = Journal(measurements or self.folder / "measurements")
+        self.journal = Journal(measurements or measurements_of(machine))
         earlier = [each for each in self.journal.read() if each.get("machine") == self.folder.name and not again]
         self._known = {(each.get("kind"), each.get("digest")): each for each in earlier}
         self.failures = 0
@@ -125,7 +127,8 @@ class Session:
             return self.fail(subject.label, found)
         if not found["right"]:
             self.fail(subject.label, "our result differs from stock's on these inputs, so it is not tuned")
-        about = {"suite": subject.suite, "consulted": plain(subject.consulted), "routed": subject.is_routed}
+        about = {"suite": subject.suite, "consulted": plain(subject.consulted), "preferred": subject.is_preferred}
+        about |= {"single": subject.is_single, "classes": digest(list(subject.classes()))}
         self.keep("baseline", subject.digest, subject.label, about | found)
 
     def _to_search(self, subjects: Sequence[Subject]) -> list[Subject]:
@@ -170,7 +173,8 @@ class Session:
 
         def done(subject: Subject, found: Any) -> None:
             if not isinstance(found, Exception):
-                self.keep("search", _search_digest(subject), subject.label, {"baseline": subject.digest} | found)
+                about = {"baseline": subject.digest, "twins": subject.twins}
+                self.keep("search", _search_digest(subject), subject.label, about | found)
                 self.store.add(self._winners(subject))
                 self._report(subject)
             elif running.value >= 0:
@@ -195,7 +199,7 @@ class Session:
     def _stock_is_faster(self, subject: Subject) -> bool | None:
         """None where the shipped routing is as good as any."""
         ratios = self._speeds(subject)[1]
-        if not ratios or len(subject.calls) > 1 or subject.case.stock:
+        if not subject.is_single or subject.is_preferred:
             return None
         if subject.is_routed:
             return False if min(ratios) > NOISE else None

@@ -11,13 +11,16 @@ import flag_gems
 from flag_gems.benchmark.case import Case
 from flag_gems.runtime import spaces
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.builder import STOCK_IS_FASTER
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.declines import Routed
 from flag_gems.runtime.driver import LoadedKernel
 from flag_gems.runtime.names import function_names
+from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.rules import Config
 from flag_gems.runtime.store import call_class
+from flag_gems.runtime.torch_private import tree_leaves
 from flag_gems.testing.calls import AtenCall
 from flag_gems.tuner.compiling import Planner, digest, kernels_of, plans_digest
 from flag_gems.tuner.workload import RecordedCall
@@ -41,7 +44,11 @@ class Subject:
     plans: list[Plan] = field(default_factory=list)
     consulted: list[list[tuple[str, dict[str, Any], Config]]] = field(default_factory=list)  # for each call
     is_routed: bool = False
+    is_preferred: bool = False  # a planner, and not a rule, leaves it to stock
     candidates: list[Candidate] = field(default_factory=list)
+    twins: list[tuple[str, Config, int | None]] = field(
+        default_factory=list
+    )  # same plan as a candidate, or the present
 
     @property
     def keys(self) -> list[str]:
@@ -50,6 +57,11 @@ class Subject:
     @property
     def has_stock(self) -> bool:
         return self.case.stock is not None or not any(map(is_own, self.keys))
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one call, timed against the kernel that routing would give it to."""
+        return len(self.calls) == 1 and self.has_stock and self.case.stock is None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -68,16 +80,21 @@ class Subject:
         for call in self.calls:
             with tuning.trying({}) as consulted:
                 self.plans.append(planner.plan(call, routes=False))
-            self.consulted.append(consulted)
+            self.consulted.append(_with_op_first(call, consulted))
         with tuning.trying({}), flag_gems.use_gems(include=[], policy="fastest"):
-            self.is_routed = any(isinstance(planner.plan(call, routes=True).decline, Routed) for call in self.calls)
-        seen = {plans_digest(self.plans)}
+            declines = [planner.plan(call, routes=True).decline for call in self.calls]
+        self.is_routed = any(isinstance(each, Routed) for each in declines)
+        self.is_preferred = any(isinstance(each, Routed) and str(each) != STOCK_IS_FASTER for each in declines)
+        seen: dict[str, int | None] = {plans_digest(self.plans): None}
         aliases = [alias for key in self.keys for alias in (key, DECLARED[key].name, *function_names(key))]
-        for name in dict.fromkeys(name for consulted in self.consulted for name, _, _ in consulted):
+        for name in dict.fromkeys(name for consulted in self.consulted for name, _, config in consulted if config):
             for config in tuning.search_space(name, spaces.is_widened(name, *aliases)):
-                plans = self.plans_with({name: config}, planner)
-                if plans and (made := plans_digest(plans)) not in seen:
-                    seen.add(made)
+                if not (plans := self.plans_with({name: config}, planner)):
+                    continue
+                if (made := plans_digest(plans)) in seen:
+                    self.twins.append((name, config, seen[made]))
+                else:
+                    seen[made] = len(self.candidates)
                     self.candidates.append(Candidate(name, config, made, kernels_of(plans)))
 
     def plans_with(self, forced: dict[str, Config], planner: Planner) -> list[Plan] | None:
@@ -92,6 +109,15 @@ class Subject:
             if all((new.decline is None) == (old.decline is None) for new, old in zip(plans, self.plans))
             else None
         )
+
+
+def _with_op_first(call: RecordedCall, consulted: list[Any]) -> list[Any]:
+    """Planning asks about the op as a whole only if it has a routing rule, and a new rule may need the question."""
+    name = DECLARED[call.key].name
+    operands = [each for each in tree_leaves(call.for_planner(flag_gems.device).arguments) if type(each) is TensorSpec]
+    if not operands or any(each[0] == name for each in consulted):
+        return consulted
+    return [(name, {"dtype": operands[0].dtype, "numel": operands[0].numel}, {}), *consulted]
 
 
 def _run(call: AtenCall) -> Any:

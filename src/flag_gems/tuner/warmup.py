@@ -8,7 +8,7 @@ from typing import Any
 
 import flag_gems
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.store import Store, folder_for
+from flag_gems.runtime.store import Store
 from flag_gems.testing.progress import progress
 from flag_gems.tuner.compiling import Machine, Planner, compile_all, kernels_of
 from flag_gems.tuner.workload import RecordedCall
@@ -18,7 +18,7 @@ def warm_up(calls: Sequence[RecordedCall], machine: Machine, workers: int) -> bo
     """Under the policy, and with the tuning results, that a later run will have. Whether every kernel compiled."""
     began = time.monotonic()
     tuning, planner = get_backend_state().tuning, Planner(machine)
-    tuning.stores[0] = Store(folder_for(machine.gpu, tuning.layers[0]))
+    tuning.stores[0] = Store(machine.store_folder)
     failures: list[str] = []
     plans = []
     with flag_gems.use_gems(include=[]):  # builds the native replay, and reads GEMS_POLICY

@@ -15,7 +15,7 @@ import yaml
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.registry import split_key
-from flag_gems.runtime.selection import _read as read_names
+from flag_gems.runtime.selection import read_names
 from flag_gems.runtime.yaml_files import FORMAT_VERSION
 
 _NEW_FILE = f"# For flag_gems.enable(unused=<this file>), from `flag-gems verify`.\nversion: {FORMAT_VERSION}\n"

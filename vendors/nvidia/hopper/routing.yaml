@@ -11,6 +11,7 @@ elementwise:
         shifted_chebyshev_polynomial_t, shifted_chebyshev_polynomial_u, shifted_chebyshev_polynomial_v,
         shifted_chebyshev_polynomial_w]
       numel: {min: 16384}
+  - when: {function: [igamma, igammac, special_airy_ai, special_zeta, hermite_polynomial_he, laguerre_polynomial_l], numel: {min: 1024}}
 
 # With one list to read, stock takes 110 tensors a launch to our 32: 0.31 on step counts, 0.92 on 4 MB, 1.00 on 440 MB.
 foreach:

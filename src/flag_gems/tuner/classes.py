@@ -1,0 +1,69 @@
+"""From measured shapes to a class of shapes: the `when` of a rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Features = dict[str, Any]
+When = dict[str, Any]
+
+# These say how much work there is, and change a grid. Any other number may change a tile, so a rule stays close to
+# the values that were measured.
+_AMOUNTS = frozenset({"rows", "cols", "lines", "numel", "outputs", "gflop", "slots", "key_rows", "streams", "batch"})
+_LABELS = frozenset({"itemsize", "operands", "dims", "lanes", "across", "head", "terms"})  # numbers without neighbours
+_HALVES = ["float16", "bfloat16"]  # the same traffic, and the same instructions
+
+
+def _is_size(name: str, values: Sequence[Any]) -> bool:
+    return name not in _LABELS and all(type(value) in (int, float) and value > 0 for value in values)
+
+
+def _octave(value: float) -> tuple[float, float]:
+    """The sizes that are padded to the same power of two."""
+    top = 2.0 ** math.ceil(math.log2(value))
+    return (int(top) // 2 + 1, int(top)) if type(value) is int else (top / 2, top)
+
+
+def hull(members: Sequence[Features], reach: int = 1, is_saturated: bool = False) -> When:
+    """The class around `members`. Amounts reach that many times further, and without end once the device is full."""
+    when: When = {}
+    for name in members[0]:
+        values = [each.get(name) for each in members]
+        if _is_size(name, values):
+            low, high = _octave(min(values))[0], _octave(max(values))[1]  # type: ignore[type-var]
+            if name in _AMOUNTS:
+                low = (low - 1) // reach + 1 if type(low) is int else low / reach
+                high = math.inf if is_saturated else high * reach
+            ends = {end: bound for end, bound in (("min", low), ("max", high)) if bound not in (1, math.inf)}
+            when |= {name: [1]} if high == 1 else {name: ends} if ends else {}
+        elif set(values) != {True, False} or not all(type(value) is bool for value in values):
+            widened = [each for value in values for each in (_HALVES if value in _HALVES else [value])]
+            when[name] = list(dict.fromkeys(widened))
+    return when
+
+
+def within(inner: When, outer: When) -> When:
+    """The calls that are in both classes."""
+    when = dict(inner)
+    for name, test in outer.items():
+        mine = when.get(name)
+        if isinstance(test, dict) and isinstance(mine, dict):
+            tighter = {"min": max, "max": min}
+            when[name] = {**mine, **{end: tighter[end](bound, mine.get(end, bound)) for end, bound in test.items()}}
+        elif not isinstance(test, dict) and isinstance(mine, list):
+            when[name] = [each for each in mine if each in (test if isinstance(test, list) else [test])]
+        elif not isinstance(mine, list):
+            when[name] = test
+    return when
+
+
+def grow(seed: T, others: Sequence[T], is_acceptable: Callable[[list[T]], bool]) -> list[T]:
+    """`seed` and as many of `others`, in their order, as can join it."""
+    members = [seed]
+    for other in others:
+        if other is not seed and is_acceptable([*members, other]):
+            members.append(other)
+    return members
