@@ -17,6 +17,7 @@ from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declines import Decline, NotOurs
 from flag_gems.runtime.describe import describe, leaves
 from flag_gems.runtime.driver import STREAM, Driver
+from flag_gems.runtime.handover import HandOver, hand_over
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import LOCK, MOST_KEYS, MOST_PLANS_PER_KEY, Planning
@@ -220,6 +221,8 @@ class _Replay:
 
     def _make_run(self) -> Callable[[Sequence[Any], list[Any]], Any]:
         made, driver = self.plan, self.driver
+        if isinstance(made.decline, HandOver):
+            return lambda args, values: hand_over(self.schema.key, args)
         if (decline := made.decline) is not None:
             return lambda args, values: self.fallback(args, decline)
         if made.resize is not None:
