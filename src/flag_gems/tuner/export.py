@@ -64,7 +64,7 @@ def export(measurements: Path, folder: Path) -> None:
     stale = {each.case for name in points for each in points[name] if _predates_its_rule(heuristics, name, each)}
     points = {name: [each for each in found if each.case not in stale] for name, found in points.items()}
     for name, found in points.items():
-        _choose_configs(heuristics, name, found)
+        _choose_configs(heuristics, name, [each for each in found if each.config])
     _drop_routes(routing, points)
     _add_routes(routing, points)
     for file in (heuristics, routing):
@@ -95,7 +95,7 @@ def _read(folder: Path) -> dict[str, list[Point]]:
 
 
 def _predates_its_rule(heuristics: RuleFile, name: str, point: Point) -> bool:
-    rule = heuristics.first_match(name, point.features)
+    rule = heuristics.first_match(name, point.features) if point.config else None
     return rule is not None and any(point.config.get(key) != value for key, value in rule.use.items())
 
 
