@@ -61,11 +61,12 @@ def slot_kernel(key: str, implementation: Implementation, fallback: Kernel | Non
     return kernel
 
 
-def dispatcher_kernel(key: str, implementation: Implementation, fallback: Kernel) -> Kernel:
+def dispatcher_kernel(key: str, implementation: Implementation, fallback: Kernel | None) -> Kernel:
     """As `slot_kernel`, beneath autograd. The kernel may call its own op, which then goes straight to `fallback`."""
     schema, fn = schema_for(key), implementation.fn
 
     def beneath(*arguments: Any) -> Any:
+        assert fallback is not None
         args, kwargs = schema.unbind(arguments)
         return fallback(*args, **kwargs)
 
@@ -75,12 +76,12 @@ def dispatcher_kernel(key: str, implementation: Implementation, fallback: Kernel
                 return fn(*arguments)
         return fn(*arguments)
 
-    run = slot_kernel(key, Implementation(implementation.name, without_autograd), beneath)
+    run = slot_kernel(key, Implementation(implementation.name, without_autograd), fallback and beneath)
 
     @torch_private.hidden_from_compiler
     def kernel(*args: Any, **kwargs: Any) -> Any:
         inside = _thread.inside
-        if key in inside:
+        if key in inside and fallback:
             return fallback(*args, **kwargs)
         inside.add(key)
         try:
