@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
-from flag_gems.patches import targets, vllm_layers, vllm_ops
+from flag_gems.patches import vllm_layers, vllm_ops
 
 HAS_VLLM = importlib.util.find_spec("vllm") is not None
 THEIRS = "vLLM's own"
@@ -66,9 +66,7 @@ def mock(tmp_path_factory):
         patch.setattr(vllm_ops, "PATCHES", renamed)
         with pytest.warns(UserWarning, match="vLLM keeps its own kernels.*mock_C::rms_norm"):
             outcomes = flag_gems.apply_gems_patches_to_vllm(verbose=False)
-        extension = sys.modules["vllm._C"]
         yield {each.target.rpartition("layers.")[2].removeprefix("vllm.v1.attention."): each for each in outcomes}
-        targets._patched_ops["the mock's library"] = extension
         for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
             del sys.modules[name]
 

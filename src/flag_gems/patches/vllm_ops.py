@@ -35,7 +35,7 @@ def _patch(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[F],
 
 @_patch("_C::rms_norm(Tensor! result, Tensor input, Tensor? weight, float epsilon)")
 def rms_norm(result: Tensor, x: Tensor, weight: Tensor | None, epsilon: float) -> None:
-    result.copy_(fused.model_rms_norm(x, weight, epsilon))
+    _ops.norm_into(x, weight, epsilon, "llama", result)
 
 
 @_patch("_C::fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor? weight, float epsilon)")
@@ -106,9 +106,7 @@ def per_token_group_fp8_quant(
     """The scales' strides say all that the last two arguments do."""
     supported(out.dtype in FP8 and high == -low == torch.finfo(out.dtype).max, "a range other than the dtype's")
     supported(scales.dtype is torch.float32, "packed scales")
-    values, factors = fused.per_token_group_quant_fp8(x, group_size, eps, out.dtype, scale_ue8m0=powers)
-    out.copy_(values)
-    scales.copy_(factors)
+    _ops.quantise_groups_into(x, group_size, eps, powers, out, scales)
 
 
 @_patch(
