@@ -49,13 +49,13 @@ def is_close(ours: torch.Tensor, stock: torch.Tensor, allowed: Allowance) -> boo
     return not any(_errors(a, b, allowed).any() for _, (a, b) in _parts(ours, stock))
 
 
-def typical_size(values: torch.Tensor) -> float:
-    """The median magnitude in a sample, without zeros and masks."""
+def typical_size(values: torch.Tensor, share: float) -> float:
+    """That quantile of the magnitudes in a sample, without zeros and masks."""
     middle = list(pieces(values.shape))
     sample = values[middle[len(middle) // 2]].flatten()
     sample = sample[:: len(sample) // 4096 | 1].double().abs()
     sample = sample[(sample > 0) & (sample < _MASK)]
-    return sample.median().item() if len(sample) else 0.0
+    return sample.quantile(share).item() if len(sample) else 0.0
 
 
 def disagreement(

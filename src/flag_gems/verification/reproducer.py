@@ -32,7 +32,8 @@ def reproducer(call: AtenCall, policy: str, options: dict[str, Any], has_data: b
         for position, each in enumerate(value if isinstance(value, (list, tuple)) else [value]):
             if isinstance(each, torch.Tensor):
                 names.setdefault(id(each), name if each is value else f"{name}{position}")
-    tensors = {names[id(each)]: each for each in call.tensors}
+    tensors = {names[id(each)]: each for each in call.tensors if each.numel()}
+    names.update({id(each): _empty(each) for each in call.tensors if not each.numel()})
     args, kwargs = call.schema.unbind(call.arguments)
     spelled = [_literal(each, names) for each in args] + [f"{n}={_literal(v, names)}" for n, v in kwargs.items()]
     operator = ".".join(split_key(qualified(call.key))).replace("::", ".")
@@ -77,10 +78,15 @@ def _literal(value: Any, names: dict[int, str]) -> str:
     return repr(value.type if isinstance(value, torch.device) else value)
 
 
+def _empty(tensor: torch.Tensor) -> str:
+    """A loaded tensor could not be resized, as an empty `out=` is."""
+    return f"torch.empty({list(tensor.shape)}, dtype={tensor.dtype}, device={tensor.device.type!r})"
+
+
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
     """From the last aligned address before the tensor to its end."""
     lead = min(tensor.data_ptr() % 16 // tensor.itemsize, int(tensor.storage_offset()))
-    extent = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    extent = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
     return tensor.as_strided((lead + extent,), (1,), tensor.storage_offset() - lead)
 
 
@@ -101,9 +107,8 @@ def _spelled_out(call: AtenCall, tensors: dict[str, torch.Tensor]) -> list[str] 
 
 
 def _saved(call: AtenCall, tensors: dict[str, torch.Tensor]) -> list[str] | None:
-    if not tensors or sum({(s := t.untyped_storage()).data_ptr(): s.nbytes() for t in tensors.values()}.values()) > (
-        MOST_TO_SAVE
-    ):
+    sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors.values()}
+    if not tensors or sum(sizes.values()) > MOST_TO_SAVE:
         return None
     path = None
     try:
@@ -125,7 +130,7 @@ def _drawn(tensors: dict[str, torch.Tensor], has_data: bool) -> list[str]:
     lines = ["# The inputs could not be saved. These have their layout."] if tensors else []
     for name, each in tensors.items():
         low, high, where = 0.0, float(each.is_floating_point()), f"device={each.device.type!r}"
-        if has_data and each.numel():
+        if has_data:
             sample = each[next(copies.pieces(each.shape))].double().nan_to_num(0, 0, 0).clamp(-1e37, 1e37)
             low, high = sample.min().item(), sample.max().item()
         if each.is_floating_point():

@@ -140,7 +140,8 @@ class Shadow:
         for position in doubtful:
             a, b, c, d = (each[position] for each in (ours, stock, exact, shaken))
             shake = self._fine_shake(a.dtype)
-            allowed = self._allowance(a.dtype, shake * agreement.typical_size(c))
+            # For what cancels inside a function, as in 1 + erf(x). Without float64, stock's own share of it is unknown.
+            allowed = self._allowance(a.dtype, shake * agreement.typical_size(c, 1.0 if exact is stock else 0.5))
             jump = 1024 * shake * self._largest_input() if self._family in ("pointwise", "foreach") else math.inf
             if problem := agreement.disagreement(a, b, c, d, allowed, jump if exact is not stock else math.inf):
                 # These two families' comparisons only add an absolute tolerance, which would hide small gradients.

@@ -59,7 +59,6 @@ def _announce_first(finding: Finding) -> None:
 class _Verdict(enum.Enum):
     """For a kind of call that needs no more checks."""
 
-    WRONG = enum.auto()
     STOCK = enum.auto()
     UNCHECKED = enum.auto()
 
@@ -87,7 +86,8 @@ class Checker:
         self.report = Report()
         self._times, self._rtol, self._atol = times, rtol, atol
         self._on_finding, self._most_per_overload = on_finding, most_per_overload
-        self._seen: dict[int, int | _Verdict] = {}  # by kind of call: the checks passed, or a verdict
+        self._seen: dict[int, int | _Verdict] = {}  # by kind of call: the checks made, or a verdict
+        self._wrong: set[int] = set()
         self._thread = _Thread()
         self._lock = threading.Lock()
 
@@ -104,7 +104,7 @@ class Checker:
         kind, count = _kind(call, is_direct), in_triton.count
         seen = self._seen.get(kind, 0)
         if isinstance(seen, _Verdict) or seen >= self._times or self.report.checked[key] >= self._most_per_overload:
-            self._thread.wrong_calls += seen is _Verdict.WRONG
+            self._thread.wrong_calls += kind in self._wrong
             returned = run()
             if seen is _Verdict.STOCK and in_triton.count != count:  # a number's value made the difference
                 self._seen[kind] = 0
@@ -130,8 +130,9 @@ class Checker:
             return returned
         with self._lock:
             self.report.checked[key] += 1
-            self._seen[kind] = _Verdict.WRONG if finding else seen + 1
+            self._seen[kind] = seen + 1
             if finding:
+                self._wrong.add(kind)
                 self._thread.wrong_calls += 1
                 self.report.findings.append(finding)
                 self._on_finding(finding)
