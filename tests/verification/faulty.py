@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 
 import triton
@@ -29,7 +30,7 @@ def gems_stray(x):
 
 @triton.jit
 def gems_crash(x):
-    os.abort()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @triton.jit

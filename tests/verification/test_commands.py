@@ -63,7 +63,7 @@ def test_the_suite_survives_crashes_and_hangs(capsys, monkeypatch):
         ops = ["neg", "exp", "tanh", "sin_", "cos", "tan", "moe_sum"]
         assert main(["verify", "--quick", *ops, "--dtypes", "float32", "--timeout", "6", "-j", "3"]) == 1
     printed = capsys.readouterr().out
-    assert "neg(<float32[" in printed and "the process died (Aborted)" in printed and "it hung for 6 s" in printed
+    assert "neg(<float32[" in printed and "the process died (Killed)" in printed and "it hung for 6 s" in printed
     assert "1 of 7 ops agree" in printed and "Failed: exp, moe_sum, neg, sin, tanh" in printed
     assert "avoids them: moe_sum" in printed and "NOT CHECKED tan (float32): ZeroDivisionError" in printed
     assert left_to_stock("flag_gems_exclude.yaml") == keys_of("neg", "exp", "tanh", "sin")
