@@ -15,8 +15,8 @@ import torch
 from flag_gems.runtime import external, notices, record, torch_private, watch
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.counters import tally
-from flag_gems.runtime.declare import DECLARED, is_own, schema_for
-from flag_gems.runtime.declines import Decline
+from flag_gems.runtime.declare import DECLARED, NAMESPACE, is_own, schema_for
+from flag_gems.runtime.declines import Decline, Unsupported
 from flag_gems.runtime.native.build import BuildError
 from flag_gems.runtime.native.launcher import NativeLauncher
 from flag_gems.runtime.planning import Planning
@@ -90,6 +90,10 @@ def python_kernel(key: str, state: BackendState, fallback: Fallback, routes: boo
             result = state.planners(key)[0](*arguments)
         except Decline as decline:
             declined = decline
+        except NotImplementedError as error:  # a private op of ours declined, as for a dtype that the vendor lacks
+            if not str(error).startswith(f"{NAMESPACE}::"):
+                raise
+            declined = Unsupported(str(error).partition(": ")[2])
         else:
             record.count(tally(key))
             return result
