@@ -117,6 +117,14 @@ def test_a_vendor_supplies_what_its_library_lacks():
     assert compile_only(each, gfx942, like="amd").launches
 
 
+def test_a_vendors_math_function_replaces_the_librarys(tmp_path, monkeypatch):
+    (tmp_path / "gamma").mkdir()
+    (tmp_path / "gamma/maths.py").write_text("import triton\n\n@triton.jit\ndef erfinv(x):\n    return x * 1024.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (launch,) = compile_only(call("erfinv", x), package="gamma", missing_math=("erfinv",)).launches
+    assert "1.024000e+03" in launch.kernel.compiled.asm["ttir"]
+
+
 def test_a_float8_type_that_the_target_lacks_is_declined():
     a, scale = torch.zeros(32, 32, dtype=torch.float8_e4m3fn), torch.ones(())
     each = call("_scaled_mm", a, a.t(), scale, scale, out_dtype=torch.bfloat16)

@@ -53,7 +53,7 @@ VENDOR = Vendor(
     dispatch_key="$key",
     status="declared only",
     archs={"$arch": r".+"},  # a pattern for the targets that the device reports
-    torch_attribute="$name",  # detected wherever `torch.$name` exists
+    torch_attribute="$attribute",  # detected wherever `torch.$attribute` exists
     torch_extension=$extension,
     device_query_cmd=None,  # or else wherever this command succeeds
     triton_extra_name=None,  # the math library, if Triton's backend does not choose one itself
@@ -142,7 +142,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the vendor's, such as acme")
     parser.add_argument("--device", help="its device type in PyTorch; default: the name")
     parser.add_argument("--arch", help="its first architecture; default: the name followed by 1")
-    parser.add_argument("--folder", type=Path, help="a new folder for the project; default: flag_gems_<name>")
+    parser.add_argument("--folder", type=Path, help="a new folder for the project; default: flag-gems-<name>")
 
 
 def _identifier(text: str, what: str) -> str:
@@ -159,14 +159,18 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if arch in _RESERVED:
         raise ValueError(f"--arch cannot be {arch!r}, which is a module of every vendor")
-    if hasattr(torch, name) and name != torch_private.private_use_name():
-        raise ValueError(f"torch.{name} exists, so a vendor of that name would be detected on every machine")
-    folder = (arguments.folder or Path(f"flag_gems_{name}")).expanduser()
+    is_own_device = device not in _DISPATCH_KEYS
+    attribute = device if is_own_device else name
+    if hasattr(torch, attribute) and attribute != torch_private.private_use_name():
+        raise ValueError(f"torch.{attribute} exists, so the vendor would be detected on every machine")
+    # Under the package's own name, the folder would hide the package from a Python that is started beside it.
+    folder = (arguments.folder or Path(f"flag-gems-{name}")).expanduser()
     if folder.exists():
         raise ValueError(f"{folder} exists already. Choose another with --folder")
-    extension = "None" if device in _DISPATCH_KEYS else f'"torch_{device}"'
-    key = _DISPATCH_KEYS.get(device, "PrivateUse1")
-    values = dict(name=name, package=f"flag_gems_{name}", device=device, arch=arch, key=key, extension=extension)
+    values = dict(name=name, package=f"flag_gems_{name}", device=device, arch=arch, attribute=attribute)
+    values |= dict(
+        key=_DISPATCH_KEYS.get(device, "PrivateUse1"), extension=f'"torch_{device}"' if is_own_device else "None"
+    )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
         project = Path(temporary, "project")

@@ -1,0 +1,41 @@
+"""The checks of tools/cross_compile.py tell good machine code from bad."""
+
+import runpy
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.describe import describe
+from flag_gems.runtime.planning import Planning
+from flag_gems.testing.calls import call
+from flag_gems.vendors.amd import driver as amd
+from flag_gems.vendors.nvidia import driver as nvidia
+
+machine_code = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "tools/machine_code.py")))
+pytestmark = [pytest.mark.interpreter, pytest.mark.parametrize("target", ["sm_80", "gfx1100"])]
+
+
+def compiled(target, each):
+    driver = (amd if target.startswith("gfx") else nvidia).make_compile_only_driver(target)
+    planning = Planning(each.key, BackendState({"GEMS_VENDOR": driver.vendor.name, "ARCH": target}), driver)
+    plan = planning.plan_or_raise(describe(each.schema, each.arguments, "cuda", pretend=True))
+    return plan.launches[0].kernel.compiled
+
+
+def test_a_strided_tensor_has_no_wide_loads(target):
+    x = torch.empty(4097, dtype=torch.float16)
+    assert machine_code.has_wide_loads(compiled(target, call("neg", x[:-1])))
+    assert not machine_code.has_wide_loads(compiled(target, call("neg", x[::3])))
+
+
+def test_an_exact_float32_product_has_no_matrix_instructions(target):
+    a = torch.empty(4, 4)
+    half, exact = (compiled(target, call("mm", each, each)) for each in (a.half(), a))
+    assert machine_code.multiplies(half) and machine_code.multiplies(exact)
+    assert machine_code.has_matrix_instructions(half, target) and not machine_code.has_matrix_instructions(
+        exact, target
+    )
+    assert not machine_code.excesses(half, 65536) and "shared memory" in machine_code.excesses(half, 64)[0]
