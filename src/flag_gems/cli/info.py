@@ -52,8 +52,7 @@ def _store() -> str:
     from flag_gems.runtime.tunable import current_store
 
     store = current_store()
-    classes = sum(map(len, store.winners.values()))
-    return f"{store.journal.folder} (results for {classes} classes of calls)" if store.journal else "none"
+    return f"{store.journal.folder} (results for {store.size} classes of calls)" if store.journal else "none"
 
 
 def run(arguments: argparse.Namespace) -> int:
