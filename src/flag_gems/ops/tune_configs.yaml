@@ -9,6 +9,11 @@ elementwise_tiled:
   - gen: true
     param_map: {META: tiles, num_warps: [4, 8]}
     tiles: [{ROWS: 32, COLS: 32}, {ROWS: 64, COLS: 64}, {ROWS: 32, COLS: 128}, {ROWS: 128, COLS: 32}, {ROWS: 64, COLS: 128}]
+  - gen: true
+    param_map: {META: tiles, num_warps: [8, 16]}
+    tiles: [{ROWS: 128, COLS: 64}, {ROWS: 128, COLS: 128}]
+  - {META: {ROWS: 64, COLS: 32}, num_warps: 4}
+  - {META: {ROWS: 32, COLS: 64}, num_warps: 4}
 
 # --- pointwise ---
 
@@ -64,6 +69,8 @@ softmax_shared:
     param_map: {META: {HELD: [4096, 8192]}, num_warps: [4, 8]}
   - gen: true
     param_map: {META: {HELD: 16384}, num_warps: [8, 16]}
+  - {META: {HELD: 32768}, num_warps: 16}
+  - {META: {HELD: 16384}, num_warps: 4}
   - {META: {HELD: 4096}, num_warps: 2}
   - {META: {HELD: 2048}, num_warps: 2}
 
@@ -186,6 +193,10 @@ topk:
   - {META: {PER_THREAD: 8, BLOCK: 8192}, num_warps: 8}
   - {META: {PER_THREAD: 16, BLOCK: 4096}, num_warps: 4}
   - {META: {PER_THREAD: 8, FAN: 8}, num_warps: 4}
+  - {META: {PER_THREAD: 4, BLOCK: 4096}, num_warps: 4}
+  - {META: {PER_THREAD: 2, BLOCK: 4096}, num_warps: 4}
+  - {META: {PER_THREAD: 8, BLOCK: 2048}, num_warps: 4}
+  - {META: {PER_THREAD: 4, BLOCK: 2048}, num_warps: 2}
 
 random:
   - {META: {BLOCK: 256}, num_warps: 4}
