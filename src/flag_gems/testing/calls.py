@@ -97,6 +97,10 @@ def call(key: str, *args: Any, **kwargs: Any) -> AtenCall:
 def laid_out_like(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
     """A plain tensor over `storage`, with the dtype, sizes, strides and lazy bits of `tensor`."""
     new = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, tensor.shape, tensor.stride())
+    return with_lazy_bits_of(tensor, new)
+
+
+def with_lazy_bits_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten._neg_view(new) if tensor.is_neg() else new.conj() if tensor.is_conj() else new
 
 

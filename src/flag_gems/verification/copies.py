@@ -1,4 +1,8 @@
-"""Copies of a call's operands that take no more memory than the call can reach."""
+"""Copies of a call's operands that take no more memory than the call can reach.
+
+Nothing here asks a workload's tensor for its storage. That would give the storage a second owner for good, and autograd
+would stop accumulating into it in place.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from flag_gems.runtime import torch_device_fn
-from flag_gems.testing.calls import AtenCall, laid_out_like
+from flag_gems.testing.calls import AtenCall, laid_out_like, with_lazy_bits_of
 
 PIECE = 2**21  # elements; a comparison holds about ten float64 tensors of this size
 _ALIGNMENT = 64
@@ -32,9 +36,22 @@ class Region:
         return self.end - self.start
 
     def as_bytes(self) -> torch.Tensor:
-        storage = self.tensors[0].untyped_storage()
-        empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return empty.set_(storage, self.start - storage.data_ptr(), (self.size,))
+        first = _plain(self.tensors[0])
+        unmarked = with_lazy_bits_of(first, first)  # each bit is its own inverse
+        return unmarked.as_strided((1,), (1,)).view(torch.uint8).as_strided((self.size,), (1,))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor).detach()
+
+
+def _storage_address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def regions(call: AtenCall) -> list[Region]:
@@ -42,11 +59,10 @@ def regions(call: AtenCall) -> list[Region]:
     written = {id(each) for each in call.written}
     found: list[Region] = []
     in_memory = [each for each in call.tensors if each.numel() and each.data_ptr()]
-    for tensor in sorted(in_memory, key=lambda each: (each.untyped_storage().data_ptr(), each.data_ptr())):
+    for tensor in sorted(in_memory, key=lambda each: (_storage_address(each), each.data_ptr())):
         start = tensor.data_ptr()
-        end = start + (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
-        storage = tensor.untyped_storage().data_ptr()
-        if not found or start >= found[-1].end or found[-1].tensors[0].untyped_storage().data_ptr() != storage:
+        end = start + extent(tensor) * tensor.itemsize
+        if not found or start >= found[-1].end or _storage_address(found[-1].tensors[0]) != _storage_address(tensor):
             found.append(Region(start, end, [], False))
         found[-1].end = max(found[-1].end, end)
         found[-1].tensors.append(tensor)
@@ -58,16 +74,16 @@ def copy(call: AtenCall, wanted: Callable[[Region], bool] = lambda region: True)
     """Keeps strides, alignment and aliasing. Tensors outside the `wanted` regions become views of the same data."""
     new: dict[int, torch.Tensor] = {}
     for region in regions(call):
-        storage = region.tensors[0].untyped_storage()
-        base = storage.data_ptr()
-        if wanted(region):
-            padding = region.start % _ALIGNMENT
-            buffer = torch.empty(padding + region.size, dtype=torch.uint8, device=storage.device)
-            buffer[:padding] = 0
-            buffer[padding:] = region.as_bytes()
-            storage, base = buffer.untyped_storage(), region.start - padding
+        if not wanted(region):
+            new.update({id(each): _plain(each) for each in region.tensors})
+            continue
+        padding = region.start % _ALIGNMENT
+        buffer = torch.empty(padding + region.size, dtype=torch.uint8, device=region.tensors[0].device)
+        buffer[:padding] = 0
+        buffer[padding:] = region.as_bytes()
         for each in region.tensors:
-            new[id(each)] = laid_out_like(each, storage, (each.data_ptr() - base) // each.itemsize)
+            offset = (padding + each.data_ptr() - region.start) // each.itemsize
+            new[id(each)] = laid_out_like(each, buffer.untyped_storage(), offset)
 
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.numel():  # an empty `out=` is resized, so it needs a storage of its own

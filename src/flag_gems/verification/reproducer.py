@@ -86,8 +86,7 @@ def _empty(tensor: torch.Tensor) -> str:
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
     """From the last aligned address before the tensor to its end."""
     lead = min(tensor.data_ptr() % 16 // tensor.itemsize, int(tensor.storage_offset()))
-    extent = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((lead + extent,), (1,), tensor.storage_offset() - lead)
+    return tensor.as_strided((lead + copies.extent(tensor),), (1,), tensor.storage_offset() - lead)
 
 
 def _laid_out(flat: str, tensor: torch.Tensor) -> str:

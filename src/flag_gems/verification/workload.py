@@ -109,24 +109,27 @@ class Checker:
             if seen is _Verdict.STOCK and in_triton.count != count:  # a number's value made the difference
                 self._seen[kind] = 0
             return returned
-        shadow: Shadow | Exception
+        shadow: Shadow | str
         try:
             shadow = _aside(call, lambda: Shadow(call, self._rtol, self._atol))
         except Exception as error:
-            shadow = error.with_traceback(None)
+            shadow = _reason(error)
         wrong_calls = self._thread.wrong_calls
         returned = run()
         if in_triton.count == count:
             self._seen[kind] = _Verdict.STOCK
             return returned
         try:
-            if isinstance(shadow, Exception):
-                raise shadow
+            if isinstance(shadow, str):
+                raise Unchecked(shadow)
             if self._thread.wrong_calls != wrong_calls:
                 raise Unchecked("it calls an op that is wrong")
             finding = _aside(call, lambda: self._check(shadow, returned, is_direct))
         except Exception as error:
-            self._give_up(key, kind, error)
+            with self._lock:
+                self.report.unchecked[key, _reason(error)] += 1
+                if not _is_capturing():
+                    self._seen[kind] = _Verdict.UNCHECKED
             return returned
         with self._lock:
             self.report.checked[key] += 1
@@ -156,17 +159,13 @@ class Checker:
         script = reproducer(call, policy, options, has_data) if is_first else None
         return Finding(call.key, str(call), problem, script)
 
-    def _give_up(self, key: str, kind: int, error: Exception) -> None:
-        if isinstance(error, Unchecked):
-            reason = str(error)
-        elif is_out_of_memory(error):
-            reason = "stock or the reference ran out of memory"
-        else:
-            reason = f"the check raised {type(error).__name__}: {first_line(error)}"
-        with self._lock:
-            self.report.unchecked[key, reason] += 1
-            if not _is_capturing():
-                self._seen[kind] = _Verdict.UNCHECKED
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unchecked):
+        return str(error)
+    if is_out_of_memory(error):
+        return "stock or the reference ran out of memory"
+    return f"the check raised {type(error).__name__}: {first_line(error)}"
 
 
 def _kind(call: AtenCall, is_direct: bool) -> int:
