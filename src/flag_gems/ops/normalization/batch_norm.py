@@ -11,7 +11,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides, suggested_strides
-from flag_gems.ops.normalization import stages
+from flag_gems.ops.normalization import stages, stages_backward, stages_forward
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -84,15 +84,15 @@ def _forward(
         p.config("batch_norm_training", {}, **_features(x))
         update = None
         if running_mean and running_var:
-            update = stages.Running(
+            update = stages_forward.Running(
                 (running_mean, *running_mean.strides), (running_var, *running_var.strides), momentum
             )
-        stages.normalize(p, lines, y, x, stages.moments(p, lines, x, (mean, rstd), eps, update), affine)
+        stages_forward.normalize(p, lines, y, x, stages_forward.moments(p, lines, x, (mean, rstd), eps, update), affine)
         return y, mean, rstd
     valid(running_mean is not None, "inference without running statistics")
     assert running_mean and running_var
     given = elementwise.contiguous(p, running_mean), elementwise.contiguous(p, running_var)
-    stages.normalize(p, lines, y, x, given, affine, eps, (mean, rstd) if always_saves else None)
+    stages_forward.normalize(p, lines, y, x, given, affine, eps, (mean, rstd) if always_saves else None)
     return y, mean, rstd
 
 
@@ -222,7 +222,7 @@ def _backward(
     if training or mask[1] or mask[2]:
         x = _laid_out(p, x, dense)
     operands = (_laid_out(p, dy, dense, dx), x, given, packed(p, weight), eps, training)
-    stages.differentiate(p, _lines(dense), (dx, dweight, dbias), *operands)
+    stages_backward.differentiate(p, _lines(dense), (dx, dweight, dbias), *operands)
     return dx, dweight, dbias
 
 

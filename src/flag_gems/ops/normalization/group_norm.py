@@ -8,7 +8,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
-from flag_gems.ops.normalization import rows, shared_rows, stages
+from flag_gems.ops.normalization import rows, shared_rows, stages, stages_backward, stages_forward
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, zero
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -69,8 +69,8 @@ def group_norm(
         layout = rows.Channels(Opaque(groups), Opaque(channels // groups), Opaque(pixels), constant(run))
         rows.normalize(p, "group_norm", (dense, mean, rstd), source, affine, eps, layout)
     else:
-        exact = stages.moments(p, stages.whole_rows(count, length), x, (mean, rstd), eps)
-        stages.normalize(p, _planes(*sizes), dense, x, exact, affine)
+        exact = stages_forward.moments(p, stages.whole_rows(count, length), x, (mean, rstd), eps)
+        stages_forward.normalize(p, _planes(*sizes), dense, x, exact, affine)
     if dense is not y:
         elementwise.copy(p, y, dense)
     return y, mean, rstd
@@ -102,7 +102,7 @@ def group_norm_backward(
         return dx, dweight, dbias
     dense = dx if dx is None or dx.is_contiguous() else p.empty(x.shape, x.dtype)
     dy, x, mean, rstd = (elementwise.contiguous(p, each) for each in (dy, x, mean, rstd))
-    stages.differentiate(p, _planes(*sizes), (dense, dweight, dbias), dy, x, (mean, rstd), packed(p, weight))
+    stages_backward.differentiate(p, _planes(*sizes), (dense, dweight, dbias), dy, x, (mean, rstd), packed(p, weight))
     if dx and dense and dense is not dx:
         elementwise.copy(p, dx, dense)
     return dx, dweight, dbias

@@ -11,7 +11,7 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops import direct
-from flag_gems.ops.normalization import rows, stages
+from flag_gems.ops.normalization import rows, stages, stages_backward, stages_forward
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type, zero
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
@@ -51,7 +51,7 @@ def _forward(
         rows.normalize(p, label, results, rows.as_rows(p, x, len(shape)), affine, eps)
     else:
         lines, x = stages.whole_rows(x.numel // length, length), elementwise.contiguous(p, x)
-        stages.normalize(p, lines, results[0], x, stages.moments(p, lines, x, results[1:], eps), affine)
+        stages_forward.normalize(p, lines, results[0], x, stages_forward.moments(p, lines, x, results[1:], eps), affine)
 
 
 def _backward(
@@ -80,7 +80,9 @@ def _backward(
         saved, weight, sums = (packed(p, saved[0]), elementwise.contiguous(p, saved[1])), packed(p, affine[0]), None
         if dx and not rows.fits_backward(length, x.itemsize):
             dy, x = elementwise.contiguous(p, dy), elementwise.contiguous(p, x)
-            sums = stages.gradient_sums(p, stages.whole_rows(count, length), (True, None, None), dy, x, saved, weight)
+            sums = stages_backward.gradient_sums(
+                p, stages.whole_rows(count, length), (True, None, None), dy, x, saved, weight
+            )
         dy_rows, x_rows = rows.as_rows(p, dy, len(shape)), rows.as_rows(p, x, len(shape))
         rows.differentiate(p, label, (dx, dweight, dbias), dy_rows, x_rows, saved, weight, sums)
     return dx, dweight, dbias

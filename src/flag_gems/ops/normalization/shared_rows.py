@@ -149,7 +149,7 @@ def normalize(
     parts = cdiv(padded, config["BLOCK"])
     if length <= config["shortest"] or parts > min(threads, p.hardware.processors):
         return False
-    if x.dtype is torch.float64 or pixels < vector or not x.aligned:
+    if x.dtype is torch.float64 or not p.hardware.has_int64 or pixels < vector or not x.aligned:
         return False
     board, stretch = p.empty((count, parts), torch.int64), cdiv(padded, parts * 64) * 64
     if parts > 1:

@@ -142,7 +142,7 @@ class _Rows:
         config = p.config("softmax_shared", dict(HELD=8192, num_warps=8), **self.features)
         block, threads = config["HELD"] // (len(self.tensors) - 1), config["num_warps"] * hardware.warp_size
         parts = cdiv(self.length, block)
-        if self.compute is not torch.float32 or parts > min(threads, 2 * hardware.processors):
+        if self.compute is not torch.float32 or not hardware.has_int64 or parts > min(threads, 2 * hardware.processors):
             return self._in_two_passes()
         board = p.empty((cdiv(self.count * parts, 8) * 8,), torch.int64)
         elementwise.fill(p, board, 0)

@@ -134,12 +134,15 @@ def _single(value: float) -> float:
     return struct.unpack("f", struct.pack("f", value))[0]
 
 
+def _check_scales(scales: Sequence[Scale]) -> None:
+    given = [each for each in scales if each is not None]
+    valid(all(each.within(-math.inf, 1e9) and not each.within(1e-300, 1e-9) for each in given), "a scale")
+
+
 def result(p: PlanBuilder, x: TensorSpec, lengths: Shape, scales: Sequence[Scale]) -> TensorSpec:
     valid(len(lengths) == len(scales) == x.ndim - 2, "the wrong number of dims")
     valid(min(lengths) > 0 and 0 not in x.shape[1:], "an empty image")
-    valid(
-        all(each is None or each.within(-math.inf, 1e9) and not each.within(1e-300, 1e-9) for each in scales), "a scale"
-    )
+    _check_scales(scales)
     shape = (*x.shape[:2], *lengths)
     return stencil.output(p, shape, x.dtype, suggested_strides(shape, x))
 
@@ -147,6 +150,7 @@ def result(p: PlanBuilder, x: TensorSpec, lengths: Shape, scales: Sequence[Scale
 def gradient(p: PlanBuilder, dy: TensorSpec, lengths: Shape, shape: Shape, scales: Sequence[Scale]) -> TensorSpec:
     valid(len(lengths) == len(scales) == len(shape) - 2, "the wrong number of dims")
     valid(min(*lengths, *shape[2:]) > 0 and dy.shape == (*shape[:2], *lengths), "the gradient is unlike the result")
+    _check_scales(scales)
     keeps_format = p.schema.key.startswith(_KEEP_FORMAT)
     return stencil.output(
         p, shape, dy.dtype, suggested_strides(shape, dy) if keeps_format else contiguous_strides(shape)
@@ -209,6 +213,7 @@ def ratios(sizes: Shape, lengths: Shape, corners: bool, scales: Sequence[Scale])
 
 def _unless_kept(sizes: Shape, lengths: Shape, scales: Sequence[Scale]) -> list[Scale]:
     """For those of stock's kernels that ignore the scale of a dim whose size stays."""
+    valid(len(sizes) == len(lengths) == len(scales), "the wrong number of dims")
     return [None if size == length else scale for size, length, scale in zip(sizes, lengths, scales)]
 
 
