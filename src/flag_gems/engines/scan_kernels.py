@@ -120,7 +120,7 @@ def scan_totals(
     total = neutral
     first = tl.program_id(1).to(INDEX) * span
     for start in range(first, tl.minimum(first + span, length), BLOCK):
-        at = start + tl.arange(0, BLOCK)[None, :]
+        at = tl.cast(start, INDEX) + tl.arange(0, BLOCK)[None, :]
         inside = live & (at < length)
         total = _combine(total, _item(tl.load(base + at * x.step, inside), at, inside, neutral, ROUND), COMBINE)
     total = _reduce(total, COMBINE)
@@ -209,7 +209,7 @@ def scan(
     column = tl.arange(0, BLOCK)[None, :] * DEPTH if DEPTH > 1 else tl.arange(0, BLOCK)[None, :]
     loaded = _load(base, x.step, first + column, live, end, DEPTH)
     for tile in range(tl.cdiv(last - first + ALIGN - 1, BLOCK * DEPTH) if LOOP else 1):
-        at = first + tile * (BLOCK * DEPTH) + column
+        at = first + tl.cast(tile, INDEX) * (BLOCK * DEPTH) + column
         items = ()
         for i in tl.static_range(DEPTH):
             position = at + i - shift

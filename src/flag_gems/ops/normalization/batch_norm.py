@@ -11,7 +11,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides, suggested_strides
-from flag_gems.ops.normalization import stages, stages_backward, stages_forward
+from flag_gems.ops.normalization import stages, stages_backward, stages_forward, whole_channels
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -87,7 +87,11 @@ def _forward(
             update = stages_forward.Running(
                 (running_mean, *running_mean.strides), (running_var, *running_var.strides), momentum
             )
-        stages_forward.normalize(p, lines, y, x, stages_forward.moments(p, lines, x, (mean, rstd), eps, update), affine)
+        if whole_channels.suits(p, y):
+            whole_channels.normalize(p, (y, mean, rstd), x, affine, eps, update)
+        else:
+            statistics = stages_forward.moments(p, lines, x, (mean, rstd), eps, update)
+            stages_forward.normalize(p, lines, y, x, statistics, affine)
         return y, mean, rstd
     valid(running_mean is not None, "inference without running statistics")
     assert running_mean and running_var
@@ -221,8 +225,11 @@ def _backward(
     given = elementwise.contiguous(p, mean), elementwise.contiguous(p, rstd)
     if training or mask[1] or mask[2]:
         x = _laid_out(p, x, dense)
-    operands = (_laid_out(p, dy, dense, dx), x, given, packed(p, weight), eps, training)
-    stages_backward.differentiate(p, _lines(dense), (dx, dweight, dbias), *operands)
+    operands = ((dx, dweight, dbias), _laid_out(p, dy, dense, dx), x, given, packed(p, weight))
+    if training and whole_channels.suits(p, dense):
+        whole_channels.differentiate(p, *operands)
+    else:
+        stages_backward.differentiate(p, _lines(dense), *operands, eps, training)
     return dx, dweight, dbias
 
 

@@ -11,7 +11,7 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops import direct
-from flag_gems.ops.normalization import rows, stages, stages_backward, stages_forward
+from flag_gems.ops.normalization import rows, rows_backward, stages, stages_backward, stages_forward
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type, zero
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
@@ -78,13 +78,13 @@ def _backward(
         zero(p, dweight, dbias)
     elif any(mask):
         saved, weight, sums = (packed(p, saved[0]), elementwise.contiguous(p, saved[1])), packed(p, affine[0]), None
-        if dx and not rows.fits_backward(length, x.itemsize):
+        if dx and not rows_backward.fits(length, x.itemsize):
             dy, x = elementwise.contiguous(p, dy), elementwise.contiguous(p, x)
             sums = stages_backward.gradient_sums(
                 p, stages.whole_rows(count, length), (True, None, None), dy, x, saved, weight
             )
         dy_rows, x_rows = rows.as_rows(p, dy, len(shape)), rows.as_rows(p, x, len(shape))
-        rows.differentiate(p, label, (dx, dweight, dbias), dy_rows, x_rows, saved, weight, sums)
+        rows_backward.differentiate(p, label, (dx, dweight, dbias), dy_rows, x_rows, saved, weight, sums)
     return dx, dweight, dbias
 
 

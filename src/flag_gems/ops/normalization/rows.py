@@ -15,12 +15,9 @@ from flag_gems.engines import elementwise, indexing, maths
 from flag_gems.engines.layout import cdiv, coalesce, next_power_of_2
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_wide
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 
-# Bytes of a row. The backward also keeps the weight and two running sums for each column.
-LONGEST_FORWARD = 65536
-LONGEST_BACKWARD = 16384
+LONGEST_FORWARD = 65536  # bytes of a row
 
 
 class Rows(NamedTuple):
@@ -65,7 +62,7 @@ def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_wa
     return {"ROWS": max(warps * warp * each // block, 1), "BLOCK": block, "PIECES": pieces, "num_warps": warps}
 
 
-def _beside(parameters: tuple[Parameter, ...], length: int) -> tuple[Any, ...]:
+def beside(parameters: tuple[Parameter, ...], length: int) -> tuple[Any, ...]:
     """Parameters that look no better aligned than the rows, so that the compiler gives both one layout."""
     return tuple(map(Opaque, parameters)) if length % 8 else parameters
 
@@ -173,7 +170,7 @@ def normalize(
         cdiv(count, tile["ROWS"]),
         *results,
         x,
-        *_beside(affine, length),
+        *beside(affine, length),
         channels,
         count,
         length,
@@ -181,100 +178,6 @@ def normalize(
         label=label,
         **tile,
     )
-
-
-@triton.jit(do_not_specialize=["count", "mean", "rstd"])
-def rows_backward(
-    dx, weight_sums, bias_sums, dy, x, mean, rstd, weight, row_sums, count, length,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """Programs along axis 0 take turns at the rows, and each leaves one row of `weight_sums` and `bias_sums`.
-
-    Rows that do not fit are cut along axis 1. Their sums of g and of g * x_hat are then given: `row_sums`, [2, count].
-    """
-    first = tl.program_id(1).to(tl.int64) * (BLOCK * PIECES)
-    left = tl.minimum(length - first, BLOCK * PIECES).to(tl.int32)
-    wide: tl.constexpr = tl.float64 if x.data.dtype.element_ty == tl.float64 else tl.float32
-    if weight is not None:
-        weights = load_pieces(tl.broadcast_to(weight + first, (ROWS, 1)), True, left, BLOCK, PIECES)
-    dweight, dbias = (), ()
-    for _ in tl.static_range(PIECES):
-        dweight += (tl.zeros((ROWS, BLOCK), wide),)
-        dbias += (tl.zeros((ROWS, BLOCK), wide),)
-    share = maths.divide(tl.cast(1, wide), tl.cast(length, wide))
-
-    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
-        index = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
-        row = index[:, None]
-        present = row < count
-        xs = load_pieces(row_starts(x, row) + first, present, left, BLOCK, PIECES)
-        dys = load_pieces(row_starts(dy, row) + first, present, left, BLOCK, PIECES)
-        scale = _of_rows(rstd, index, count)
-        if mean is not None:
-            average = _of_rows(mean, index, count)
-        hats, gs, next_dweight, next_dbias = (), (), (), ()
-        for i in tl.static_range(PIECES):
-            hats += ((xs[i] if mean is None else xs[i] - average) * scale,)
-            gs += (dys[i] if weight is None else dys[i] * weights[i],)
-            next_dweight += (dweight[i] + dys[i] * hats[i],)
-            next_dbias += (dbias[i] + dys[i],)
-        dweight, dbias = next_dweight, next_dbias
-        if dx is not None:
-            if row_sums is None:
-                plain, projected = _row_sums(gs, hats, mean is not None)
-            else:
-                plain, projected = _of_rows(row_sums, index, count), _of_rows(row_sums + count, index, count)
-            for i in tl.static_range(PIECES):
-                column = i * BLOCK + tl.arange(0, BLOCK)[None, :]
-                value = gs[i] - hats[i] * (projected * share)
-                if mean is not None:
-                    value -= plain * share
-                tl.store(dx + row * length + first + column, value * scale, present & (column < left))
-
-    for i in tl.static_range(PIECES):
-        own = i * BLOCK + tl.arange(0, BLOCK)
-        at = tl.program_id(0).to(tl.int64) * length + first + own
-        if weight_sums is not None:
-            tl.store(weight_sums + at, _add_rows(dweight[i]), own < left)
-        if bias_sums is not None:
-            tl.store(bias_sums + at, _add_rows(dbias[i]), own < left)
-
-
-@triton.jit
-def _add_rows(tile):
-    """`tl.sum(tile, 0)`. Across warps that goes through shared memory with all of a warp's lanes in one bank."""
-    if tile.shape[0] == 2 or tile.shape[0] == 4:
-        even, odd = tl.split(tl.reshape(tl.trans(tile), (tile.shape[1], tile.shape[0] // 2, 2)))
-        if tile.shape[0] == 2:
-            return tl.reshape(even + odd, (tile.shape[1],))
-        else:
-            upper, lower = tl.split(even + odd)
-            return upper + lower
-    else:
-        return tl.sum(tile, 0)
-
-
-@triton.jit
-def _of_rows(values, index, count):
-    return load_wide(values + index, index < count)[:, None]
-
-
-@triton.jit
-def _add_pairs(a0, a1, b0, b1):
-    return a0 + b0, a1 + b1
-
-
-@triton.jit
-def _row_sums(gs, hats, BOTH: tl.constexpr):
-    plain, projected = gs[0], gs[0] * hats[0]
-    for i in tl.static_range(1, len(gs)):
-        plain += gs[i]
-        projected += gs[i] * hats[i]
-    if BOTH:  # in one reduction, which halves the barriers
-        plain, projected = tl.reduce((plain, projected), 1, _add_pairs, keep_dims=True)
-    else:
-        projected = tl.sum(projected, 1, keep_dims=True)
-    return plain, projected
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -296,43 +199,3 @@ def _column_total(out, sums, column, parts, length, PARTS: tl.constexpr):
         part = start + tl.arange(0, PARTS)[:, None].to(tl.int64)
         total += tl.load(sums + part * length + column[None, :], (part < parts) & (column < length)[None, :], other=0.0)
     tl.store(out + column, tl.sum(total, 0), column < length)
-
-
-def fits_backward(length: int, itemsize: int) -> bool:
-    return length * max(itemsize // 2, 2) <= LONGEST_BACKWARD
-
-
-def differentiate(
-    p: PlanBuilder,
-    label: str,
-    gradients: tuple[Parameter, Parameter, Parameter],
-    dy: Rows,
-    x: Rows,
-    saved: tuple[Parameter, TensorSpec],
-    weight: Parameter,
-    row_sums: Parameter = None,
-) -> None:
-    """Fill those of the contiguous dx, dweight and dbias that are given. `saved` are the forward's mean and rstd.
-
-    Unless the rows `fits_backward`, dx needs `row_sums`: see `rows_backward`.
-    """
-    dx, *totals = gradients
-    count, dtype = saved[1].numel, x.data.dtype
-    length, wanted = x.data.numel // count, sum(each is not None for each in totals)
-    held = length if fits_backward(length, dtype.itemsize) else 2048
-    default = {"per_thread": 16, "least_warps": 4, "resident": 10240, "stages": 3}
-    config = p.config("norm_rows_backward", default, length=length, rows=count, dtype=dtype, sums=wanted)
-    tile = tiling(p, held, dtype.itemsize, config["per_thread"], config["least_warps"])
-    tiles, cuts = cdiv(count, tile["ROWS"]), cdiv(length, held)
-    elements = tile["ROWS"] * tile["BLOCK"] * tile["PIECES"]
-    # All programs must be resident at once, and each element of a tile takes six or seven registers.
-    per_processor = max(config["resident"] // max(elements, 2560), 1)
-    # A program's sums cost as much traffic as three of its rows.
-    programs = min(cdiv(p.hardware.processors * per_processor, cuts), tiles, cdiv(count, 4)) if wanted else tiles
-    programs = cdiv(tiles, cdiv(tiles, programs))
-    buffer = 2 * elements * dtype.itemsize * per_processor
-    stages = min(config["stages"], 1 + p.hardware.shared_memory * 7 // 8 // buffer) if wanted else 1
-    sums = [each and p.empty((programs, length), compute_type(dtype)) for each in totals]
-    operands = (dx, *sums, dy, x, *saved, *_beside((weight,), length), row_sums, count, length)
-    p.launch(rows_backward, (programs, cuts), *operands, STAGES=stages, label=label, **tile)
-    p.launch(column_totals, (cdiv(length, 16), wanted), *totals, *sums, programs, length, 256, 16, label="norm")

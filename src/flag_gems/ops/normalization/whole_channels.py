@@ -1,0 +1,151 @@
+"""Batch norm in one launch, for many channels of small images: a program takes a whole channel, and reads it twice.
+
+The second reading comes from the cache. `stages` would need three launches, and partial sums for every pixel.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flag_gems.engines import maths
+from flag_gems.engines.indexing import unravel
+from flag_gems.engines.layout import index_type
+from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_wide
+from flag_gems.ops.normalization.stages_forward import Running, blend
+from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.operands import Number, TensorSpec
+
+_SHORTEST_IMAGE = 64  # bytes of one channel. Below that, most of each sector belongs to other programs.
+_ONE_TILE = 4096  # elements
+
+
+class _Channel(NamedTuple):
+    """In vectors."""
+
+    length: Any
+    pixels: Any
+    image_stride: Any
+
+
+@triton.jit
+def _vectors(channel, start, VECTORS: tl.constexpr, LANES: tl.constexpr, INDEX: tl.constexpr):
+    """The offsets, [VECTORS, LANES], of this program's vectors from `start` on, and which of them exist."""
+    index = start + tl.arange(0, VECTORS)[:, None]
+    image, pixel = unravel(index, (1, channel.pixels))
+    vector = image.to(INDEX) * channel.image_stride + tl.program_id(0).to(INDEX) * channel.pixels + pixel
+    return vector * LANES + tl.arange(0, LANES)[None, :], index < channel.length
+
+
+@triton.jit
+def _own(values):
+    return load_wide(values + tl.program_id(0), True)
+
+
+@triton.jit(do_not_specialize=["mean", "rstd", "running", "weight", "bias", "channel"])
+def gems_batch_norm_channels(
+    y, mean, rstd, running, x, weight, bias, channel, eps,
+    VECTORS: tl.constexpr, LANES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Sums are taken about the first tile's mean, so little cancels."""
+    at, inside = _vectors(channel, 0, VECTORS, LANES, INDEX)
+    first = load_wide(x + at, inside)
+    pivot = tl.sum(first) / (tl.minimum(channel.length, VECTORS) * LANES).to(first.dtype)
+    deviation = tl.where(inside, first - pivot, 0.0)
+    sums, squares = tl.sum(deviation, 1), tl.sum(deviation * deviation, 1)
+    for start in range(VECTORS, channel.length, VECTORS):
+        at, inside = _vectors(channel, start, VECTORS, LANES, INDEX)
+        deviation = tl.where(inside, load_wide(x + at, inside) - pivot, 0.0)
+        sums += tl.sum(deviation, 1)
+        squares += tl.sum(deviation * deviation, 1)
+    n, total = (channel.length * LANES).to(first.dtype), tl.sum(sums)
+    shift = maths.divide(total, n)
+    average, spread = pivot + shift, maths.maximum(tl.sum(squares) - total * shift, tl.zeros_like(total))
+    scale = inverse_deviation(maths.divide(spread, n), eps)
+    tl.store(mean + tl.program_id(0), average)
+    tl.store(rstd + tl.program_id(0), scale)
+    if running is not None:
+        blend(running.mean, tl.program_id(0), True, average, running.momentum)
+        blend(running.variance, tl.program_id(0), True, maths.divide(spread, n - 1), running.momentum)
+    if weight is not None:
+        scale *= _own(weight)
+    offset = tl.zeros_like(scale) if bias is None else _own(bias)
+    for tile in range(tl.cdiv(channel.length, VECTORS) - 1, -1, -1):  # the last tile is the likeliest to be cached
+        at, inside = _vectors(channel, tile * VECTORS, VECTORS, LANES, INDEX)
+        tl.store(y + at, (load_wide(x + at, inside) - average) * scale + offset, inside)
+
+
+@triton.jit(do_not_specialize=["dweight", "dbias", "mean", "rstd", "weight", "channel"])
+def gems_batch_norm_channels_backward(
+    dx, dweight, dbias, dy, x, mean, rstd, weight, channel,
+    VECTORS: tl.constexpr, LANES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    average, scale = _own(mean), _own(rstd)
+    sums = tl.zeros((VECTORS,), scale.dtype)
+    projections = sums
+    for start in range(0, channel.length, VECTORS):
+        at, inside = _vectors(channel, start, VECTORS, LANES, INDEX)
+        g = load_wide(dy + at, inside)
+        projections += tl.sum(g * (load_wide(x + at, inside) - average), 1)
+        sums += tl.sum(g, 1)
+    plain, projected = tl.sum(sums), tl.sum(projections) * scale
+    if dweight is not None:
+        tl.store(dweight + tl.program_id(0), projected)
+    if dbias is not None:
+        tl.store(dbias + tl.program_id(0), plain)
+    if dx is not None:
+        gain = scale if weight is None else scale * _own(weight)
+        share = maths.divide(gain, (channel.length * LANES).to(scale.dtype))
+        for tile in range(tl.cdiv(channel.length, VECTORS) - 1, -1, -1):
+            at, inside = _vectors(channel, tile * VECTORS, VECTORS, LANES, INDEX)
+            correction = (load_wide(x + at, inside) - average) * (projected * scale * share) + plain * share
+            tl.store(dx + at, load_wide(dy + at, inside) * gain - correction, inside)
+
+
+def suits(p: PlanBuilder, dense: TensorSpec) -> bool:
+    """`dense` is [images, channels, pixels] in memory."""
+    channels, size = dense.shape[1], dense.numel // dense.shape[1]
+    if channels == 1 or dense.strides[1] * dense.itemsize < _SHORTEST_IMAGE:
+        return False
+    return size <= _ONE_TILE or (3 * channels >= 2 * p.hardware.processors and size * dense.itemsize <= 131072)
+
+
+def _launch(p: PlanBuilder, name: str, kernel: Any, dense: TensorSpec, before: Any, *after: Any) -> None:
+    channels, pixels = dense.shape[1], dense.strides[1]
+    size, lanes = dense.numel // channels, math.gcd(pixels, 16 // dense.itemsize)
+    is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.processors)
+    default = {"per_thread": 16 if lanes > 2 else 8, "num_warps": (1024 if is_roomy else 256) // p.hardware.warp_size}
+    config = p.config(name, default, size=size, channels=channels, lanes=lanes, dtype=dense.dtype)
+    vectors = config["per_thread"] * config["num_warps"] * p.hardware.warp_size // lanes
+    channel = _Channel(size // lanes, pixels // lanes, channels * pixels // lanes)
+    p.launch(
+        kernel, channels, *before, channel, *after, vectors, lanes, index_type(dense), num_warps=config["num_warps"]
+    )
+
+
+def normalize(
+    p: PlanBuilder,
+    results: tuple[TensorSpec, TensorSpec, TensorSpec],
+    x: TensorSpec,
+    affine: tuple[Parameter, Parameter],
+    eps: Number,
+    running: Running | None,
+) -> None:
+    """Fill y, which is laid out as `x` is, the mean and rstd."""
+    _launch(p, "batch_norm_channels", gems_batch_norm_channels, results[0], (*results, running, x, *affine), eps)
+
+
+def differentiate(
+    p: PlanBuilder,
+    gradients: tuple[Parameter, Parameter, Parameter],
+    dy: TensorSpec,
+    x: TensorSpec,
+    saved: tuple[TensorSpec, TensorSpec],
+    weight: Parameter,
+) -> None:
+    """Fill those of dx, dweight and dbias that are given. The large operands are dense, and laid out alike."""
+    operands = (*gradients, dy, x, *saved, weight)
+    _launch(p, "batch_norm_channels_backward", gems_batch_norm_channels_backward, x, operands)
