@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -185,7 +186,10 @@ class Shadow:
             for part in (distinct[index] for index in copies.pieces(distinct.shape)):
                 moved = torch.empty_like(part).uniform_(-share, share, generator=generator).mul_(part)
                 part += moved.masked_fill_(~(part.abs() < min(1e30, torch.finfo(part.dtype).max)), 0)  # masks stay
-        return call
+        if any(each.dtype is torch.float64 for each in self.before.tensors):
+            return call
+        # Kernels hold numbers in float32, which shows in Adam's 1 - beta.
+        return call.but(arguments=tuple(_in_float32(each) if type(each) is float else each for each in call.arguments))
 
     def _shake(self, dtype: torch.dtype) -> float:
         if dtype.itemsize == 1:
@@ -220,6 +224,10 @@ class Shadow:
         floats = [each for each in self.before.tensors if each.is_floating_point()]
         parts = (each[index].double().abs().nan_to_num(0, 0) for each in floats for index in copies.pieces(each.shape))
         return max((part.max().item() for part in parts), default=math.inf)
+
+
+def _in_float32(value: float) -> float:
+    return ctypes.c_float(value).value
 
 
 def _eps(dtype: torch.dtype) -> float:
