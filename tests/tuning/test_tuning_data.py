@@ -90,6 +90,7 @@ RULE = "version: 1\nk:\n  - when: {n: {min: 1000}, dtype: [float16], mode: fast}
     [
         ("heuristics.yaml", b"\xef\xbb\xbf" + RULE.replace("\n", "\r\n").encode()),
         ("heuristics.yaml", RULE.encode("utf-16")),
+        ("heuristics.yaml", RULE.replace("8", '"8"').replace("3", "'3'")),
         ("HEURISTICS.YML", RULE.upper()),
         ("heuristics.yaml", RULE.lower().replace("1000", "1e3").replace("float16", "torch.float16")),
         ("heuristics.yaml", "---\n" + RULE.replace("- when", "  when") + "unused:\n...\n"),

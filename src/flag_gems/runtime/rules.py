@@ -72,12 +72,13 @@ def respelled(config: Config, default: Config) -> Config:
 
 def constants_in(table: Table) -> Config:
     """A config as it was written: names, each with one plain value."""
-    for key, value in table.items():
+    config = {key: int(each) if isinstance(each, str) and each.isdecimal() else each for key, each in table.items()}
+    for key, value in config.items():
         if not isinstance(key, str) or not isinstance(value, (bool, int, float, str, type(None))):
             raise table.error(f"{key!r} takes one number, flag or word, not {value!r}", key)
         if key.lower() in LAUNCH_OPTIONS and value is not None and type(value) is not int:
             raise table.error(f"{key!r} takes a whole number, not {value!r}", key)
-    return dict(table)
+    return config
 
 
 def read_rule(entry: Table, has_use: bool) -> Rule:

@@ -14,6 +14,8 @@ MOST_BYTES = 4 * 2**20
 MOST_VALUES = 200_000  # with every alias expanded
 MOST_DEPTH = 32
 
+_INVISIBLE = {b"\t": "Indent with spaces, not tabs", b"\xc2\xa0": "There is a no-break space; use a plain one"}
+
 
 class _Located:
     file: Path
@@ -131,8 +133,9 @@ def read_yaml(path: str | os.PathLike[str]) -> Table | Items | None:
         content = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        has_tab = b"\t" in b"".join(text.splitlines()[line - 1 : line])
-        raise ValueError(f"{file}, line {line}: {error.problem}{'. Indent with spaces, not tabs' * has_tab}") from None
+        near = b"".join(text.splitlines()[max(line - 2, 0) : line])
+        hints = "".join(f". {hint}" for unseen, hint in _INVISIBLE.items() if unseen in near)
+        raise ValueError(f"{file}, line {line}: {error.problem}{hints}") from None
     except yaml.reader.ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise ValueError(f"{file}, line {line}: not UTF-8 or UTF-16 text ({error.reason})") from None
