@@ -46,7 +46,7 @@ def _forward(
     cache: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    home, config = sys.modules[self.__module__], self.config
+    home, config = sys.modules[self.gems_home], self.config
     tokens = hidden_states.shape[:-1]
     by_head = (*tokens, -1, self.head_dim)
     q, k, v = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)

@@ -63,7 +63,7 @@ def _forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
         return eager(self, *args, **kwargs)
     if not torch.compiler.is_compiling():
         notices.warn_once("no logits", _NO_LOGITS)
-    home, has_router = sys.modules[self.__module__], hasattr(self, "router_aux_loss_coef")
+    home, has_router = sys.modules[self.gems_home], hasattr(self, "router_aux_loss_coef")
     if has_router and inputs.get("output_router_logits") is None:
         inputs["output_router_logits"] = self.config.output_router_logits
     outputs = self.model(**inputs)

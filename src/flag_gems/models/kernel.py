@@ -192,7 +192,8 @@ def kernel_report(model: nn.Module) -> list[Finding]:
         for device in DeviceType:
             kernel = KERNEL_REGISTRY.get_kernel(kind, device)
             for name, module, verdict in kernel.survey(model) if kernel and issubclass(kernel, ModuleKernel) else ():
-                reason = verdict if isinstance(verdict, str) else None
+                is_inherited = patching.inherits_patches(module) and patching.is_patched(module, kind)
+                reason = verdict if isinstance(verdict, str) and not is_inherited else None
                 if reason is None and device not in devices:
                     reason = f"the model is not on {device.value}"
                 findings.append(Finding(name, kind, reason is None and patching.is_patched(module, kind), reason))

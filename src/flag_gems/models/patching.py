@@ -32,7 +32,12 @@ def _patches(module: nn.Module) -> _Patches:
 
 
 def is_patched(module: nn.Module, owner: Hashable) -> bool:
-    return owner in dict(_patches(module))
+    return owner in dict(getattr(type(module), "gems_patches", ()))
+
+
+def inherits_patches(module: nn.Module) -> bool:
+    """Whether a wrapper such as `fully_shard` has subclassed the class that we gave it."""
+    return not _patches(module) and hasattr(type(module), "gems_patches")
 
 
 def patch(module: nn.Module, owner: Hashable, attributes: Patch) -> None:
@@ -42,8 +47,12 @@ def patch(module: nn.Module, owner: Hashable, attributes: Patch) -> None:
 
 
 def unpatch(module: nn.Module) -> None:
+    cls = type(module)
     if _patches(module):
         module.__class__ = original_class(module)
+    elif any("gems_base" in vars(base) for base in cls.__bases__):  # `fully_shard` has subclassed our class
+        bases = tuple(vars(base).get("gems_base", base) for base in cls.__bases__)
+        module.__class__ = type(cls)(cls.__name__, bases, dict(vars(cls)))
 
 
 @functools.cache
@@ -53,6 +62,7 @@ def _subclass(base: Any, patches: _Patches) -> Any:
 
     namespace = {name: value for _, attributes in patches for name, value in attributes}
     namespace.update(gems_base=base, gems_patches=patches, gems_eager=base.forward, __reduce_ex__=reduce)
+    namespace.update(gems_home=base.__module__)
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
     if "gems_forward" in namespace:
         namespace["forward"] = _with_signature_of(base.forward, namespace["gems_forward"])
