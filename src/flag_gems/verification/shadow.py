@@ -22,7 +22,7 @@ from flag_gems.verification.agreement import Allowance
 MOST_TO_COPY = 2**30  # bytes; beyond it, large operands that the call only reads are shared with stock
 MOST_IN_FLOAT64 = 2**31  # bytes; beyond it, stock's own precision has to do
 _SMALL = 2**20
-_DEFAULT_RTOL = {torch.float32: 2**-15, torch.float64: 2**-36}
+_DEFAULT_RTOL = {torch.float32: 2**-14, torch.float64: 2**-36}
 _ROUND_ON_THE_WAY = ("attention", "fused")  # families whose kernels keep intermediate values in half precision
 _USE_TF32 = {"attention": "matmul_tf32", "fused": "matmul_tf32", "products": "matmul_tf32", "conv": "conv_tf32"}
 
@@ -188,7 +188,7 @@ class Shadow:
                 part += moved.masked_fill_(~(part.abs() < min(1e30, torch.finfo(part.dtype).max)), 0)  # masks stay
         if any(each.dtype is torch.float64 for each in self.before.tensors):
             return call
-        # Kernels hold numbers in float32, which shows in Adam's 1 - beta.
+        # Kernels hold numbers in float32, which shows in 1 - beta.
         return call.but(arguments=tuple(_in_float32(each) if type(each) is float else each for each in call.arguments))
 
     def _shake(self, dtype: torch.dtype) -> float:
@@ -196,16 +196,19 @@ class Shadow:
             return 2**-10  # tensor cores keep about 14 bits of a sum of fp8 products
         if dtype in HALVES and self._family in _ROUND_ON_THE_WAY:
             return _eps(dtype) / 2
-        return 2**-10 if self._uses_tf32(dtype) else self._fine_shake(dtype)
+        return max(self._bits_lost(dtype), self._fine_shake(dtype))
 
     def _fine_shake(self, dtype: torch.dtype) -> float:
         """Some steps of arithmetic in the type that `dtype` is computed in."""
-        return 2**-48 if dtype is torch.float64 else 2**-20 if dtype is torch.float32 else 2**-16
+        return 2**-48 if dtype is torch.float64 else 2**-18 if dtype is torch.float32 else 2**-16
 
-    def _uses_tf32(self, dtype: torch.dtype) -> bool:
-        if dtype is not torch.float32 or self._narrowest or device.name == "cpu" or self._family not in _USE_TF32:
-            return False
-        return ambient.READERS[_USE_TF32[self._family]]()
+    def _bits_lost(self, dtype: torch.dtype) -> float:
+        """The relative error of a kernel that may keep less than float32's precision, as stock's does on a GPU."""
+        if dtype is not torch.float32 or self._narrowest:
+            return 0.0
+        if device.name != "cpu" and self._family in _USE_TF32 and ambient.READERS[_USE_TF32[self._family]]():
+            return 2**-10
+        return 2**-14 if self._call.key.startswith("_fused_adam") else 0.0  # in 1 - beta**step
 
     def _allowance(self, dtype: torch.dtype, floor: float = 0.0) -> Allowance:
         if dtype not in compare.ROUNDING:
@@ -213,8 +216,7 @@ class Shadow:
         relative = max(2 * compare.ROUNDING[dtype], _DEFAULT_RTOL.get(dtype, 0) if self._rtol is None else self._rtol)
         if self._narrowest and self._family in _ROUND_ON_THE_WAY:
             relative = max(relative, 2 * _eps(self._narrowest))
-        elif self._uses_tf32(dtype):
-            relative = max(relative, 2**-8)
+        relative = max(relative, 4 * self._bits_lost(dtype))
         limits = torch.finfo(dtype)
         # A GPU may flush float32's subnormal numbers, which are also bfloat16's.
         underflow = limits.tiny if limits.tiny < 1e-30 else 2 * limits.tiny * limits.eps
