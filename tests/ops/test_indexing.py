@@ -62,8 +62,9 @@ def test_deterministic_reductions_repeat(t, deterministic, reduce):
     torch.testing.assert_close(first.cpu().double(), exact, rtol=2e-3, atol=1e-5)  # 25,000 float32 factors
 
 
-def test_ordering_across_several_merges(t, monkeypatch, replanned):
-    monkeypatch.setattr(ordering, "_RUN", 32)
+@pytest.mark.parametrize("limit", ["_RUN", "_MOST_TO_COUNT"])
+def test_ordering_of_many_rows(limit, t, monkeypatch, replanned):
+    monkeypatch.setattr(ordering, limit, 32)
     index = torch.where(t.indices(2, 1100) == 0, 5, t.indices(300, 1100))
     assert check_call(call("embedding_dense_backward", t(1100, 4), index, 300, 7, True)) == (True, None)
 

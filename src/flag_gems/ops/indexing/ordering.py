@@ -2,6 +2,7 @@
 
 Every element counts those that precede it: first within a run, by comparing all pairs, then across several runs, by
 binary search. That is more work than a radix sort's, but two launches for the tokens of a training batch.
+Many more rows than that go through `sorting.sort`.
 """
 
 from __future__ import annotations
@@ -10,13 +11,16 @@ import torch
 import triton
 import triton.language as tl
 
+from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.walk import Lowered, check, locate
+from flag_gems.ops.sorting.sort import sort_by_merging
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported
 from flag_gems.runtime.operands import Opaque, TensorSpec
 
 _RUN = 512
+_MOST_TO_COUNT = 131072  # rows, which take two merges
 _PART = 16  # of a run, to a program
 
 
@@ -32,6 +36,29 @@ def count_below(keys, length, needle, step):
     return found
 
 
+@triton.jit
+def _keys_of(rows, row, past, skipped, CHECKS: tl.constexpr):
+    key, source, inside = locate(rows, row)
+    if skipped is not None:
+        inside &= key != skipped
+    elif CHECKS:
+        check(rows, row, inside)
+    return tl.where(inside, key, past), source
+
+
+@triton.jit(debug=True)
+def gems_order_keys(keys, rows, past, skipped, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    row = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(keys + row, _keys_of(rows, row, past, skipped, True)[0], row < rows.total)
+
+
+@triton.jit
+def gems_order_sources(sources, places, rows, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    rank = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(places + rank, rank < rows.total, 0).to(INDEX)
+    tl.store(sources + rank, offsets(row, rows.shape, rows.plain_strides), rank < rows.total)
+
+
 @triton.jit(debug=True)
 def gems_order_runs(
     keys, sources, rows, past, skipped, RUN: tl.constexpr, PART: tl.constexpr, INDEX: tl.constexpr, PACKED: tl.constexpr
@@ -40,13 +67,8 @@ def gems_order_runs(
     start = tl.program_id(0).to(INDEX) * PART
     first = start // RUN * RUN
     row, other = start + tl.arange(0, PART), first + tl.arange(0, RUN)
-    key, source, inside = locate(rows, row)
-    rival, _, counts = locate(rows, other)
-    if skipped is None:
-        check(rows, row, inside)
-    else:
-        inside, counts = inside & (key != skipped), counts & (rival != skipped)
-    key, rival = tl.where(inside, key, past), tl.where(counts, rival, past)
+    key, source = _keys_of(rows, row, past, skipped, True)
+    rival = _keys_of(rows, other, past, skipped, False)[0]
     own, rival = key.to(PACKED) * RUN + (row - first), rival.to(PACKED) * RUN + (other - first)
     rank = tl.sum((rival[None, :] < own[:, None]).to(tl.int32), 1)
     tl.store(keys + first + rank, key, row < rows.total)
@@ -86,6 +108,12 @@ def order(p: PlanBuilder, lowered: Lowered, past: int, skipped: int | None) -> t
 
     current = buffers()
     skip = None if skipped is None else Opaque(skipped)
+    if n > _MOST_TO_COUNT:
+        (keys, sources), rows, places = current, Opaque(lowered.rows), p.empty((n,), torch.int64)
+        p.launch(gems_order_keys, cdiv(n, 512), sources, rows, Opaque(past), skip, 512, index)  # as scratch
+        sort_by_merging(p, keys, places, sources, 0, Opaque(0), "index_sort")
+        p.launch(gems_order_sources, cdiv(n, 512), sources, places, rows, 512, index)
+        return current
     packed = index if (past + 1) * _RUN < 2**31 else torch.int64
     arguments = (Opaque(lowered.rows), Opaque(past), skip, _RUN, _PART, index, packed)
     p.launch(gems_order_runs, cdiv(n, _PART), *current, *arguments, num_warps=2)  # each warp locates all of the part

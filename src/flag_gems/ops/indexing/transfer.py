@@ -13,7 +13,7 @@ from flag_gems.engines.elementwise import as_bits
 from flag_gems.engines.maths import convert
 from flag_gems.ops.indexing.walk import Lowered, Walk, check, locate, lower, pointer, tile
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
+from flag_gems.runtime.dtypes import HALVES, compute_type
 from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 
 _SMALL = 16384  # elements, below which a launch takes as long whatever the kernel
@@ -38,6 +38,48 @@ def store(targets, values, mask, COMBINE: tl.constexpr):
 @triton.jit
 def atomic_add(targets, values, mask, COMBINE: tl.constexpr):
     tl.atomic_add(targets, convert(values, targets.dtype.element_ty), mask, sem="relaxed")
+
+
+@triton.jit
+def _add_in_pairs(targets, values, mask, COMBINE: tl.constexpr):
+    """One column of a half type. Only aligned pairs are added in hardware, so the neighbour gets -0 added to it."""
+    is_second = ((targets.to(tl.int64) >> 1) & 1).to(tl.int32)
+    lane = tl.arange(0, 2)[None, :]
+    pairs = tl.where(lane == is_second, values, tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True))
+    atomic_add(tl.multiple_of(targets - is_second, (4, 4)) + lane, pairs, mask, COMBINE)
+
+
+@triton.jit
+def _atomic_extreme(targets, values, mask, LARGEST: tl.constexpr):
+    """For types of four bytes or more. Floats order as signed integers above 0, and in reverse as unsigned below."""
+    seen = tl.load(targets, mask, 0)  # it may be stale, but only ever too modest
+    mask &= (seen == seen) & ~(values <= seen if LARGEST else values >= seen)
+    if values.dtype.is_floating():
+        width: tl.constexpr = values.dtype.primitive_bitwidth
+        signed: tl.constexpr = tl.int32 if width == 32 else tl.int64
+        unsigned: tl.constexpr = tl.uint32 if width == 32 else tl.uint64
+        # A NaN gets the bits that beat every other value.
+        values = tl.where(values != values, 2 ** (width - 1) - 1 if LARGEST else -1, values.to(signed, bitcast=True))
+        below = targets.to(tl.pointer_type(unsigned)), values.to(unsigned, bitcast=True), mask & (values < 0)
+        if LARGEST:
+            tl.atomic_min(*below, sem="relaxed")
+        else:
+            tl.atomic_max(*below, sem="relaxed")
+        targets, mask = targets.to(tl.pointer_type(signed)), mask & (values >= 0)
+    if LARGEST:
+        tl.atomic_max(targets, values, mask, sem="relaxed")
+    else:
+        tl.atomic_min(targets, values, mask, sem="relaxed")
+
+
+@triton.jit
+def atomic_max(targets, values, mask, COMBINE: tl.constexpr):
+    _atomic_extreme(targets, values, mask, True)
+
+
+@triton.jit
+def atomic_min(targets, values, mask, COMBINE: tl.constexpr):
+    _atomic_extreme(targets, values, mask, False)
 
 
 @triton.jit
@@ -124,14 +166,17 @@ def write(
     combine: Any = None,
     scale: Number | None = None,
 ) -> None:
-    """`table[walk] = values`, or else by `atomic_add`, or by `compare_and_swap` with `combine`."""
+    """`table[walk] = values`, or else by an atomic above, or by `compare_and_swap` with `combine`."""
     if 0 in walk.shape:
         return
     plain = values if isinstance(values, TensorSpec) else None
     if plain and how is store and plain.dtype is table.dtype:
         table, plain = as_bits(table), as_bits(plain)
-    name = "index_write" if how is store else "index_atomic" if how is atomic_add else "index_swap"
+    name = "index_write" if how is store else "index_swap" if how is compare_and_swap else "index_atomic"
     lowered, grid, constants = _arrange(p, name, walk, table, plain)
+    has_whole_pairs = table.aligned and table.numel % 2 == 0 and table.is_dense()
+    if how is atomic_add and table.dtype in HALVES and constants["COLS"] == 1 and has_whole_pairs:
+        how = _add_in_pairs
     operands = pointer(table, lowered), pointer(plain, lowered) if plain else values, scale
     compute: torch.dtype = compute_type(table.dtype)
     p.launch(

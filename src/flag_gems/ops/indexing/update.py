@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -54,12 +55,19 @@ def combine(
         if isinstance(values, Number):
             number, values = values, p.empty((), table.dtype)
             elementwise.fill(p, values, number)
-        return reduce_in_order(p, walk, table, values, reduction, with_table=with_table, scale=scale)
+        if is_float or reduction == "mean" or scale is not None or table.numel > 4 * math.prod(walk.shape):
+            return reduce_in_order(p, walk, table, values, reduction, with_table=with_table, scale=scale)
+        p.config("index_widened", {}, numel=table.numel)  # a copy in int32, which is smaller than the order would be
+        wide = elementwise.contiguous(p, table, torch.int32)
+        combine(p, walk, wide, values, reduction, with_table=with_table)
+        return elementwise.copy(p, table, wide)
     if not with_table:
         start: Any = neutral(reduction, table.dtype)
         transfer.write(p, walk, table, start if is_float else Int64(start))
     if reduction in ("sum", "mean") and table.dtype is not torch.int16:
         transfer.write(p, walk, table, values, transfer.atomic_add, scale=scale)
+    elif reduction in ("amax", "amin") and table.itemsize >= 4:
+        transfer.write(p, walk, table, values, transfer.atomic_max if reduction == "amax" else transfer.atomic_min)
     else:
         transfer.write(p, walk, table, values, transfer.compare_and_swap, COMBINERS[reduction], scale)
     if reduction == "mean":

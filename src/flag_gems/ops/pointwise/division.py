@@ -113,6 +113,18 @@ def div_with_mode(p: PlanBuilder, x: Operand, y: Operand, mode: str | None) -> T
 @triton.jit
 def _euclid(x, y):
     a, b = tl.abs(x), tl.abs(y)
+    if a.dtype == tl.int64:  # whose remainder takes several times the instructions
+        if tl.max(((a | b) >> 32 != 0).to(tl.int32)) == 0:
+            b = _divide_in_turn(a.to(tl.uint32), b.to(tl.uint32)).to(tl.int64)
+        else:
+            b = _divide_in_turn(a, b)
+    else:
+        b = _divide_in_turn(a, b)
+    return b
+
+
+@triton.jit
+def _divide_in_turn(a, b):
     while tl.max((a != 0).to(tl.int32)) > 0:
         done = a == 0
         rest = b % tl.where(done, 1, a).to(a.dtype)

@@ -22,6 +22,7 @@ from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
 
 _BINNED = (torch.float32, torch.float64, *INTEGERS)
 _BLOCK = 1024
+_MOST_COUNTERS = 1 << 18
 _MOST_PRIVATE_BINS = 512  # up to here each program counts by itself: few addresses would serialise atomics
 
 
@@ -53,7 +54,9 @@ def gems_histogram_private(out, x, shape, strides, n, bounds, BINS: tl.constexpr
 
 
 @triton.jit
-def gems_histogram_atomic(out, x, shape, strides, n, bounds, weights, weight_stride, BLOCK: tl.constexpr):
+def gems_histogram_atomic(out, x, shape, strides, n, bounds, weights, weight_stride, copies, BLOCK: tl.constexpr):
+    """Programs take turns at `copies` rows of counts, because additions to one address wait for each other."""
+    out += tl.program_id(0) % copies * bounds[0]
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     place, counted = _bins_of(x, shape, strides, index, n, bounds)
     if weights is None:
@@ -75,12 +78,16 @@ def _count(p: PlanBuilder, out: TensorSpec, x: TensorSpec, limits: tuple[Any, ..
         if programs > 1:
             reduce(p, SUM, (out,), (rows,), (0,), label="sum")
         return
-    totals = out if weights or out.dtype is torch.int64 else p.empty((bins,), torch.int64)
+    programs, counter = cdiv(x.numel, _BLOCK), out.dtype if weights else index_type(x)
+    copies = max(min(_MOST_COUNTERS // max(bins, 1), programs // 16), 1)
+    totals = (
+        out.unsqueeze(0) if copies == 1 and (weights or out.dtype is torch.int64) else p.empty((copies, bins), counter)
+    )
     elementwise.fill(p, totals, 0)
     weighted = Opaque(weights), Opaque(weights.strides[0] if weights else 0)
-    p.launch(gems_histogram_atomic, cdiv(x.numel, _BLOCK), Opaque(totals), *source, *weighted, _BLOCK, num_warps=8)
-    if totals is not out:
-        elementwise.copy(p, out, totals)
+    p.launch(gems_histogram_atomic, programs, Opaque(totals), *source, *weighted, Opaque(copies), _BLOCK, num_warps=8)
+    if totals.slot != out.slot:
+        reduce(p, SUM, (out,), (totals,), (0,), label="sum")
 
 
 @op("flag_gems::_histogram(Tensor x, int bins, Scalar low, Scalar high) -> Tensor", name="histc", dtypes=_BINNED)

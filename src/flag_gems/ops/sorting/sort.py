@@ -133,7 +133,7 @@ def sort_into(
     if not values.numel:
         return
     length = length_of(x, dim)
-    (_sort_tiles if length <= LONGEST_TILE else _sort_by_merging)(p, values, indices, x, dim, keys.flip_for(descending))
+    (_sort_tiles if length <= LONGEST_TILE else sort_by_merging)(p, values, indices, x, dim, keys.flip_for(descending))
 
 
 def _sort_tiles(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, flip: Opaque) -> None:
@@ -156,13 +156,20 @@ def _sort_tiles(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: Tens
     p.launch(gems_sort, cdiv(count, lines), *arguments, *shape, index_type(x, values, indices), num_warps=warps)
 
 
-def _sort_by_merging(
-    p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, flip: Opaque
+def sort_by_merging(
+    p: PlanBuilder,
+    values: TensorSpec,
+    indices: TensorSpec,
+    x: TensorSpec,
+    dim: int,
+    flip: Opaque,
+    name: str = "sort_long",
 ) -> None:
+    """`name` is the config's, and so decides which routing rules apply."""
     length, kept = length_of(x, dim), length_of(values, dim)
     count, (source, *outs) = lines_of(dim, x, values, indices)
     features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
-    config = p.config("sort_long", dict(BLOCK=_RUN, num_warps=8), numel=x.numel, **features)
+    config = p.config(name, dict(BLOCK=_RUN, num_warps=8), numel=x.numel, **features)
     block = config["BLOCK"]
     tiles = cdiv(length, block)
     words = keys.word_types(p, x, tiles * block)

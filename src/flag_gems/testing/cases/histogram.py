@@ -30,7 +30,7 @@ def tally(x: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Ten
 @cases("histc")
 def histograms(t: Tensors) -> Cases:
     low, high = (-2.0, 6.0) if t.dtype.is_floating_point else (0, 8)
-    for x, bins in ((t(70), 8), (t(90, 60).t()[1:], 64), (t(2100), 1024), (t(0), 4)):
+    for x, bins in ((t(70), 8), (t(90, 60).t()[1:], 64), (t(2100), 1024), (t(33000), 1024), (t(0), 4)):
         if t.dtype.itemsize > 1 or x.numel() < 100:
             yield call("histc", x, bins, low, high)
             yield call("flag_gems::_histogram", x, bins, low, high)

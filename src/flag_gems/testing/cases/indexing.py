@@ -52,7 +52,7 @@ def embedding_gradients(t: Tensors) -> Cases:
     yield call(key, t(3, 9, 1), t.indices(4, 3, 1).expand(3, 9), 6, -1, False)
     yield call(key, t(4), t.indices(3), 3, -1, False)
     yield call(key, t(0, 4), t.indices(3, 0), 3, -1, False)
-    for n in (601,) if t.on_cpu else (601, 9001, 40001):
+    for n in (601,) if t.on_cpu else (601, 9001, 40001, 140001):
         frequent = torch.where(t.indices(3, n) > 0, 17, t.indices(40, n))
         yield call(key, t(n, 16), frequent, 41, 3, False)
 
@@ -120,6 +120,10 @@ def reductions(t: Tensors) -> Cases:
         yield call("index_reduce", x, 0, t.indices(30, 60), source, reduce, include_self=i % 2 == 1)
     edges = t.special()
     for reduce in ("amax", "amin"):
+        some = edges[edges != 0]
+        every = torch.arange(len(some) ** 2, device=t.device)
+        table = (-some if t.dtype.is_signed else some).repeat(len(some))  # with a NaN whose sign is set
+        yield call("scatter_reduce.two", table, 0, every, some.repeat_interleave(len(some)), reduce)
         pairs = torch.arange(len(edges), device=t.device) // 2
         yield call("scatter_reduce.two", edges.flip(0), 0, pairs, edges[edges != 0].repeat(2), reduce)
         yield call("index_reduce", t(3), 0, _indices(t, 3), t(1), reduce).but(faults=True)
