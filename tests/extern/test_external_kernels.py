@@ -6,7 +6,7 @@ import torch
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, OpSlot
 from flag_gems.extern import Decline
-from flag_gems.runtime import torch_private
+from flag_gems.runtime import switch, torch_private
 from flag_gems.runtime.overrides import get_overrides
 
 
@@ -90,6 +90,25 @@ def test_a_slot_on_an_aten_op_keeps_the_gradient(register, device, name):
     slot(x, x, alpha=2).sum().backward()
     assert x.grad.tolist() == [3] * 4
     assert counts("add.Tensor [mine]" if name == "mine" else "add.Tensor") == (1, 0)
+
+
+def test_a_preference_may_change_under_an_observer(register, device):
+    register("add", "Tensor", marked_sum)
+    x, table = torch.ones(4, device=device), torch_private.dispatch_table("add.Tensor")
+    seen = []
+
+    def observer(key, arguments, is_direct, run):
+        seen.append(key)
+        return run()
+
+    with flag_gems.only_enable(include=["add"]):
+        switch.observe(observer)
+        try:
+            KERNEL_REGISTRY.prefer("add", "Tensor", "mine")
+            assert (x + x).tolist() == [102] * 4 and "add.Tensor" in seen
+        finally:
+            switch.observe(observer, False)
+    assert torch_private.dispatch_table("add.Tensor") == table
 
 
 def test_an_op_of_our_own_can_be_replaced(register, device):

@@ -56,6 +56,16 @@ def test_the_cc_example(capsys):
     assert (row.triton, row.reasons) == (1, {"not dense float32": 1}) and flag_gems.stats()["leaky_relu"].triton == 1
 
 
+@pytest.mark.interpreter
+def test_an_in_place_op_writes_its_first_argument():
+    extern.register("leaky_relu_", "default", "mine", EXAMPLES / "leaky_relu.cc", "leaky_relu")
+    x = torch.tensor([-2.0, 3.0])
+    assert KERNEL_REGISTRY.resolve("leaky_relu_", "default", "mine")(x, 0.5) is x and x.tolist() == [-1, 3]
+    KERNEL_REGISTRY.unregister("leaky_relu_", "default", "mine")
+    with pytest.raises(ValueError, match="`outputs` has to say"):
+        extern.register("leaky_relu", "out", "mine", EXAMPLES / "leaky_relu.cc", "leaky_relu")
+
+
 @needs_nvcc
 @pytest.mark.gpu
 def test_the_cu_example():

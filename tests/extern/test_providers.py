@@ -215,6 +215,18 @@ def test_flashinfer_behind_an_attention_backend(kernel, op, options):
         assert_close(ours, expected)
 
 
+@pytest.mark.gpu
+def test_providers_launch_on_the_current_stream(kernel):
+    norm, mm, x = kernel("rms_norm", "standard", "flashinfer"), kernel("mm", "default", "cutlass"), random(64, 64)
+    mm(norm(x, x[0], 1e-6), x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = mm(norm(x, x[0], 1e-6), x)
+    x.normal_()
+    graph.replay()
+    assert_close(out, F.rms_norm(x, [64], x[0], 1e-6) @ x, 8)
+
+
 def test_cutlass_products(kernel):
     mm, bmm = kernel("mm", "default", "cutlass"), kernel("bmm", "default", "cutlass")
     a, b = random(3, 24, 64), random(3, 64, 40)

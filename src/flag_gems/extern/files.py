@@ -11,6 +11,9 @@ from typing import Any
 from flag_gems.extern import toolchain
 from flag_gems.extern.calls import CompiledKernel, like_first
 from flag_gems.extern.store import get_store
+from flag_gems.runtime import torch_private
+from flag_gems.runtime.declare import schema_for
+from flag_gems.runtime.registry import join_key
 from flag_gems.runtime.slots import KERNEL_REGISTRY
 
 PathLike = str | os.PathLike[str]
@@ -50,6 +53,13 @@ def register(
     op: str, variant: str, name: str, files: PathLike | Sequence[PathLike], symbol: str, **options: Any
 ) -> CompiledKernel:
     """`load` a kernel, and add it to `KERNEL_REGISTRY` as an external implementation of (`op`, `variant`)."""
+    key = join_key(op, variant)
+    if "outputs" not in options and torch_private.find_overload(key):
+        schema = schema_for(key)
+        if schema.in_place:
+            options["outputs"] = lambda first, *rest: first
+        elif schema.written or schema.returns != ("Tensor",):
+            raise ValueError(f"{key} does not return one new tensor, so `outputs` has to say what the kernel writes")
     kernel = load(files, symbol, **options)
     KERNEL_REGISTRY.register(op, variant, name, kernel, external=True)
     return kernel

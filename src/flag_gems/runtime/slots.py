@@ -11,6 +11,7 @@ import torch
 
 from flag_gems.runtime import direct, external, notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.composed import always_routed
 from flag_gems.runtime.declare import DECLARED
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.registry import REGISTRY, Implementation, join_key
@@ -113,6 +114,8 @@ class KernelRegistry:
             key = join_key(op, variant)
             if key not in DECLARED and torch_private.find_overload(key):
                 notices.warn(f"the aten op {key} is not overridden, so only slots will use {name!r}")
+            elif key in DECLARED and key in always_routed():
+                notices.warn(f"the default policy does not override {key}: enable it with policy='triton'")
         REGISTRY.prefer(op, variant, name)
 
     def list_available(self, op: str, variant: str) -> list[str]:
