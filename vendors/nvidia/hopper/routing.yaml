@@ -81,6 +81,9 @@ index_segments:
 index_atomic:
   - when: {itemsize: [2], columns: {max: 7}}  # single half-precision atomics, where stock adds pairs: 0.58
 
+index_widened:
+  - when: {}  # stock has atomics on bytes, and needs no int32 copy
+
 index_swap:
   - when: {}  # 0.40 to 0.68
 
