@@ -95,7 +95,7 @@ def combine_moments(
 
 @triton.jit
 def blend(running, owner, present, value, momentum):
-    pointer, momentum = running[0] + owner * running[1], tl.cast(momentum, value.dtype)
+    pointer, momentum = running[0] + owner.to(tl.int64) * running[1], tl.cast(momentum, value.dtype)
     blended = value * momentum + (1 - momentum) * load_wide(pointer, present)
     tl.store(pointer, blended, present)
 
