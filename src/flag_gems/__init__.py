@@ -57,6 +57,7 @@ _ELSEWHERE = {
     **dict.fromkeys(("Kernel", "flagtune"), "runtime.tunable"),
     **dict.fromkeys(("apply_gems_patches_to_vllm", "patch_empty_vllm"), "patches"),
     "get_vendor_infos": "runtime.backend",
+    "OpKernel": "runtime.op_kernel",
     "verify": "verification",
 }
 __all__ += ["fused", *_ELSEWHERE]

@@ -83,7 +83,7 @@ struct Result {
 };
 
 struct Plan {
-  enum Outcome : int64_t { kRun, kResize, kDecline, kUnsupported } outcome;
+  enum Outcome : int64_t { kRun, kResize, kDecline, kUnsupported, kHandOver } outcome;
   int64_t* tally;
   int64_t ambient_mask, ambient = 0;
   std::vector<Guard> guards;

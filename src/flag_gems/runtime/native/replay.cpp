@@ -164,6 +164,13 @@ void call_stock(Op& op, c10::DispatchKeySet keys, Stack* stack, int64_t* tally, 
   stock->callBoxed(op.handle, keys, stack);
 }
 
+// To the composed op with the same arguments that handover.py declares.
+void hand_over(const c10::OperatorHandle& handle, Stack* stack) {
+  const c10::OperatorName& own = handle.operator_name();
+  const std::string name = "flag_gems::_composed_" + own.name.substr(own.name.find("::") + 2);
+  c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), own.overload_name.c_str()).callBoxed(stack);
+}
+
 bool operands_overlap(const Plan& plan, const Call& call) {
   for (const Overlap& pair : plan.overlaps) {
     const int64_t gap = call.slots[pair.other].address - call.slots[pair.written].address;
@@ -258,6 +265,7 @@ void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* 
   auto plan = find_plan(op, call);
   if (!plan) plan = make_plan(op, call);
   if (!plan) return call_stock(op, keys, stack, nullptr, false);
+  if (plan->outcome == Plan::kHandOver) return hand_over(handle, stack);
   if (plan->outcome >= Plan::kDecline) return call_stock(op, keys, stack, plan->tally, plan->outcome == Plan::kUnsupported);
   if (plan->outcome == Plan::kResize) {
     const Buffer& layout = plan->buffers[0];

@@ -16,6 +16,7 @@ from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declines import NotOurs, Unsupported
 from flag_gems.runtime.driver import Driver
 from flag_gems.runtime.dtypes import REAL, TRITON_NAMES, dtype_name
+from flag_gems.runtime.handover import HandOver
 from flag_gems.runtime.operands import Descriptor, GeneratorSpec, Number, TensorSpec
 from flag_gems.runtime.plan import DESCRIPTOR, FLOAT, INTEGER, POINTER, RANDOM, Launch, Plan
 from flag_gems.runtime.schema import DTYPE_CODES, ENUMS, Role, Schema
@@ -23,7 +24,7 @@ from flag_gems.runtime.schema import DTYPE_CODES, ENUMS, Role, Schema
 _NONE, _TENSOR, _BOOL_NUMBER, _INT_NUMBER, _FLOAT_NUMBER, _ODD_NUMBER, _GENERATOR = range(7)
 _LIST, _BOOL, _INT, _FLOAT, _STRING, _DEVICE = range(7, 13)
 _ALIGNED, _LAZY, _ON_HOST, _ELSEWHERE = (1 << bit for bit in range(16, 20))
-_RUN, _RESIZE, _DECLINE, _UNSUPPORTED = range(4)
+_RUN, _RESIZE, _DECLINE, _UNSUPPORTED, _HAND_OVER = range(5)
 _MOST_DESCRIPTORS = 16
 
 _CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
@@ -128,6 +129,8 @@ def _bounds(low: float, high: float) -> tuple[int, ...]:
 def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
     decline, resize = plan.decline, plan.resize
     outcome = _UNSUPPORTED if isinstance(decline, Unsupported) else _DECLINE if decline else _RESIZE if resize else _RUN
+    if isinstance(decline, HandOver):
+        outcome, decline = _HAND_OVER, None
     counted = tally(key, None if decline is None else str(decline))
     words = [outcome, counted.address, sum([_AMBIENT_BITS[name] for name in plan.ambient]), len(plan.guards)]
     for slot, low, high, inside in plan.guards:
