@@ -16,7 +16,7 @@ from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED, schema_for
 from flag_gems.runtime.schema import Role
-from flag_gems.runtime.yaml_files import read_yaml
+from flag_gems.runtime.yaml_files import Items, Table, read_yaml
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.tensors import Tensors
 
@@ -143,18 +143,18 @@ def _cases(name: str, recipe: _Recipe, shapes: Sequence[Sequence[int]], t: Tenso
         yield _backward(case) if name.endswith(_BACKWARD) else case
 
 
-def _shapes(entry: Any, name: str, recipe: _Recipe) -> list[list[int]]:
-    shapes = entry.get("shapes") if isinstance(entry, dict) else None
-    if not isinstance(shapes, list) or not shapes:
-        raise ValueError("needs a list called `shapes`, such as [[64, 64], [4096, 4096]]")
+def _shapes(entries: Table, source: str, name: str, recipe: _Recipe) -> list[list[int]]:
+    shapes = entries[source].get("shapes") if isinstance(entries[source], Table) else None
+    if not isinstance(shapes, Items) or not shapes:
+        raise entries.error("expected a list called `shapes`, such as [[64, 64], [4096, 4096]]", source)
     checked = []
-    for shape in shapes:
+    for position, shape in enumerate(shapes):
         if not (isinstance(shape, list) and shape and all(type(size) is int and size >= 0 for size in shape)):
-            raise ValueError(f"{shape!r} is no list of sizes")
+            raise shapes.error(f"{shape!r} is no list of sizes", position)
         if recipe.sizes == "B, M, N, K" and len(shape) == 3:
             shape = [1, *shape]
         if recipe.sizes and len(shape) != len(recipe.sizes.split()):
-            raise ValueError(f"a shape of {name} is [{recipe.sizes}], which {shape} is not")
+            raise shapes.error(f"a shape of {name} is [{recipe.sizes}], which {shape} is not", position)
         checked.append(shape)
     return checked
 
@@ -162,22 +162,17 @@ def _shapes(entry: Any, name: str, recipe: _Recipe) -> list[list[int]]:
 def read_kinds(path: str, names: Sequence[str]) -> list[Kind]:
     """Of the named ops. Without names, of those that the file names, and of those in the families that it names."""
     entries = read_yaml(path)
-    if not isinstance(entries, dict) or not entries:
+    if not isinstance(entries, Table) or not entries:
         raise ValueError(f"{path}: expected entries such as `softmax: {{shapes: [[4096, 4096]]}}`")
-    entries = {str(name): entry for name, entry in entries.items()}
-    members = [name for name in ("add", "gelu", *_RECIPES) if (_RECIPES.get(name) or _pointwise(name))]
     kinds, used = [], set()
-    for name in dict.fromkeys(names or (*entries, *members)):
+    for name in dict.fromkeys(names or (*entries, "add", "gelu", *_RECIPES)):  # these two stand for the pointwise ops
         op = name.removesuffix(_BACKWARD)
         recipe = _RECIPES.get(op) or _pointwise(op)
-        source = next((each for each in (name, op, *recipe.families) if each in entries), None) if recipe else None
-        if recipe and source:
-            try:
-                shapes = _shapes(entries[source], op, recipe)
-            except ValueError as error:
-                raise ValueError(f"{path}: {source}: {error}") from None
+        sources = [each.lower() for each in (name, op, *recipe.families)] if recipe else []
+        if recipe and (source := next((each for each in sources if each in entries), None)):
+            shapes = _shapes(entries, source, op, recipe)
             kinds.append(Kind(name, SUITE_OF_SHAPE_FILES, functools.partial(_cases, name, recipe, shapes)))
-            used |= {name, *recipe.families}
+            used.update(sources)
         elif names and recipe:
             raise ValueError(f"{path}: has no shapes for {name}, under {' or '.join((name, *recipe.families))}")
         elif names:

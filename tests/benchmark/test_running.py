@@ -192,7 +192,7 @@ def test_every_op_of_a_shape_file_runs(tmp_path):
     ("text", "names", "message"),
     [
         ("", [], "expected entries"),
-        ("add: [[4, 4]]", [], "add: needs a list called `shapes`"),
+        ("add: [[4, 4]]", [], "line 1: expected a list called `shapes`"),
         ("add: {shapes: [[4, -1]]}", [], "[4, -1] is no list of sizes"),
         ("mm: {shapes: [[4, 4]]}", [], "a shape of mm is [B, M, N, K]"),
         ("nothing: {shapes: [[4]]}", [], "names no op that can be timed"),
