@@ -177,6 +177,19 @@ def test_a_script_is_verified(capsys):
     assert left_to_stock("flag_gems_exclude.yaml") == keys_of("mul")
 
 
+@pytest.mark.interpreter
+def test_a_wrong_op_in_a_child_process_counts(capsys):
+    name = script("""
+        import multiprocessing, torch
+        child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(3).sin())
+        child.start()
+        child.join()
+    """)
+    with faulty.spoiled("sin", 2.0):
+        assert main(["verify", "-o", "found.yaml", "--", name]) == 1
+    assert "now excludes sin" in capsys.readouterr().err and left_to_stock("found.yaml") == keys_of("sin")
+
+
 _WHO_AM_I = (
     "import sys; print(sys.argv, __name__, __file__, sys.path[0], sys.modules[__name__].__dict__ is globals())\n"
 )

@@ -136,6 +136,18 @@ def test_blames_the_inner_op_of_a_composed_one(device):
     assert keys(report) == ["mm.out"]
 
 
+def test_catches_an_external_kernel_chosen_meanwhile():
+    x = randn(4)
+    flag_gems.KERNEL_REGISTRY.register("neg", "default", "mine", lambda x: x.clone())
+    try:
+        with flag_gems.verify() as report:
+            flag_gems.KERNEL_REGISTRY.prefer("neg", "default", "mine")
+            x.neg()
+    finally:
+        flag_gems.KERNEL_REGISTRY.unregister("neg", "default", "mine")
+    assert keys(report) == ["neg"]
+
+
 def test_checks_each_distinct_call_once():
     x = randn(4, 6)
     for times, expected in ((1, 1), (3, 3)):

@@ -45,6 +45,14 @@ class Switch:
         if self.prints_stats:
             atexit.register(_print_stats)
 
+    def run(self, command: list[str]) -> int:
+        """Runs a script and its arguments, and returns its exit status."""
+        from flag_gems.verification.script import run_script
+
+        # The one thing that multiprocessing passes on to a spawned process, whatever its target.
+        multiprocessing.current_process()._config["flag_gems"] = self  # type: ignore[attr-defined]
+        return run_script(command[0], command[1:], restore=False)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.turn_on()
@@ -63,14 +71,9 @@ def _print_stats() -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from flag_gems.verification.script import run_script
-
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         raise ValueError("run needs a script: flag-gems run script.py [args ...]")
     switch = Switch(arguments.include, arguments.exclude, arguments.policy, arguments.stats)
     switch.turn_on()
-    # The one thing that multiprocessing passes on to a spawned process, whatever its target.
-    multiprocessing.current_process()._config["flag_gems"] = switch  # type: ignore[attr-defined]
-    path, *args = ["-m", *command] if arguments.is_module else command
-    return run_script(path, args, restore=False)
+    return switch.run(["-m", *command] if arguments.is_module else command)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import os
 import shlex
 import sys
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flag_gems
 from flag_gems.cli.run import Switch, add_selection_arguments
+
+if TYPE_CHECKING:
+    from flag_gems.verification.report import Finding
+    from flag_gems.verification.workload import Checker
 
 _ONLY_FOR_THE_SUITE = ("names", "quick", "dtypes", "jobs", "timeout")
 _ONLY_FOR_A_SCRIPT = ("include", "exclude", "policy", "times")
@@ -75,23 +83,61 @@ def _how_to_use(output: Path) -> str:
     return f"Use it with flag_gems.enable(unused={str(output)!r}) or flag-gems run --exclude {shlex.quote(str(output))}"
 
 
+@dataclass
+class _Watch(Switch):
+    """Checks the calls of this process, and of those that it starts through multiprocessing."""
+
+    times: int = 1
+    output: Path = Path()
+    notes: Path = Path()  # a folder, in which each process leaves a file for each op that it found wrong
+
+    def start(self) -> Checker:
+        from flag_gems.verification.workload import Checker
+
+        checker = Checker(self.times, None, 0.0, self._record)
+        checker.start()
+        return checker
+
+    def _record(self, finding: Finding) -> None:
+        """At once: a fault of the device may end the process, and torchrun ends it when another rank fails."""
+        from flag_gems.verification import exclusions
+        from flag_gems.verification.workload import announce_finding
+
+        announce_finding(finding)
+        (self.notes / finding.op).touch()
+        if exclusions.names_to_exclude([finding.op]):
+            exclusions.add(self.output, {finding.op: f"{finding.call}: {finding.problem}"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from flag_gems.verification.workload import announce
+
+        super().__setstate__(state)
+        report = self.start().report
+        atexit.register(lambda: announce(str(report)) if report.checked or report.unchecked else None)
+
+
 def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
-    from flag_gems.verification import exclusions
-    from flag_gems.verification.script import run_script
+    from flag_gems.verification.exclusions import names_to_exclude
     from flag_gems.verification.workload import announce
 
     if not arguments.command:
         raise ValueError("a script must follow --")
-    Switch(arguments.include, arguments.exclude, arguments.policy).turn_on()
-    with flag_gems.verify(times=arguments.times or 1, enable=False) as report:
+    with tempfile.TemporaryDirectory(prefix="flag_gems_") as notes:
+        selection = arguments.include, arguments.exclude, arguments.policy
+        watch = _Watch(*selection, times=arguments.times or 1, output=output, notes=Path(notes))
+        watch.turn_on()
+        checker = watch.start()
         try:
-            status = run_script(arguments.command[0], arguments.command[1:], restore=False)
+            status = watch.run(arguments.command)
+        except KeyboardInterrupt:  # the way to end a long run
+            status = 130
         finally:
-            if report.exclude:
-                exclusions.add(output, {each.op: f"{each.call}: {each.problem}" for each in reversed(report.findings)})
-    if report.exclude:
-        announce(f"added them to {output}. {_how_to_use(output)}")
-    return status or int(bool(report.findings))
+            checker.stop()
+        wrong = sorted(os.listdir(notes))
+    announce(str(checker.report))
+    if excluded := [op for op in wrong if names_to_exclude([op])]:
+        announce(f"{output} now excludes {', '.join(excluded)}. {_how_to_use(output)}")
+    return status or int(bool(wrong))
 
 
 def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:

@@ -52,7 +52,7 @@ class Report:
     def __str__(self) -> str:
         ops = list(dict.fromkeys(each.op for each in self.findings))
         if not self.checked:
-            lines = ["no call ran in Triton" if not self.unchecked else "no call could be checked"]
+            lines = ["no call of this process ran in Triton" if not self.unchecked else "no call could be checked"]
         else:
             verdict = (
                 f"{len(self.findings)} disagree with stock, in {', '.join(ops)}" if ops else "all agree with stock"

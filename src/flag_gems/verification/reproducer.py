@@ -7,6 +7,7 @@ import keyword
 import math
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.native.build import cache_root
 from flag_gems.runtime.registry import split_key
 from flag_gems.runtime.torch_private import qualified
-from flag_gems.testing.calls import AtenCall
+from flag_gems.testing.calls import AtenCall, tensors_in
 from flag_gems.verification import copies
 
 MOST_TO_SPELL_OUT = 48  # elements
@@ -26,31 +27,29 @@ MOST_TO_SAVE = 2**29  # bytes
 
 def reproducer(call: AtenCall, policy: str, options: dict[str, Any], has_data: bool = True) -> str:
     """A script that fails for as long as the kernel is wrong. `options` are those of `verify`."""
-    names: dict[int, str] = {}
-    for name, value in zip(call.schema.names, call.arguments):
-        name = "x" if name == "self" else f"{name}_" if keyword.iskeyword(name) else name
-        for position, each in enumerate(value if isinstance(value, (list, tuple)) else [value]):
-            if isinstance(each, torch.Tensor):
-                names.setdefault(id(each), name if each is value else f"{name}{position}")
-    tensors = {names[id(each)]: each for each in call.tensors if each.numel()}
-    names.update({id(each): _empty(each) for each in call.tensors if not each.numel()})
-    args, kwargs = call.schema.unbind(call.arguments)
-    spelled = [_literal(each, names) for each in args] + [f"{n}={_literal(v, names)}" for n, v in kwargs.items()]
-    operator = ".".join(split_key(qualified(call.key))).replace("::", ".")
-    namespace_and_name, _, variant = operator.rpartition(".")
-    if keyword.iskeyword(variant):
-        operator = f"getattr(torch.ops.{namespace_and_name}, {variant!r})"
-    else:
-        operator = f"torch.ops.{operator}"
+    variables: dict[str, Any] = {}  # the arguments that hold data
+    arguments = []
+    for position, (name, value) in enumerate(zip(call.schema.names, call.arguments)):
+        if any(each.numel() for each in tensors_in(value)):
+            new = "x" if name == "self" else name
+            text = next((earlier for earlier, each in variables.items() if each is value), new)
+            variables[text] = value
+        else:
+            text = _literal(value, _empty)
+        arguments.append(text if position < call.schema.positional else f"{name}={text}")
+    name, variant = split_key(call.key)
+    operator = f"torch.ops.{qualified(name).replace('::', '.')}"
+    operator = f"getattr({operator}, {variant!r})" if keyword.iskeyword(variant) else f"{operator}.{variant}"
+    enabling = f"flag_gems.only_enable(include={[] if is_own(name) else [f'{name}.{variant}']}, policy={policy!r})"
     verifying = f"flag_gems.verify({', '.join(f'{name}={value!r}' for name, value in options.items())})"
-    include = [] if is_own(call.key) else [".".join(split_key(call.key))]
+    inputs = (_spelled_out(call, variables) or _saved(call.key, variables)) if has_data and variables else None
     return "\n".join(
         [
             "import torch, flag_gems",
             *_settings(),
-            *(has_data and (_spelled_out(call, tensors) or _saved(call, tensors)) or _drawn(tensors, has_data)),
-            f"with flag_gems.only_enable(include={include}, policy={policy!r}), {verifying} as report:",
-            f"    {operator}({', '.join(spelled)})",
+            *(inputs or _drawn(variables, has_data)),
+            f"with {enabling}, {verifying} as report:",
+            f"    {operator}({', '.join(arguments)})",
             "report.assert_agrees()",
         ]
     )
@@ -66,11 +65,11 @@ def _settings() -> list[str]:
     return [line for line, applies in changed.items() if applies]
 
 
-def _literal(value: Any, names: dict[int, str]) -> str:
+def _literal(value: Any, code: Callable[[torch.Tensor], str]) -> str:
     if isinstance(value, torch.Tensor):
-        return names[id(value)]
+        return code(value)
     if isinstance(value, (list, tuple)):
-        return f"[{', '.join(_literal(each, names) for each in value)}]"
+        return f"[{', '.join(_literal(each, code) for each in value)}]"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if isinstance(value, torch.Generator):
@@ -89,52 +88,60 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((lead + copies.extent(tensor),), (1,), tensor.storage_offset() - lead)
 
 
-def _laid_out(flat: str, tensor: torch.Tensor) -> str:
-    lead = tensor.storage_offset() - _memory(tensor).storage_offset()
-    return f"{flat}.as_strided({list(tensor.shape)}, {list(tensor.stride())}{f', {lead}' if lead else ''})"
+def _assignments(variables: dict[str, Any], flat: Callable[[torch.Tensor], str]) -> list[str]:
+    """`flat` gives the code for a tensor's `_memory`."""
+
+    def code(tensor: torch.Tensor) -> str:
+        if not tensor.numel():
+            return _empty(tensor)
+        lead = tensor.storage_offset() - _memory(tensor).storage_offset()
+        return f"{flat(tensor)}.as_strided({list(tensor.shape)}, {list(tensor.stride())}{f', {lead}' if lead else ''})"
+
+    return [f"{name} = {_literal(value, code)}" for name, value in variables.items()]
 
 
-def _spelled_out(call: AtenCall, tensors: dict[str, torch.Tensor]) -> list[str] | None:
-    is_shared = any(len({id(each) for each in region.tensors}) > 1 for region in copies.regions(call))
-    if is_shared or sum(len(_memory(each)) for each in tensors.values()) > MOST_TO_SPELL_OUT:
+def _spelled_out(call: AtenCall, variables: dict[str, Any]) -> list[str] | None:
+    def flat(tensor: torch.Tensor) -> str:
+        values = _literal(_memory(tensor).tolist(), _empty)
+        return f"torch.tensor({values}, dtype={tensor.dtype}, device={tensor.device.type!r})"
+
+    tensors = [each for each in tensors_in(variables) if each.numel()]
+    if len(copies.regions(call)) < len(tensors):  # some overlap
         return None
-    lines = []
-    for name, each in tensors.items():
-        flat = f"torch.tensor({_literal(_memory(each).tolist(), {})}, dtype={each.dtype}, device={each.device.type!r})"
-        lines.append(f"{name} = {_laid_out(flat, each)}")
-    return lines
+    return _assignments(variables, flat) if sum(len(_memory(each)) for each in tensors) <= MOST_TO_SPELL_OUT else None
 
 
-def _saved(call: AtenCall, tensors: dict[str, torch.Tensor]) -> list[str] | None:
-    sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors.values()}
-    if not tensors or sum(sizes.values()) > MOST_TO_SAVE:
+def _saved(key: str, variables: dict[str, Any]) -> list[str] | None:
+    tensors = tensors_in(variables)
+    sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+    if sum(sizes.values()) > MOST_TO_SAVE:
         return None
     path = None
     try:
         folder = (cache_root() / "verify").absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        handle, path = tempfile.mkstemp(".pt", call.key.replace("::", ".") + "-", folder)
+        handle, path = tempfile.mkstemp(".pt", key.replace("::", ".") + "-", folder)
         with os.fdopen(handle, "wb") as file:
-            torch.save(list(tensors.values()), file)
+            torch.save(list(variables.values()), file)
     except (OSError, RuntimeError):
         with contextlib.suppress(OSError):
             if path:
                 Path(path).unlink()
         return None
-    moved = {str(each.device): each.device.type for each in tensors.values() if each.device.index}
-    return [f"[{', '.join(tensors)}] = torch.load({path!r}{f', map_location={moved}' if moved else ''})"]
+    moved = {str(each.device): each.device.type for each in tensors if each.device.index}
+    return [f"[{', '.join(variables)}] = torch.load({path!r}{f', map_location={moved}' if moved else ''})"]
 
 
-def _drawn(tensors: dict[str, torch.Tensor], has_data: bool) -> list[str]:
-    lines = ["# The inputs could not be saved. These have their layout."] if tensors else []
-    for name, each in tensors.items():
-        low, high, where = 0.0, float(each.is_floating_point()), f"device={each.device.type!r}"
+def _drawn(variables: dict[str, Any], has_data: bool) -> list[str]:
+    def flat(tensor: torch.Tensor) -> str:
+        low, high = 0.0, float(tensor.is_floating_point())
         if has_data:
-            sample = each[next(copies.pieces(each.shape))].double().nan_to_num(0, 0, 0).clamp(-1e37, 1e37)
+            sample = tensor[next(copies.pieces(tensor.shape))].double().nan_to_num(0, 0, 0).clamp(-1e37, 1e37)
             low, high = sample.min().item(), sample.max().item()
-        if each.is_floating_point():
-            flat = f"torch.empty({len(_memory(each))}, {where}).uniform_({low:.4g}, {high:.4g})"
-        else:
-            flat = f"torch.randint({int(low)}, {int(high) + 1}, [{len(_memory(each))}], {where})"
-        lines.append(f"{name} = {_laid_out(f'{flat}.to({each.dtype})', each)}")
-    return lines
+        size = f"[{len(_memory(tensor))}], device={tensor.device.type!r}"
+        if tensor.is_floating_point():
+            return f"torch.empty({size}).uniform_({low:.4g}, {high:.4g}).to({tensor.dtype})"
+        return f"torch.randint({int(low)}, {int(high) + 1}, {size}).to({tensor.dtype})"
+
+    note = ["# The inputs could not be saved. These have their layout."] if variables else []
+    return note + _assignments(variables, flat)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import math
 import os
 import sys
@@ -16,8 +17,11 @@ import torch
 from flag_gems.runtime import ambient, device, switch, torch_device_fn, watch
 from flag_gems.runtime.backend import get_backend_state, import_tree
 from flag_gems.runtime.counters import tally
+from flag_gems.runtime.declare import DECLARED, is_own
+from flag_gems.runtime.registry import REGISTRY, split_key
 from flag_gems.runtime.schema import Role
 from flag_gems.testing.calls import AtenCall
+from flag_gems.verification.exclusions import names_to_exclude
 from flag_gems.verification.report import Finding, Report
 from flag_gems.verification.reproducer import reproducer
 from flag_gems.verification.shadow import Shadow, Unchecked, first_line, is_out_of_memory
@@ -34,7 +38,7 @@ def verify(*, times: int = 1, rtol: float | None = None, atol: float = 0.0, enab
         rtol, atol: differences to accept. Those that rounding explains always are.
         enable: turn the library on for the block, if it is off.
     """
-    checker = Checker(times, rtol, atol, _announce_first)
+    checker = Checker(times, rtol, atol, announce_finding)
     with switch.use_gems() if enable and not switch.is_on() else contextlib.nullcontext():
         checker.start()
         try:
@@ -51,7 +55,8 @@ def announce(text: str, source: str = "flag_gems.verify") -> None:
     sys.stderr.flush()
 
 
-def _announce_first(finding: Finding) -> None:
+def announce_finding(finding: Finding) -> None:
+    """Only an overload's first. The summary lists more."""
     if finding.reproducer:
         announce(str(finding))
 
@@ -100,13 +105,15 @@ class Checker:
         switch.observe(self._observe, wanted=False)
 
     def _observe(self, key: str, arguments: tuple[Any, ...], is_direct: bool, run: Callable[[], Any]) -> Any:
-        call, in_triton = AtenCall(key, arguments), tally(key)
-        kind, count = _kind(call, is_direct), in_triton.count
+        if _is_a_step(key):
+            return run()
+        call = AtenCall(key, arguments)
+        kind, count = _kind(call, is_direct), _calls_taken(key)
         seen = self._seen.get(kind, 0)
         if isinstance(seen, _Verdict) or seen >= self._times or self.report.checked[key] >= self._most_per_overload:
             self._thread.wrong_calls += kind in self._wrong
             returned = run()
-            if seen is _Verdict.STOCK and in_triton.count != count:  # a number's value made the difference
+            if seen is _Verdict.STOCK and _calls_taken(key) != count:  # a number's value made the difference
                 self._seen[kind] = 0
             return returned
         shadow: Shadow | str
@@ -116,7 +123,7 @@ class Checker:
             shadow = _reason(error)
         wrong_calls = self._thread.wrong_calls
         returned = run()
-        if in_triton.count == count:
+        if _calls_taken(key) == count:
             self._seen[kind] = _Verdict.STOCK
             return returned
         try:
@@ -138,7 +145,10 @@ class Checker:
                 self._wrong.add(kind)
                 self._thread.wrong_calls += 1
                 self.report.findings.append(finding)
-                self._on_finding(finding)
+                try:
+                    self._on_finding(finding)
+                except (OSError, ValueError) as error:  # the workload is not to hear of it
+                    announce(f"could not record a finding: {error}")
         return returned
 
     def _check(self, shadow: Shadow, returned: Any, is_direct: bool) -> Finding | None:
@@ -166,6 +176,18 @@ def _reason(error: Exception) -> str:
     if is_out_of_memory(error):
         return "stock or the reference ran out of memory"
     return f"the check raised {type(error).__name__}: {first_line(error)}"
+
+
+@functools.cache
+def _is_a_step(key: str) -> bool:
+    """Whether it is a private part of an aten op, which is checked as a whole."""
+    return is_own(key) and bool(names_to_exclude([DECLARED[key].name]))
+
+
+def _calls_taken(key: str) -> int:
+    """By our kernels, and by an external one in front of them. The count tells whether a call went to stock."""
+    in_front = REGISTRY.preferred(*split_key(key))
+    return tally(key).count + (tally(f"{key} [{in_front.name}]").count if in_front and in_front.external else 0)
 
 
 def _kind(call: AtenCall, is_direct: bool) -> int:
