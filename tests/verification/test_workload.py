@@ -1,7 +1,9 @@
 """`flag_gems.verify()`: what it catches, what it lets pass, and that the run stays the user's."""
 
+import gc
 import json
 import threading
+import weakref
 from pathlib import Path
 
 import faulty
@@ -136,6 +138,13 @@ def test_blames_the_inner_op_of_a_composed_one(device):
     assert keys(report) == ["mm.out"]
 
 
+def test_checks_a_call_that_is_handed_over_as_a_whole():
+    x = randn(5, 4)
+    with flag_gems.verify() as report:
+        x[x > 0]
+    assert report.checked["index.Tensor"] == 1 and not [key for key in report.checked if "::" in key]
+
+
 def test_catches_an_external_kernel_chosen_meanwhile():
     x = randn(4)
     flag_gems.KERNEL_REGISTRY.register("neg", "default", "mine", lambda x: x.clone())
@@ -218,6 +227,20 @@ def test_large_operands_are_shared_and_compared_in_pieces(monkeypatch):
             x.add_(y)
         assert "at [2, 4, 99]" in report.findings[0].problem and "uniform_" in report.findings[0].reproducer
         assert_reproduces(report.findings[0])
+
+
+def test_copies_are_freed_without_the_garbage_collector(monkeypatch):
+    made, make = [], copies.laid_out_like
+    monkeypatch.setattr(copies, "laid_out_like", lambda *args: made.append(weakref.ref(new := make(*args))) or new)
+    x = randn(4, 40)
+    x = torch.cat([x, -x], 1)
+    gc.disable()
+    try:
+        with flag_gems.verify():
+            x.mul_(3).sum(1), flag_gems.silu_and_mul(x, x)
+            assert made and not any(each() is not None for each in made)
+    finally:
+        gc.enable()
 
 
 def test_a_slice_costs_only_its_own_memory():

@@ -55,12 +55,7 @@ class AtenCall:
         return replace(self, **changes)
 
     def map_tensors(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> AtenCall:
-        def convert(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [convert(item) for item in value]
-            return fn(value) if isinstance(value, torch.Tensor) else value
-
-        return self.but(arguments=tuple(map(convert, self.arguments)))
+        return self.but(arguments=tuple(_map_tensors(fn, self.arguments)))
 
     def in_float64(self, device: str | None = None) -> AtenCall:
         """On copies, with float64 for every float tensor and dtype."""
@@ -92,6 +87,13 @@ class AtenCall:
 def call(key: str, *args: Any, **kwargs: Any) -> AtenCall:
     """`call("add.Tensor", x, y, alpha=2)`."""
     return AtenCall(key, schema_for(key).bind(args, kwargs))
+
+
+def _map_tensors(fn: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Not a closure: a recursive one is a cycle, which would keep the copies that `fn` holds until it is collected."""
+    if isinstance(value, (list, tuple)):
+        return [_map_tensors(fn, item) for item in value]
+    return fn(value) if isinstance(value, torch.Tensor) else value
 
 
 def laid_out_like(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:

@@ -184,10 +184,21 @@ def _is_a_step(key: str) -> bool:
     return is_own(key) and bool(names_to_exclude([DECLARED[key].name]))
 
 
+@functools.cache
+def _rows_of(key: str) -> list[str]:
+    """In `stats()`: its own, and those of the composed ops that its planner may hand a call over to."""
+    name = DECLARED[key].name
+    return [
+        key,
+        *(other for other, each in DECLARED.items() if each.composed and each.name == name and _is_a_step(other)),
+    ]
+
+
 def _calls_taken(key: str) -> int:
     """By our kernels, and by an external one in front of them. The count tells whether a call went to stock."""
     in_front = REGISTRY.preferred(*split_key(key))
-    return tally(key).count + (tally(f"{key} [{in_front.name}]").count if in_front and in_front.external else 0)
+    external = [f"{key} [{in_front.name}]"] if in_front and in_front.external else []
+    return sum(tally(row).count for row in (*_rows_of(key), *external))
 
 
 def _kind(call: AtenCall, is_direct: bool) -> int:
