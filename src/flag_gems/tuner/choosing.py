@@ -81,9 +81,9 @@ def _record(subjects: Sequence[Subject], session: Session) -> None:
         return digest((__version__, subject.suite, subject.label))
 
     def job(subject: Subject) -> list[RecordedCall]:
-        with recording():  # so that an op of ours among the makings of the inputs does not choose the replay
+        with recording(reads_data=False):  # or a fused op that makes an input would choose the replay
             inputs = subject.case.make()
-        with recording() as recorder, flag_gems.use_gems(policy="triton"):
+        with recording(reads_data=False) as recorder, flag_gems.use_gems(policy="triton"):
             subject.case.run(*inputs)
         return recorder.calls
 

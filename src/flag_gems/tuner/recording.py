@@ -24,6 +24,7 @@ from flag_gems.runtime.dry_driver import DryDriver
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.python_replay import PythonReplay
+from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.workers import in_child
 from flag_gems.tuner import workload
 from flag_gems.tuner.workload import RecordedCall
@@ -38,7 +39,8 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, reads_data: bool) -> None:
+        self._reads_data = reads_data
         self._driver = DryDriver(get_backend_state().driver)
         self._thread = _Thread()
         self._seen: dict[str, dict[str, tuple[RecordedCall | None, bool]]] = {}  # by shapes, and then by numbers
@@ -83,23 +85,30 @@ class Recorder:
             return None
         recorded = None
         if plan.launches or isinstance(plan.decline, Routed):
-            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            may_wait = self._reads_data and not (
+                torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            )
             for encoded, value in zip(arguments, args):
-                if not is_capturing or (isinstance(value, torch.Tensor) and value.is_cpu):
+                if may_wait or _has_host_tensor(value):
                     workload.add_contents(encoded, value)
             recorded = RecordedCall(planning.key, arguments, workload.settings_now())
         alike[numbers] = recorded, plan.decline is None
         return plan.decline is None
 
 
+def _has_host_tensor(value: Any) -> bool:
+    """A planner may ask for the value of one."""
+    return any(each.is_cpu for each in tensors_in(value))
+
+
 @contextlib.contextmanager
-def recording() -> Iterator[Recorder]:
-    """For a process of its own, because it has to choose the Python replay."""
+def recording(reads_data: bool = True) -> Iterator[Recorder]:
+    """For a process of its own, because it has to choose the Python replay. Reading data waits for the device."""
     os.environ["GEMS_LAUNCHER"] = "python"
     overrides = get_overrides()
     if overrides.launcher.name != "python":
         raise RuntimeError("calls cannot be recorded once the native replay has been loaded")
-    recorder = Recorder()
+    recorder = Recorder(reads_data)
     overrides.forget_plans()
     PythonReplay.observer = recorder.observe
     try:
