@@ -39,19 +39,21 @@ def _step(fn: Function, arguments: Sequence[Any], grads: Sequence[Tensor]) -> tu
     return (*results, *torch.autograd.grad(results, leaves, grads)) if grads else results
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def _agree(tolerance: float, ours: Any, theirs: Any) -> bool:
     """In norm: the eager formulas round after every step."""
     pairs = [
         (a.detach().float(), b.detach().float()) for a, b in zip(tensors_in(ours), tensors_in(theirs), strict=True)
     ]
-    return all(bool((a - b).norm() <= 0.02 * b.norm()) for a, b in pairs)
+    return all(bool((a - b).norm() <= tolerance * b.norm()) for a, b in pairs)
 
 
 def _liger(name: str) -> Function:
     return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{name}")
 
 
-def _compare(name: str, ours: Function, eager: Function | None, liger: Function) -> Callable[[Function], None]:
+def _compare(
+    name: str, ours: Function, eager: Function | None, liger: Function, tolerance: float = 0.02
+) -> Callable[[Function], None]:
     """Register the `_Problem`s of the decorated function, which takes a `Tensors` and whether they are to be tiny."""
     tunes = name == "moe_experts"  # for minutes, so they are timed only when asked for
 
@@ -59,7 +61,7 @@ def _compare(name: str, ours: Function, eager: Function | None, liger: Function)
         def cases(t: Tensors, other: Function, tiny: bool, **options: Any) -> Iterator[Case]:
             for label, make, flops in problems(t, tiny):
                 run, stock = functools.partial(_step, ours), functools.partial(_step, other)
-                yield Case(label, make, run, flops, check=_agree, stock=stock, **options)
+                yield Case(label, make, run, flops, check=functools.partial(_agree, tolerance), stock=stock, **options)
 
         def against_liger(sizes: Sequence[bool], on_wall: bool, t: Tensors) -> Iterator[Case]:
             for tiny in sizes if importlib.util.find_spec("liger_kernel") else ():
@@ -139,6 +141,7 @@ _compare("softmax", lambda x: x.softmax(-1), None, lambda x: _liger("softmax")(x
     lambda x, weight, bias: F.group_norm(x, 32, weight, bias),
     None,
     lambda x, weight, bias: _liger("group_norm")(x, weight, bias, len(weight), 32, 1e-5),
+    tolerance=0.06,  # Liger keeps its statistics in bfloat16
 )
 def _group_norm_problems(t: Tensors, tiny: bool) -> Iterator[_Problem]:
     for shape in [(1, 64, 64)] if tiny else [(10, 320, 16384), (64, 256, 3136)]:

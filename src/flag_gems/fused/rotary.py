@@ -22,6 +22,7 @@ from flag_gems.runtime.variants import constant
 
 Spec = TensorSpec
 _ANGLES = "Tensor cos, Tensor sin, Tensor? positions, bool interleaved"
+_DEFAULT_CONFIG = dict(TILE=2048, num_warps=4)
 
 
 def _strides(tensor: Spec) -> tuple[int, ...]:
@@ -69,7 +70,7 @@ def _launch(
         valid(positions.dtype in INDICES, "positions must be int32 or int64")
         positions = positions.expand((batch, tokens))
     angles = [Table(each, _strides(each.expand((batch, rows, width)))) for each in tables]
-    config = p.config("rotary", dict(TILE=2048, num_warps=4), size=size, heads=q.shape[2], dtype=q.dtype)
+    config = p.config("rotary", _DEFAULT_CONFIG, size=size, heads=q.shape[2], dtype=q.dtype)
     compute = compute_type(torch.promote_types(torch.promote_types(q.dtype, k.dtype), cos.dtype))
     programs, heads = _share_heads(sources, targets, half, config["TILE"])
     p.launch(
@@ -165,13 +166,15 @@ def plan_mrope(
         token_stride, step = x.strides
         x = x.as_strided((1, tokens, x.shape[1] // head_size, head_size), (0, token_stride, head_size * step, step))
         both.append(x)
-    programs, heads = _share_heads(both, both, half, 2048)
+    config = p.config("rotary", _DEFAULT_CONFIG, size=2 * half, heads=both[0].shape[2], dtype=q.dtype)
+    programs, heads = _share_heads(both, both, half, config["TILE"])
     p.launch(
         gems_mrope,
         (tokens, programs),
         *(*heads, Table(table, (0, *table.strides)), Opaque(positions), Opaque(positions.strides)),
         *(axis_map and contiguous(p, axis_map), Opaque(sections), table.shape[0], half),
         *(alternates, interleaved, compute_type(q.dtype), next_power_of_2(half), start.begin),
+        num_warps=config["num_warps"],
         **start.options,
     )
 

@@ -64,12 +64,12 @@ def _store_rotated(heads, pairs, where, cos, sin, INTERLEAVED: tl.constexpr, HAL
 
 
 @triton.jit
-def _rotate(q, k, where, cos, sin, INTERLEAVED: tl.constexpr, HALF: tl.constexpr):
+def _rotate(q, k, loaded, where, cos, sin, INTERLEAVED: tl.constexpr, HALF: tl.constexpr):
     """`cos` and `sin` are pairs: the factors for the first and for the second feature of each pair of features.
 
-    Every load comes before any store, so that a program waits for memory once.
+    The heads are `loaded` before the positions are checked, so that a program waits for memory once.
     """
-    queries, keys = _load_pairs(q, where, INTERLEAVED, HALF), _load_pairs(k, where, INTERLEAVED, HALF)
+    queries, keys = loaded
     if q.IN_PLACE:  # in a small tile, several warps read the same element
         tl.debug_barrier()
     _store_rotated(q, queries, where, cos, sin, INTERLEAVED, HALF)
@@ -107,8 +107,9 @@ def gems_rotary(
     """With FULL, the tables have a column for each feature. INVERSE applies the transpose, which is the gradient."""
     batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     pair = tl.arange(0, HALF)[None, :]
-    position = token
+    position, where = token, (batch, token, half)
     BEGIN()
+    loaded = _load_pairs(q, where, INTERLEAVED, HALF), _load_pairs(k, where, INTERLEAVED, HALF)
     if positions is not None:
         position = tl.load(positions + batch * position_strides[0] + token * position_strides[1]).to(tl.int64)
         tl.device_assert((position >= 0) & (position < table_rows), "a position is outside the table")
@@ -117,7 +118,7 @@ def gems_rotary(
     sines = _factors(sin, batch, position, pair, mask, half, FULL, COMPUTE)
     if INVERSE:
         sines = (-sines[1], -sines[0])
-    _rotate(q, k, (batch, token, half), cosines, sines, INTERLEAVED, HALF)
+    _rotate(q, k, loaded, where, cosines, sines, INTERLEAVED, HALF)
 
 
 @triton.jit(debug=True, do_not_specialize=["table_rows"])
@@ -138,9 +139,10 @@ def gems_mrope(
     BEGIN: tl.constexpr,
 ):
     """Each pair of features takes its position from one of three axes: time, height or width."""
-    BEGIN()
     token = tl.program_id(0).to(tl.int64)
-    pair = tl.arange(0, HALF)[None, :]
+    pair, where = tl.arange(0, HALF)[None, :], (0, token, half)
+    BEGIN()
+    loaded = _load_pairs(q, where, INTERLEAVED, HALF), _load_pairs(k, where, INTERLEAVED, HALF)
     if axis_map is not None:
         axis = tl.load(axis_map + pair, pair < half, 0).to(tl.int32)
     elif ALTERNATES:
@@ -148,9 +150,12 @@ def gems_mrope(
         axis = tl.where(pair < 3 * tl.where(axis == 1, sections[1], sections[2]), axis, 0)
     else:
         axis = (pair >= sections[0]).to(tl.int32) + (pair >= sections[0] + sections[1]).to(tl.int32)
-    known = (axis >= 0) & (axis < 3)
-    position = tl.load(positions + axis * position_strides[0] + token * position_strides[1], known, -1).to(tl.int64)
-    inside = (position >= 0) & (position < table_rows)
-    tl.device_assert(inside, "a position is outside the table")
-    cos, sin = _factors(table, 0, position, pair, inside & (pair < half), half, True, COMPUTE)
-    _rotate(q, k, (0, token, half), (cos, cos), (sin, sin), INTERLEAVED, HALF)
+    cos, sin, found = tl.zeros((1, HALF), COMPUTE), tl.zeros((1, HALF), COMPUTE), pair >= half
+    for each in tl.static_range(3):  # three rows in wide loads cost less than a gather
+        position = tl.load(positions + each * position_strides[0] + token * position_strides[1]).to(tl.int64)
+        inside = (position >= 0) & (position < table_rows)
+        row = _factors(table, 0, position, pair, inside & (pair < half), half, True, COMPUTE)
+        cos, sin = tl.where(axis == each, row[0], cos), tl.where(axis == each, row[1], sin)
+        found |= (axis == each) & inside
+    tl.device_assert(found, "a position is outside the table")
+    _rotate(q, k, loaded, where, (cos, cos), (sin, sin), INTERLEAVED, HALF)
