@@ -9,6 +9,7 @@ from pathlib import Path
 
 from flag_gems.benchmark import results, table
 from flag_gems.benchmark.results import Run
+from flag_gems.runtime.files import write_whole
 
 _AS_THEY_COME = {".json": results.as_json, ".csv": results.as_csv, ".log": table.as_text}
 _AT_THE_END = (".html", ".svg", ".png")
@@ -30,7 +31,7 @@ class Outputs:
     def update(self, run: Run) -> None:
         for file in self.files:
             if encode := _AS_THEY_COME.get(file.suffix.lower()):
-                write_whole(file, encode(run).encode(errors="replace"))
+                write_whole(file, encode(run))
 
     def finish(self, run: Run) -> None:
         self.update(run)
@@ -39,18 +40,7 @@ class Outputs:
                 write_whole(file, _drawn(run, file.suffix.lower()))
 
 
-def _drawn(run: Run, suffix: str) -> bytes:
+def _drawn(run: Run, suffix: str) -> str | bytes:
     from flag_gems.benchmark import plots, report
 
-    return report.as_html(run).encode() if suffix == ".html" else plots.encode(plots.headline(run), suffix[1:])
-
-
-def write_whole(file: Path, content: bytes) -> None:
-    """A reader finds the old content or the new, whenever this process is killed."""
-    file = file.resolve()
-    temporary = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return report.as_html(run) if suffix == ".html" else plots.encode(plots.headline(run), suffix[1:])

@@ -7,7 +7,6 @@ import gc
 import mmap
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -68,15 +67,15 @@ def _batches() -> list[torch.Tensor]:
     return [text[:, :length].contiguous() for text, length in zip(torch.stack(columns, 1).split(_BATCH), lengths)]
 
 
-def _train(
-    batches: Sequence[torch.Tensor], change: Callable[[Any], Any], setting: Callable[[], AbstractContextManager[Any]]
-) -> dict[str, list[float]]:
+def _train(batches: Sequence[torch.Tensor], variant: str) -> dict[str, list[float]]:
+    change, setting = VARIANTS[variant]
     gc.collect()
     model = change(_LLAMA.build())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=_STEPS // 10)
     series: dict[str, list[float]] = {LOSS: [], HOST: [], DEVICE: []}
-    with setting():
+    # cuDNN's attention keeps over 2 MiB for each length that it has seen, which would hide any growth of ours.
+    with setting(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         for batch in batches:
             tokens = batch.to(flag_gems.device)
             loss = workloads.train(model, optimizer, dict(input_ids=tokens, labels=tokens, use_cache=False)).item()
@@ -89,12 +88,10 @@ def _train(
 
 def _training(subjects: Sequence[Result]) -> Iterator[Result]:
     batches = _batches()
-    # cuDNN would spend most of the run building its attention for each new length.
-    without_cudnn = functools.partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
-    expected = _train(batches, lambda model: model, without_cudnn)[LOSS]
+    expected = _train(batches, "stock")[LOSS]
     for subject in subjects:
         flag_gems.reset_stats()
-        series = _train(batches, *VARIANTS[subject.variant]) | {STOCK_LOSS: expected}
+        series = _train(batches, subject.variant) | {STOCK_LOSS: expected}
         losses = series[LOSS]
         gap = (torch.tensor(losses) / torch.tensor(expected) - 1).abs().max().item()
         notes = f"{len(losses)} steps, loss {losses[0]:.3f} to {losses[-1]:.3f}, stock's to {expected[-1]:.3f}, "

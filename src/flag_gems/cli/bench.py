@@ -102,13 +102,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _list(file: str | None) -> int:
     import yaml
 
-    from flag_gems.benchmark.outputs import write_whole
     from flag_gems.benchmark.selection import catalogue
+    from flag_gems.runtime.files import write_whole
     from flag_gems.runtime.yaml_files import FORMAT_VERSION
 
     if file:
         content = yaml.safe_dump({"version": FORMAT_VERSION, **catalogue()}, sort_keys=False)
-        write_whole(Path(file).expanduser(), content.encode())
+        write_whole(Path(file).expanduser(), content)
     else:
         print("\n".join(f"{group}: {'; '.join(names)}" for group, names in catalogue().items()))
     return 0
