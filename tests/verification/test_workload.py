@@ -142,7 +142,8 @@ def test_checks_a_call_that_is_handed_over_as_a_whole():
     x = randn(5, 4)
     with flag_gems.verify() as report:
         x[x > 0]
-    assert report.checked["index.Tensor"] == 1 and not [key for key in report.checked if "::" in key]
+    assert report.checked["index.Tensor"] == 2  # by the mask, and inside that by its positions
+    assert not [key for key in report.checked if "::" in key]
 
 
 def test_catches_an_external_kernel_chosen_meanwhile():
