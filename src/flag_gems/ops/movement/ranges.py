@@ -39,9 +39,7 @@ def _progression(p: PlanBuilder, start: Number, end: Number, step: Number, inclu
         # The length comes from the values, so each needs its own plan, and decoding asks for new ones at every step.
         p.prefer_stock("planning a short range takes longer than stock")
     first, last, stride = start.value, end.value, step.value
-    valid(
-        math.isfinite(first) and math.isfinite(last) and abs(stride) > 0, "the bounds are not finite, or the step is 0"
-    )
+    valid(all(map(math.isfinite, (first, last, stride))) and stride != 0, "a number is not finite, or the step is 0")
     valid(last >= first if stride > 0 else last <= first, "the step has the wrong sign")
     if not dtype.is_floating_point:
         supported(all(each == int(each) for each in (first, last, stride)), "fractional bounds for integers")
