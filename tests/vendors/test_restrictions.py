@@ -90,7 +90,7 @@ def test_limits_cap_warps_and_decline_large_grids():
 def compile_only(each, target=("cuda", 80, 32), shared_memory=166912, like="nvidia", **fields):
     vendor = dataclasses.replace(known_vendors()[like], **fields)
     driver = CompileOnlyDriver("cuda", GPUTarget(*target), Hardware(108, shared_memory), {}, vendor)
-    return Planning(each.key, STATE, driver).plan_or_raise(describe(each.schema, each.arguments, "cuda", pretend=True))
+    return Planning(each.key, STATE, driver, routes=False).plan_or_raise(describe(each.schema, each.arguments, "cuda", pretend=True))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,10 @@ def test_no_double_is_left_in_the_machine_code(each):
 def test_a_kernel_that_computes_in_doubles_is_declined():
     each = call("_amp_update_scale_", x[0, :1], n[:1], x[1, :1], 2.0, 0.5, 100)
     assert str(compile_only(each, support_fp64=False).decline) == "arithmetic in float64"
+
+
+def test_a_random_op_is_declined_before_it_is_compiled():
+    assert "Philox" in str(compile_only(call("native_dropout", x, 0.5, True), **NARROW).decline)
 
 
 def test_a_missing_math_function_declines_only_its_ops():

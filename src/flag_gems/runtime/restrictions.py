@@ -16,12 +16,13 @@ from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declines import Unsupported, supported
 from flag_gems.runtime.driver import Driver, Hardware, LoadedKernel
 from flag_gems.runtime.dtypes import TRITON_NAMES, dtype_name
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.operands import Number, RandomState, TensorSpec
 from flag_gems.runtime.variants import Constant, Variant, constant, runtime_types, split_type
 from flag_gems.runtime.vendor import Limits, Vendor
 
 _INT32 = (-(2**31), 2**31 - 1)
 _WIDE_INTEGER = "an integer of more than 32 bits"
+_RANDOM = "the generator's 64-bit Philox state"
 _DEFAULT_WARPS = 4
 
 
@@ -39,6 +40,7 @@ class Restrictions(Driver):
         self.device_type, self.kernels = driver.device_type, driver.kernels
         self._driver = driver
         self._hardware: dict[int, Hardware] = {}
+        self._has_random = driver.has_random and vendor.support_int64
         self._limits = vendor.limits
         self._missing = vendor.missing_dtypes
         self._narrowed = {} if vendor.support_fp64 else {"fp64": "fp32"}
@@ -78,6 +80,8 @@ class Restrictions(Driver):
         if isinstance(entry, str):
             name, divisor = split_type(entry)
             return self._narrowed[name] + (f":{divisor}" if divisor > 1 else "") if name in self._narrowed else entry
+        if type(entry) is RandomState:  # declined here already, as it may not compile in 32 bits
+            supported(self._has_random, _RANDOM)
         items = list(map(self._narrow, entry))
         if "fp64" in self._narrowed and "fp64" in entry:  # a dtype beside a number says what to read it as
             items = [constant(torch.float32) if each == constant(torch.float64) else each for each in items]
@@ -87,8 +91,7 @@ class Restrictions(Driver):
         for buffer in made.buffers:
             if not buffer.on_host:
                 self._check_tensor(buffer)
-        if made.random:
-            supported(self._driver.has_random and "i64" not in self._narrowed, "the generator's 64-bit Philox state")
+        supported(self._has_random or not made.random, _RANDOM)
         for launch in made.launches:
             supported(math.prod(launch.grid) <= (self._limits.programs or math.inf), "the grid is too large")
             for source, what in launch.parameters if "i64" in self._narrowed else ():

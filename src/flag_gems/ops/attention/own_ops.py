@@ -92,6 +92,8 @@ def attention_backward(
 ) -> tuple[Any, ...]:  # fmt: skip
     """The mask's gradient is that of the mask expanded to (batch, heads, queries, keys)."""
     valid(q.dtype in FLOATS, "attention needs floats")
+    # Triton 3.6 cannot compile a float64 `tl.dot` whose operand depends on a bool mask.
+    supported(q.dtype is not torch.float64 or p.device_type == "cpu", "dtype float64")
     a = _masked(q, k, v, mask, scale)
     a.after = 0 if causal else None
     if random_state is not None:
