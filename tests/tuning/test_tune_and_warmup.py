@@ -16,7 +16,7 @@ from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.journal import Journal
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.tunable import current_store
-from flag_gems.tuner import measuring, workload
+from flag_gems.tuner import choosing, measuring, workload
 
 SAMPLES = Path(__file__).parent / "samples"
 SCRIPT = """
@@ -103,6 +103,13 @@ def test_tuning_an_op_by_the_clock(command, install):
     assert "stopped early" in command("tune", "triu", "--seconds", 1e-9)
     assert "stock is faster" in command("tune", "triu")
     assert "triu" in current_store().winners
+
+
+def test_an_op_without_a_benchmark_is_tuned_on_matrices(command):
+    call = workload.load(SAMPLES / "workload-1.json")[0]
+    x, number = choosing.enlarged(call, (3, 16)).with_data("cpu").arguments
+    assert x.shape == (3, 16) and x.is_contiguous() and x.min() > 0 and number == 0.5
+    assert choosing.enlarged(call._replace(arguments=[call.arguments[0], {"shape": [1]}]), (3, 16)) is None
 
 
 def test_an_unwritable_cache_is_reported(command, rigged, cache):

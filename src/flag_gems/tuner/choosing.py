@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import flag_gems
 from flag_gems.benchmark.case import kinds_by_suite, select_cases
-from flag_gems.runtime.declare import DECLARED, is_own
+from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.names import keys_by_name
-from flag_gems.testing import suite as conformance
 from flag_gems.testing.workers import try_all
 from flag_gems.tuner.compiling import digest
 from flag_gems.tuner.recording import recording
@@ -21,7 +22,7 @@ from flag_gems.tuner.subjects import Subject, from_calls
 from flag_gems.tuner.workload import RecordedCall
 from flag_gems.version import __version__
 
-_MOST_TEST_CALLS = 2
+_MATRICES = ((8192, 4096), (1024, 2048))  # beyond a GPU's cache, and within it
 
 
 def keys_for(name: str) -> list[str]:
@@ -60,23 +61,23 @@ def by_name(names: Sequence[str], session: Session) -> list[Subject]:
             raise ValueError(f"the cases of {groups[0]!r} are too large for the interpreter. Give an op or a script")
         return _test_cases(ops, session)
 
-    def cases(names: Sequence[str]) -> list[Subject]:
-        found = select_cases(names, flag_gems.device)
-        return [Subject(f"{kind.name}: {case.label}", case, [], kind.suite) for kind, case in found]
+    def cases(names: Sequence[str]) -> dict[tuple[str, str], Subject]:
+        found = [(f"{kind.name}: {case.label}", case, kind) for kind, case in select_cases(names, flag_gems.device)]
+        return {(kind.suite, label): Subject(label, case, [], kind.suite) for label, case, kind in found}
 
-    named = cases(groups) if groups else []
-    subjects = cases([]) if ops else named
-    _record(subjects, session)
-    chosen = {(each.suite, each.label) for each in named}
-    for name in ops:
-        reached = {(each.suite, each.label) for each in subjects if set(each.keys) & set(keys_for(name))}
-        if not reached:
-            raise ValueError(f"no benchmark case calls {name}. Tune it at your own shapes: flag-gems tune SCRIPT.py")
-        chosen |= reached
-    return [each for each in subjects if (each.suite, each.label) in chosen and each.calls]
+    named = cases(groups) if groups else {}
+    wanted = {key for name in ops for key in keys_for(name)}
+    # Only recording tells which ops a case calls. One with a stand-in for stock is about a fused op.
+    others = [each for at, each in (cases([]) if ops else {}).items() if at not in named]
+    others = [each for each in others if each.case.stock is None or any(map(is_own, wanted))]
+    _record(list(named.values()), session, session.fail)
+    _record(others, session, lambda label, error: None)
+    subjects = [each for each in named.values() if each.calls] + [each for each in others if wanted & set(each.keys)]
+    reached = {key for each in subjects for key in each.keys}
+    return subjects + _test_cases([name for name in ops if not reached & set(keys_for(name))], session)
 
 
-def _record(subjects: Sequence[Subject], session: Session) -> None:
+def _record(subjects: Sequence[Subject], session: Session, fail: Callable[[str, object], None]) -> None:
     def key(subject: Subject) -> str:
         return digest((__version__, subject.suite, subject.label))
 
@@ -89,7 +90,7 @@ def _record(subjects: Sequence[Subject], session: Session) -> None:
 
     def done(subject: Subject, calls: Any) -> None:
         if isinstance(calls, Exception):
-            return session.fail(subject.label, calls)
+            return fail(subject.label, calls)
         session.keep("calls", key(subject), subject.label, {"calls": [each._asdict() for each in calls]})
 
     session.in_turn("recording", [each for each in subjects if not session.recall("calls", key(each))], job, done)
@@ -99,26 +100,51 @@ def _record(subjects: Sequence[Subject], session: Session) -> None:
 
 
 def _test_cases(names: Sequence[str], session: Session) -> list[Subject]:
-    """The largest calls among the ops' test cases, which is as much as the interpreter can time."""
-    calls: list[RecordedCall] = []
-
-    def job(op: Any) -> list[RecordedCall]:
-        dtype = torch.float32 if torch.float32 in op.dtypes else op.dtypes[0]
-        found = [each for each in conformance.own_calls(op, "cpu", dtype) if not each.declined and not each.faults]
-        found.sort(key=lambda each: -sum(tensor.numel() for tensor in each.tensors))
-        with recording() as recorder, flag_gems.use_gems(policy="triton"):
-            for call in found[:_MOST_TEST_CALLS]:
-                call()
-        return recorder.calls
-
-    wanted = dict.fromkeys(DECLARED[key].name for name in names for key in keys_for(name))
-    ops = [conformance.all_ops()[name] for name in wanted]
-    outcomes = try_all(lambda index: job(ops[index]), len(ops), workers=1)
-    for index, outcome in outcomes.items():
-        if isinstance(outcome, Exception):
-            session.fail(ops[index].name, outcome)
+    """For ops without a benchmark, and for the interpreter: their test cases, made as large as the device can time."""
+    subjects = []
+    for name in names:
+        calls = try_all(functools.partial(_test_calls, keys_for(name)), 1)[0]
+        if isinstance(calls, Exception):
+            session.fail(name, calls)
+            continue
+        if flag_gems.device == "cpu":
+            calls = calls[-2:]
         else:
-            calls += outcome
-    if not calls:
-        raise ValueError(f"no small case calls {' or '.join(names)}. Tune at your own shapes: flag-gems tune SCRIPT.py")
-    return from_calls(calls)
+            shapes = [(call, shape) for call in calls for shape in _MATRICES]
+            calls = list({(call.key, shape): big for call, shape in shapes if (big := enlarged(call, shape))}.values())
+        if not calls:
+            raise ValueError(f"there is no case to tune {name} on. Give your own shapes: flag-gems tune SCRIPT.py")
+        subjects += from_calls(calls)
+    return subjects
+
+
+def _test_calls(keys: Sequence[str], _: int) -> list[RecordedCall]:
+    """The largest last."""
+    from flag_gems.testing import suite
+
+    op = suite.all_ops()[DECLARED[keys[0]].name]
+    dtype = next(each for each in (torch.bfloat16, torch.float32, op.dtypes[-1]) if each in op.dtypes)
+    with recording(reads_data=False):
+        found = [each for each in suite.own_calls(op, flag_gems.device, dtype) if not each.declined and not each.faults]
+    found.sort(key=lambda each: sum(tensor.numel() for tensor in each.tensors))
+    with recording() as recorder, flag_gems.use_gems(policy="triton"):
+        for call in (each for each in found if each.key in keys):
+            with contextlib.suppress(Exception):  # some cases are invalid on purpose
+                call()
+    return recorder.calls
+
+
+def enlarged(call: RecordedCall, shape: tuple[int, int]) -> RecordedCall | None:
+    """The call on matrices, if its tensors all have one shape, and none can be an index."""
+    tensors = [each for each in call.arguments if isinstance(each, dict) and "shape" in each]
+    is_pointwise = torch.Tag.pointwise in schema_for(call.key).overload.tags
+    if not tensors or any(each["shape"] != tensors[0]["shape"] or each.get("host") for each in tensors):
+        return None
+    if not is_pointwise and not all("float" in each["dtype"] for each in tensors):
+        return None
+    layout = {"shape": list(shape), "strides": [shape[1], 1], "range": [0.125, 1], "normal": [0.5, 0.25]}
+
+    def matrix(tensor: dict[str, Any]) -> dict[str, Any]:
+        return {"dtype": tensor["dtype"], **layout} | ({} if "float" in tensor["dtype"] else {"range": [1, 9]})
+
+    return call._replace(arguments=[matrix(each) if each in tensors else each for each in call.arguments])

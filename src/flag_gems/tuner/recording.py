@@ -21,6 +21,7 @@ from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.declines import NotOurs, Routed
 from flag_gems.runtime.describe import describe
 from flag_gems.runtime.dry_driver import DryDriver
+from flag_gems.runtime.handover import HandOver
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.python_replay import PythonReplay
@@ -66,7 +67,7 @@ class Recorder:
             call.refusal = _RECORDING
 
     def _count(self, planning: Planning, args: tuple[Any, ...]) -> bool | None:
-        """Whether a kernel of ours would run. None if the call comes again, once its `out=` has been resized."""
+        """Whether a kernel of ours would run. None if the call only leads to others, as resizing an `out=` does."""
         device_type = self._driver.device_type
         arguments = workload.encode(args, device_type)
         alike = self._seen.setdefault(
@@ -81,7 +82,7 @@ class Recorder:
             return is_ours
         dry = Planning(planning.key, planning.state, self._driver, planning.routes)
         plan = dry.plan(describe(planning.schema, args, device_type))
-        if plan.resize:
+        if plan.resize or isinstance(plan.decline, HandOver):
             return None
         recorded = None
         if plan.launches or isinstance(plan.decline, Routed):
