@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import time
 import warnings
@@ -26,6 +27,7 @@ from flag_gems.testing.workers import try_all
 
 _PROCESSES = 8
 _WIDTH = 512
+_are_close = functools.partial(math.isclose, rel_tol=1e-3)
 
 
 def _use_caches(folder: str) -> None:
@@ -103,7 +105,7 @@ def _start_together(subject: Result, caches: str) -> Iterator[Result]:
     *together, last = starts
     problems = {
         "their losses differ from one another's": any(each.losses != last.losses for each in together),
-        "their losses differ from stock's": not torch.allclose(*map(torch.tensor, last[:2]), rtol=1e-3),
+        "their losses differ from stock's": not all(map(_are_close, last.losses, last.stock_losses)),
         "no call ran in Triton": not last.triton_share,
         "the next process still had to compile": files != _cached_files(caches),
     }

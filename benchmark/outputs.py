@@ -12,7 +12,8 @@ from flag_gems.benchmark.results import Run
 from flag_gems.runtime.files import write_whole
 
 _AS_THEY_COME = {".json": results.as_json, ".csv": results.as_csv, ".log": table.as_text}
-_AT_THE_END = (".html", ".svg", ".png")
+_PLOTS = (".svg", ".png")
+_AT_THE_END = (".html", *_PLOTS)
 
 
 class Outputs:
@@ -27,6 +28,10 @@ class Outputs:
                 raise ValueError(f"{file}: plots need matplotlib: pip install 'flag-gems[bench]'")
             if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
                 raise ValueError(f"{file}: cannot be written. It is a folder, or its folder is missing or read-only")
+
+    @property
+    def need_models(self) -> bool:
+        return any(file.suffix.lower() in _PLOTS for file in self.files)
 
     def update(self, run: Run) -> None:
         for file in self.files:

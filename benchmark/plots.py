@@ -86,7 +86,7 @@ def headline(run: Run, without: Sequence[str] = ("triton",)) -> Figure:
     )
     names = [each for each in _VARIANTS if each in bars]
     labels = [_VARIANTS[each][0] for each in names]
-    figure.legend([bars[each] for each in names], labels, loc="outside upper center", ncols=len(names))
+    figure.legend([bars[each][0] for each in names], labels, loc="outside upper center", ncols=len(names))
     return figure
 
 

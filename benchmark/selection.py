@@ -78,10 +78,14 @@ def select(
         kinds = shape_files.read_kinds(shape_file, wanted) if wanted or not names else []
     else:
         kinds = case.select_kinds(wanted) if wanted else []
+    most = 1 if level == "core" and not shape_file else None  # in FlagGems the file's shapes are the core
     cases = [
         (kind, each, dtype)
         for dtype in dtypes
         for kind in kinds
-        for each in itertools.islice(kind.cases_on(flag_gems.device, dtype), 1 if level == "core" else None)
+        for each in itertools.islice(kind.cases_on(flag_gems.device, dtype), most)
     ]
-    return Selection(cases, workloads, [each for each in single if each in _FURTHER])
+    further = [each for each in single if each in _FURTHER]
+    if not (cases or workloads or further):
+        raise ValueError(f"{', '.join(names)} has no cases here. Those against Liger need liger-kernel")
+    return Selection(cases, workloads, further)

@@ -29,6 +29,8 @@ from flag_gems.benchmark.table import Table
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.testing.progress import progress
 
+_SETTINGS = ("ARCH", "GEMS_LAUNCHER", "GEMS_POLICY", "USE_FLAGTUNE")
+
 
 class Task(NamedTuple):
     subjects: Sequence[Result]  # those that it has not given when it raises or crashes are recorded as failed
@@ -51,6 +53,7 @@ def describe_environment() -> dict[str, str]:
         "triton": importlib.import_module("triton").__version__,
         "toolkit": torch.version.cuda or torch.version.hip,
         "cudnn": torch.backends.cudnn.version(),
+        "settings": " ".join(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ),
     }
     for package in ("transformers", "liger_kernel"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

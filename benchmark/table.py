@@ -63,7 +63,7 @@ DEFAULT_METRICS = (
     *("latency_base", "latency", "speedup", "compared_speedup", "utilization"),
     *("gbps", "tflops", "host_base", "host"),
 )
-_OTHER_COLUMNS = {
+_OTHER_COLUMNS: dict[str, list[Column | None]] = {
     "ceiling": [Column("ceiling", "name", 8), Column("dtype", "dtype", 14), METRICS["gbps"], METRICS["tflops"]],
     "host": [
         Column("host time", "title", 48),

@@ -1,5 +1,6 @@
 """The command from end to end. The interpreter stands in for a device, so no time is asserted."""
 
+import collections
 import os
 import signal
 import time
@@ -215,6 +216,7 @@ def test_bad_shape_files(tmp_path, capsys, text, names, message):
         ("--mode cudagraph", "has no CUDA graphs"),
         ("-o results.txt", "must end in one of"),
         ("-o missing/results.json", "cannot be written"),
+        ("-o plot.svg", "whole models"),
         ("--load a.json", "cannot be combined with names"),
     ],
 )
@@ -227,6 +229,12 @@ def test_without_a_gpu_old_results_stay(tmp_path):
     (file := tmp_path / "results.json").write_text("old")
     assert main(["bench", "-o", str(file)]) == 1
     assert file.read_text() == "old"
+
+
+def test_no_two_cases_have_one_name():
+    """Results are told apart by it."""
+    names = collections.Counter((kind.suite, kind.name, each.label) for kind, each in case.select_cases([], "cpu"))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_collect_marks(tmp_path):

@@ -136,6 +136,8 @@ def _time(arguments: argparse.Namespace, printer: Table, outputs: Outputs) -> in
     if not _device_count():
         print("flag-gems: bench needs a GPU, and none is in use. The interpreter's times mean nothing", file=sys.stderr)
         return 1
+    if outputs.need_models and not selected.workloads:
+        raise ValueError("--output: the plot shows whole models. Name some, such as `models`")
     if not 1 <= arguments.parallel <= _device_count():
         raise ValueError(f"--parallel: must be from 1 to the number of devices, which is {_device_count()}")
     if arguments.mode == "cudagraph" and not hasattr(timing.accelerator, "CUDAGraph"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import shutil
 from pathlib import Path
 
 
@@ -14,6 +15,8 @@ def write_whole(path: Path, content: str | bytes) -> None:
     partial = target.with_name(f".{target.name}.{platform.node()}.{os.getpid()}")  # machines may share the folder
     try:
         partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
