@@ -109,7 +109,7 @@ class Store:
 
 
 def _winner_in(record: Record) -> Winner | None:
-    kinds = (str, str, dict, dict, (bool, type(None)))
+    kinds: tuple[Any, ...] = (str, str, dict, dict, (bool, type(None)))
     if not all(isinstance(record.get(field), kind) for field, kind in zip(Winner._fields, kinds)):
         return None
     winner = Winner(*map(record.get, Winner._fields))  # type: ignore[arg-type]

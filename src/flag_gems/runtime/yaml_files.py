@@ -112,7 +112,7 @@ def _check_size(text: bytes) -> int:
         elif len(opened) > MOST_DEPTH:
             problem = f"nested deeper than the limit of {MOST_DEPTH} levels"
         if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
     return first_line
 
 

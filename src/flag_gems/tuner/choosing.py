@@ -81,22 +81,25 @@ def _record(subjects: Sequence[Subject], session: Session, fail: Callable[[str, 
     def key(subject: Subject) -> str:
         return digest((__version__, subject.suite, subject.label))
 
-    def job(subject: Subject) -> list[RecordedCall]:
+    def job(subject: Subject) -> dict[str, Any]:
         with recording(reads_data=False):  # or a fused op that makes an input would choose the replay
             inputs = subject.case.make()
+        flag_gems.reset_stats()
         with recording(reads_data=False) as recorder, flag_gems.use_gems(policy="triton"):
             subject.case.run(*inputs)
-        return recorder.calls
+        composed = [key for key in flag_gems.stats() if DECLARED[key].composed and not is_own(key)]
+        return {"calls": [each._asdict() for each in recorder.calls], "composed": composed}
 
-    def done(subject: Subject, calls: Any) -> None:
-        if isinstance(calls, Exception):
-            return fail(subject.label, calls)
-        session.keep("calls", key(subject), subject.label, {"calls": [each._asdict() for each in calls]})
+    def done(subject: Subject, found: Any) -> None:
+        if isinstance(found, Exception):
+            return fail(subject.label, found)
+        session.keep("calls", key(subject), subject.label, found)
 
     session.in_turn("recording", [each for each in subjects if not session.recall("calls", key(each))], job, done)
     for subject in subjects:
-        calls = (session.recall("calls", key(subject)) or {}).get("calls", [])
-        subject.calls = [RecordedCall(**each) for each in calls if each["key"] in DECLARED]
+        found = session.recall("calls", key(subject)) or {}
+        subject.calls = [RecordedCall(**each) for each in found.get("calls", []) if each["key"] in DECLARED]
+        subject.composed = [each for each in found.get("composed", []) if each in DECLARED]
 
 
 def _test_cases(names: Sequence[str], session: Session) -> list[Subject]:

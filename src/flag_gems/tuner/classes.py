@@ -31,9 +31,9 @@ def hull(members: Sequence[Features], reach: int = 1, is_saturated: bool = False
     """The class around `members`. Amounts reach that many times further, and without end once the device is full."""
     when: When = {}
     for name in members[0]:
-        values = [each.get(name) for each in members]
+        values: list[Any] = [each.get(name) for each in members]
         if _is_size(name, values):
-            low, high = _octave(min(values))[0], _octave(max(values))[1]  # type: ignore[type-var]
+            low, high = _octave(min(values))[0], _octave(max(values))[1]
             if name in _AMOUNTS:
                 low = (low - 1) // reach + 1 if type(low) is int else low / reach
                 high = math.inf if is_saturated else high * reach
@@ -51,7 +51,7 @@ def within(inner: When, outer: When) -> When:
     for name, test in outer.items():
         mine = when.get(name)
         if isinstance(test, dict) and isinstance(mine, dict):
-            tighter = {"min": max, "max": min}
+            tighter: dict[str, Callable[..., Any]] = {"min": max, "max": min}
             when[name] = {**mine, **{end: tighter[end](bound, mine.get(end, bound)) for end, bound in test.items()}}
         elif not isinstance(test, dict) and isinstance(mine, list):
             when[name] = [each for each in mine if each in (test if isinstance(test, list) else [test])]

@@ -145,12 +145,12 @@ def search(subject: Subject, admit: Callable[[Candidate | None], str | None]) ->
                 return f"cannot run ({str(error).strip().splitlines()[-1][-120:]})"
             return reference.objection(results)
 
-        tried, usable = [], {}
+        tried: list[dict[str, Any]] = []
+        usable: dict[int, Forced] = {}
         for position, each in enumerate(subject.candidates):
             rejected = admit(each) or objection({each.name: each.use})
-            tried.append(
-                {"name": each.name, "use": each.use, **({"rejected": rejected} if rejected else {"gains": []})}
-            )
+            outcome: dict[str, Any] = {"rejected": rejected} if rejected else {"gains": []}
+            tried.append({"name": each.name, "use": each.use, **outcome})
             if not rejected:
                 usable[position] = {each.name: each.use}
         admit(None)

@@ -40,6 +40,7 @@ class Subject:
     calls: list[RecordedCall]
     suite: str | None = None  # of a benchmark case
     repeats: int = 1  # how often the workload makes the call
+    composed: list[str] = field(default_factory=list)  # the ops in Python that make some of `calls`
     # Set by `plan`:
     plans: list[Plan] = field(default_factory=list)
     consulted: list[list[tuple[str, dict[str, Any], Config]]] = field(default_factory=list)  # for each call
@@ -52,16 +53,16 @@ class Subject:
 
     @property
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(call.key for call in self.calls))
+        return list(dict.fromkeys([*self.composed, *(call.key for call in self.calls)]))
 
     @property
     def has_stock(self) -> bool:
-        return self.case.stock is not None or not any(map(is_own, self.keys))
+        return self.case.stock is not None or bool(self.composed) or not any(map(is_own, self.keys))
 
     @property
     def is_single(self) -> bool:
         """Whether it is one call, timed against the kernel that routing would give it to."""
-        return len(self.calls) == 1 and self.has_stock and self.case.stock is None
+        return len(self.keys) == len(self.calls) == 1 and self.has_stock and self.case.stock is None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -81,6 +82,7 @@ class Subject:
             with tuning.trying({}) as consulted:
                 self.plans.append(planner.plan(call, routes=False))
             self.consulted.append(_with_op_first(call, consulted))
+        self.consulted[0] += [(DECLARED[key].name, {}, {}) for key in self.composed]
         with tuning.trying({}), flag_gems.use_gems(include=[], policy="fastest"):
             declines = [planner.plan(call, routes=True).decline for call in self.calls]
         self.is_routed = any(isinstance(each, Routed) for each in declines)

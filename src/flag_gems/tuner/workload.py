@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from flag_gems.runtime import ambient, notices
 from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declare import DECLARED, schema_for
 from flag_gems.runtime.describe import describe, leaves
+from flag_gems.runtime.files import write_whole
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.schema import Role
 from flag_gems.testing.calls import AtenCall
@@ -192,19 +192,6 @@ def under(settings: dict[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             _WRITERS[name](value)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """The file is either as it was, or complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def save(calls: Sequence[RecordedCall], path: Path) -> None:
