@@ -16,6 +16,7 @@ from flag_gems.runtime.operands import Descriptor, Opaque, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 from flag_gems.vendors.nvidia.hopper.ops.matmul_kernel import gems_matmul_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul_tiles import Problem, choose, modelled_rows
+from flag_gems.vendors.nvidia.hopper.ops.specialised import choice
 from flag_gems.vendors.nvidia.hopper.ops.specialised.launch import LINE_BYTES, launch_dense
 
 _MOST_STAGES = 8
@@ -86,11 +87,6 @@ def multiply_persistent(
         precision=precision,
         **product.features(),
     )
-    if config.get("SPECIALISED") and p.device_type != "cpu":
-        splits, steps = even_split(cdiv(k * itemsize, LINE_BYTES), config.get("SPLITS", 1))
-        with partial_sums(p, product, splits, start, allocate) as part:
-            launch_dense(p, part, transposed, config, steps, promoted, start)
-        return
     if (height, width) != (config["BLOCK_M"], config["BLOCK_N"]):
         height, width = config["BLOCK_M"], config["BLOCK_N"]
         splits = problem.best_split(height, width)[1]
@@ -120,6 +116,34 @@ def multiply_persistent(
             **pipeline(p, height, width, depth, itemsize, buffers),
             **start.options,
         )
+
+
+def multiply_described(
+    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], start: Start, allocate: Allocate | None = None
+) -> None:
+    """With specialised warps if they can do it and it has tiles enough. The interpreter cannot run them."""
+    (batch, m, n, k), a = product.sizes, product.a
+    is_narrow_float = a.dtype.is_floating_point and a.itemsize <= 2
+    if p.device_type == "cpu" or not is_narrow_float or _adds_matrix(product) or not is_describable(product.out):
+        return multiply_persistent(p, product, transposed, start, allocate)
+    precision, processors = precision_of(p, a.dtype, fast=product.fast_accumulation), p.hardware.processors
+    problem = choice.Problem(batch, cdiv(m, 64) * 64, n, cdiv(k * a.itemsize, LINE_BYTES), processors)
+    if not p._tuning.forced.get("matmul_specialised") and (
+        m <= 64 or 2 * problem.tiles(choice.Shape(128, 64)) <= processors
+    ):
+        return multiply_persistent(p, product, transposed, start, allocate)
+    shape, sharing = choice.choose(problem, precision == "promoted", False)
+    default = dict(SPECIALISED=True, BLOCK_M=shape.height, BLOCK_N=shape.width, TURNS=shape.turns, SHARES=False)
+    features = dict(waves=problem.tiles(shape) / processors, staged=allocate is not None, precision=precision)
+    config = p.config("matmul_specialised", default, tile=f"{shape[0]}x{shape[1]}", **features, **product.features())
+    if not config["SPECIALISED"]:
+        return multiply_persistent(p, product, transposed, start, allocate)
+    if config != default:
+        shape = choice.Shape(config["BLOCK_M"], config["BLOCK_N"], config["TURNS"])
+        sharing = choice.estimate(problem, shape, config["SHARES"])[1]
+        sharing = choice.Sharing(*config.get("RUNS", sharing))
+    band = config.get("BAND", 16)
+    launch_dense(p, product, transposed, shape, sharing, precision == "promoted", start, allocate or p.empty, band)
 
 
 def is_readable(x: TensorSpec) -> bool:
@@ -166,7 +190,7 @@ def multiply_unaligned(p: PlanBuilder, product: Product, start: Start) -> None:
             part = part._replace(a=_aligned(p, part.a, a_scratch))
             transposed = transpositions(part.a, part.b)
             assert transposed is not None
-            multiply_persistent(p, part, transposed, start, allocate)
+            multiply_described(p, part, transposed, start, allocate)
 
 
 def multiply(p: PlanBuilder, product: Product) -> None:
@@ -179,7 +203,7 @@ def multiply(p: PlanBuilder, product: Product) -> None:
     ):
         portable(p, product, start)
     elif transposed := transpositions(a, product.b):
-        multiply_persistent(p, product, transposed, start)
+        multiply_described(p, product, transposed, start)
     elif a.itemsize == 2 and a.shape[0] == 1 and max(product.sizes) < _LONGEST:
         multiply_unaligned(p, product, start)
     else:

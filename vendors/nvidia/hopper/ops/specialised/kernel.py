@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from flag_gems.ops.products.epilogue import BY_COLUMN, BY_ROW, SINGLE, finish, store
 from flag_gems.vendors.nvidia.hopper.ops import rings
 from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
+from flag_gems.vendors.nvidia.hopper.ops.specialised import sharing
 from flag_gems.vendors.nvidia.hopper.ops.specialised.work import find_window, first_cursor
 
 
@@ -60,7 +61,7 @@ def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr):
     number = gl.program_id(0)
     used = 0
     tile, cursor = FIND(work, number, first_cursor(), M, N, T)
-    while tile.steps > 0:
+    while tile.steps >= 0:
         for step in range(tile.steps):
             a_plane, b_plane, depth = tile.a_plane, tile.b_plane, tile.depth + step * T.depth
             if T.windows:
@@ -106,15 +107,13 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
         pending = ()
         for band in gl.static_range(T.bands):
             pending += (_start_product(shared, slot, first_band + band, sums[band], step > 0, T),)
-        if T.lag and ME + 1 < T.consumers:
-            mbarrier.arrive(shared.turns.index(ME), pred=used + step == gl.minimum(T.lag, steps - 1) * (used == 0))
         sums = _wait_for(pending, T.bands)
         rings.release(shared.ring, previous, step > 0)
         previous = slot
     if T.turns:
         mbarrier.arrive(shared.turns.index(1 - ME))
     sums = _wait_for(sums, 0)
-    rings.release(shared.ring, previous)
+    rings.release(shared.ring, previous, steps > 0)
     return sums
 
 
@@ -189,7 +188,9 @@ def _prefetch(term, tile, M, N, T: gl.constexpr):
 
 
 @gluon.jit
-def _compute(shared, out, ragged, epilogue, tile, used, M, N, ME: gl.constexpr, T: gl.constexpr):
+def _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME: gl.constexpr, T: gl.constexpr):
+    BANDS: gl.constexpr = T.height // ROWS
+    PIECES: gl.constexpr = T.width // out.block_shape[2]
     FIRST_BAND: gl.constexpr = 0 if T.turns else ME * T.bands
     if epilogue is not False:
         _prefetch(epilogue.row_scales, tile, M, N, T)
@@ -200,30 +201,34 @@ def _compute(shared, out, ragged, epilogue, tile, used, M, N, ME: gl.constexpr, 
     else:
         sums = _sum(shared, used, tile.steps, FIRST_BAND, ME, T)
     for band in gl.static_range(T.bands):
-        values, row = sums[band], tile.row + (FIRST_BAND + band) * ROWS
-        if epilogue is not False:
-            rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
-            columns = tile.column + gl.arange(0, T.width, gl.SliceLayout(0, values.type.layout))
-            values = finish(values, epilogue, tile.plane, rows, columns, M, N)
-        values = values.to(out.dtype)
-        _write(shared, out, ragged, values, tile, row, tile.column, N, band * T.width // out.block_shape[2], ME, T)
+        values, place = sums[band], tile.run * BANDS + FIRST_BAND + band
+        if T.shares and tile.helpers < 0:
+            sharing.hand_over(partials, place, values)
+        else:
+            if T.shares:
+                values = sharing.collect(partials, place, work.shared * BANDS, tile.helpers, values)
+            row = tile.row + (FIRST_BAND + band) * ROWS
+            if epilogue is not False:
+                rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
+                columns = tile.column + gl.arange(0, T.width, gl.SliceLayout(0, values.type.layout))
+                values = finish(values, epilogue, tile.plane, rows, columns, M, N)
+            _write(shared, out, ragged, values.to(out.dtype), tile, row, tile.column, N, band * PIECES, ME, T)
 
 
 @gluon.jit
-def _multiply(shared, out, ragged, epilogue, work, M, N, FIND: gl.constexpr, ME: gl.constexpr, T: gl.constexpr):
+def _multiply(
+    shared, out, ragged, partials, epilogue, work, M, N, FIND: gl.constexpr, ME: gl.constexpr, T: gl.constexpr
+):
     number = gl.program_id(0)
     used, count = 0, 0
     tile, cursor = FIND(work, number, first_cursor(), M, N, T)
-    if T.lag and ME > 0:
-        if tile.steps > 0:
-            mbarrier.wait(shared.turns.index(ME - 1), 0)
-    while tile.steps > 0:
+    while tile.steps >= 0:
         if not T.turns:
-            _compute(shared, out, ragged, epilogue, tile, used, M, N, ME, T)
+            _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME, T)
         elif count & 1 == ME:
             # A phase tells only two laps of the ring apart, so the other warpgroup must have seen its last stage.
             mbarrier.wait(shared.turns.index(ME), (count - 1) >> 1 & 1)
-            _compute(shared, out, ragged, epilogue, tile, used, M, N, ME, T)
+            _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME, T)
         used += tile.steps
         count += 1
         number += gl.num_programs(0)
@@ -233,11 +238,11 @@ def _multiply(shared, out, ragged, epilogue, work, M, N, FIND: gl.constexpr, ME:
 
 @gluon.jit(do_not_specialize=["work", "M"])
 def gems_matmul_specialised(
-    out, ragged, a, b, epilogue, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr
+    out, ragged, partials, a, b, epilogue, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr
 ):  # fmt: skip
     """`T` is a `Tiling`. `ragged` is the result's pointer and strides if groups are ranges of its rows, else False."""
     turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for who in gl.static_range(2 if T.turns or T.lag else 0):
+    for who in gl.static_range(2 * T.turns):
         mbarrier.init(turns.index(who), count=1)
     shared = Shared(
         _make_buffers(a, T.stages * T.height // ROWS),
@@ -251,8 +256,8 @@ def gems_matmul_specialised(
     if T.consumers == 2:
         gl.warp_specialize(
             [
-                (_multiply, (shared, out, ragged, epilogue, work, M, N, FIND, 0, T)),
-                (_multiply, (shared, out, ragged, epilogue, work, M, N, FIND, 1, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T)),
                 (_copy, (shared, a, b, work, M, N, FIND, T)),
             ],
             [4, 1],
@@ -261,9 +266,9 @@ def gems_matmul_specialised(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (shared, out, ragged, epilogue, work, M, N, FIND, 0, T)),
-                (_multiply, (shared, out, ragged, epilogue, work, M, N, FIND, 1, T)),
-                (_multiply, (shared, out, ragged, epilogue, work, M, N, FIND, 2, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 2, T)),
                 (_copy, (shared, a, b, work, M, N, FIND, T)),
             ],
             [4, 4, 1],

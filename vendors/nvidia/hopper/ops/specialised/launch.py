@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental.gluon import language as gl
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.products.epilogue import epilogue_of
 from flag_gems.ops.products.grouped import Groups
 from flag_gems.ops.products.product import Product, Start, strides_of
+from flag_gems.ops.products.split import Allocate
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.specialised import work
+from flag_gems.vendors.nvidia.hopper.ops.specialised.choice import Shape, Sharing
 from flag_gems.vendors.nvidia.hopper.ops.specialised.kernel import gems_matmul_specialised
+from flag_gems.vendors.nvidia.hopper.ops.specialised.sharing import Partials
 
 LINE_BYTES = 128  # of a step along K, and of a row of a piece of the result
 _ROWS = 64  # of a band
@@ -33,12 +37,11 @@ class Tiling(NamedTuple):
     bands: int  # of 64 rows, that one of them holds
     stages: int
     buffers: int  # that each has for pieces of the result
-    band: int
-    lag: int
     a_transposed: bool
     b_transposed: bool
     out_transposed: bool = False
     promoted: bool = False
+    shares: bool = False  # see `sharing`
     windows: bool = False  # see `work.find_window`
 
 
@@ -53,31 +56,15 @@ class _Constants:
         return "_".join(str(int(each.value)) for each in vars(self).values())  # part of the key of Triton's cache
 
 
-def _tiling(
-    p: PlanBuilder, config: dict[str, Any], out: TensorSpec, a: TensorSpec, *flags: bool, **more: bool
-) -> Tiling:
-    height, width, turns = config["BLOCK_M"], config["BLOCK_N"], bool(config.get("TURNS"))
+@functools.cache
+def _tiling(shape: Shape, shared_memory: int, out_bytes: int, operand_bytes: int, *flags: bool, **more: bool) -> Tiling:
+    height, width, turns = shape
     consumers = 3 if height == 3 * _ROWS and not turns else 2
     bands = height // _ROWS // (1 if turns else consumers)
-    pieces = bands * width * out.itemsize // LINE_BYTES
-    buffers = config.get("BUFFERS", 2 - pieces % 2)
-    lines = (p.hardware.shared_memory - _BARRIER_BYTES) // LINE_BYTES - consumers * buffers * _ROWS
+    buffers = 2 - bands * width * out_bytes // LINE_BYTES % 2  # it has to divide the number of pieces
+    lines = (shared_memory - _BARRIER_BYTES) // LINE_BYTES - consumers * buffers * _ROWS
     stages = min(lines // (height + width), _MOST_STAGES)
-    band = config.get("BAND", 16)
-    return Tiling(
-        height,
-        width,
-        LINE_BYTES // a.itemsize,
-        consumers,
-        turns,
-        bands,
-        stages,
-        buffers,
-        band,
-        config.get("LAG", 0),
-        *flags,
-        **more,
-    )
+    return Tiling(height, width, LINE_BYTES // operand_bytes, consumers, turns, bands, stages, buffers, *flags, **more)
 
 
 @functools.cache
@@ -107,19 +94,26 @@ def _describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[De
 
 
 def launch_dense(
-    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], config: dict[str, Any], steps: int,
-    promoted: bool, start: Start,
+    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], shape: Shape, sharing: Sharing, promoted: bool,
+    start: Start, allocate: Allocate, band: int,
 ) -> None:  # fmt: skip
-    """If `out` has more matrices than the operands, they are the sums over consecutive runs of `steps` steps."""
     out, a, b = product[:3]
-    planes, m, n = out.shape
-    tiling = _tiling(p, config, out, a, *transposed, promoted=promoted)
+    (planes, m, n), hardware = out.shape, p.hardware
+    tiles = planes * cdiv(m, shape.height) * cdiv(n, shape.width)
+    shared = tiles % hardware.processors if sharing.helpers else 0
+    tiling = _tiling(
+        shape, hardware.shared_memory, out.itemsize, a.itemsize, *transposed, promoted=promoted, shares=shared > 0
+    )
+    bands = shared * sharing.helpers * shape.height // _ROWS
+    partials = bands > 0 and Partials(
+        allocate((bands, _ROWS, shape.width), torch.float32), allocate((bands,), torch.int64)
+    )
     a_step, b_step = (int(x.shape[0] > 1 and x.strides[0] != 0) for x in (a, b))
     p.launch(
         gems_matmul_specialised,
-        min(planes * cdiv(m, tiling.height) * cdiv(n, tiling.width), p.hardware.processors),
-        *(_describe_result(out), False, *_describe_operands(a, b, tiling), epilogue_of(product) or False),
-        work.DenseWork(planes, steps, a_step, b_step, steps * tiling.depth if planes > a.shape[0] else 0),
+        min(tiles + shared * sharing.helpers, hardware.processors),
+        *(_describe_result(out), False, partials, *_describe_operands(a, b, tiling), epilogue_of(product) or False),
+        work.DenseWork(band, tiles - shared, shared, cdiv(a.shape[2], tiling.depth), a_step, b_step, *sharing),
         *(m, n, work.find_dense, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,
@@ -132,13 +126,11 @@ def _windows(x: TensorSpec, rows: int) -> TensorSpec:
     return x.as_strided((height - rows + 1, rows, width), (pitch, pitch, 1))
 
 
-def launch_grouped(
-    p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], config: dict[str, Any], start: Start
-) -> None:
+def launch_grouped(p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], shape: Shape, start: Start) -> None:
     out, a, b, ends, by_depth = groups
     (_, m, k), n = a.shape, b.shape[2]
     flipped = out.strides[2] != 1
-    tiling = _tiling(p, config, out, a, *transposed, out_transposed=flipped, windows=by_depth)
+    tiling = _tiling(shape, p.hardware.shared_memory, 2, 2, *transposed, out_transposed=flipped, windows=by_depth)
     if by_depth:
         a, b = _windows(a.transpose(1, 2), tiling.depth).transpose(1, 2), _windows(b, tiling.depth)
     p.launch(
@@ -146,8 +138,8 @@ def launch_grouped(
         min(groups.most_tiles(tiling.height, tiling.width), p.hardware.processors),
         _describe_result(out.transpose(1, 2) if flipped else out),
         not by_depth and (out, strides_of(out)),
-        *(*_describe_operands(a, b, tiling), False, work.GroupedWork(ends, ends.strides[0], groups.number, k), m, n),
-        *(work.find_in_depths if by_depth else work.find_in_rows, _Constants(tiling), start.begin),
+        *(False, *_describe_operands(a, b, tiling), False, work.GroupedWork(ends, ends.strides[0], groups.number, k)),
+        *(m, n, work.find_in_depths if by_depth else work.find_in_rows, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,
     )

@@ -1,7 +1,7 @@
 """How each kind of product is cut into tiles.
 
-A finder maps the number of a tile to a `Tile`, which has no steps if there is no such tile. The numbers that a program
-asks for only rise, so a finder may keep its place in a `Cursor`.
+A finder maps the number of a tile to a `Tile`, whose `steps` are negative if there is no such tile. The numbers that a
+program asks for only rise, so a finder may keep its place in a `Cursor`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from flag_gems.ops.products.tiled import locate_tile
+
+_BAND = gl.constexpr(16)  # rows of tiles that run together
 
 
 class Tile(NamedTuple):
@@ -24,6 +26,8 @@ class Tile(NamedTuple):
     depth: Any
     start: Any  # of its group
     end: Any
+    run: Any  # the number of a helper's run: this one, or the first to add
+    helpers: Any  # negative for a helper
 
 
 class Cursor(NamedTuple):
@@ -34,13 +38,16 @@ class Cursor(NamedTuple):
 
 
 class DenseWork(NamedTuple):
-    """Plane `i` of the result is from matrices `i * a_step` and `i * b_step`, and from depth `i * depth_step` on."""
+    """Plane `i` of the result is from matrices `i * a_step` and `i * b_step`. See `choice.Sharing` for the last two."""
 
-    planes: Any
+    band: Any
+    whole: Any  # tiles that one program sums alone
+    shared: Any  # the others
     steps: Any
     a_step: Any
     b_step: Any
-    depth_step: Any
+    helpers: Any
+    helper_steps: Any
 
 
 class GroupedWork(NamedTuple):
@@ -57,20 +64,30 @@ def first_cursor():
 
 
 @gluon.jit
-def _place(number, M, N, T: gl.constexpr):
+def _place(number, M, N, band, T: gl.constexpr):
     """The plane, first row and first column of a tile, if all planes are M x N."""
     tiles_down, tiles_across = gl.cdiv(M, T.height), gl.cdiv(N, T.width)
     plane = number // (tiles_down * tiles_across)
-    down, across = locate_tile(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, T.band)
+    down, across = locate_tile(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, band)
     return plane, down * T.height, across * T.width
 
 
 @gluon.jit
 def find_dense(work, number, cursor, M, N, T: gl.constexpr):
-    plane, row, column = _place(number, M, N, T)
-    steps = gl.where(plane < work.planes, work.steps, 0)
-    tile = Tile(steps, plane, plane * work.a_step, plane * work.b_step, row, column, plane * work.depth_step, 0, M)
-    return tile, cursor
+    steps, depth, run, helpers = gl.where(number < work.whole, work.steps, -1), 0, 0, 0
+    if T.shares and number >= work.whole:
+        helping = gl.num_programs(0) - work.shared  # the first programs
+        turn, own_steps = (number - work.whole) // gl.num_programs(0), work.steps - work.helpers * work.helper_steps
+        if gl.program_id(0) < helping:
+            run, helpers = turn * helping + gl.program_id(0), -1
+            steps = gl.where(run < work.helpers * work.shared, work.helper_steps, -1)
+            depth = (own_steps + run // work.shared * work.helper_steps) * T.depth
+        else:
+            run, helpers = gl.program_id(0) - helping, work.helpers
+            steps = gl.where(turn == 0, own_steps, -1)
+        number = work.whole + run % work.shared
+    plane, row, column = _place(number, M, N, work.band, T)
+    return Tile(steps, plane, plane * work.a_step, plane * work.b_step, row, column, depth, 0, M, run, helpers), cursor
 
 
 @gluon.jit
@@ -102,20 +119,20 @@ def find_in_rows(work, number, cursor, M, N, T: gl.constexpr):
         start = end
         end = _read_end(work, group, start, M)
         tiles_down = _tiles_down(start, end, T)
-    down, across = locate_tile(number - tiles_before, gl.maximum(tiles_down, 1), tiles_across, T.band)
-    steps = gl.where(group < work.groups, gl.cdiv(work.depth, T.depth), 0)
-    tile = Tile(steps, 0, 0, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end)
+    down, across = locate_tile(number - tiles_before, gl.maximum(tiles_down, 1), tiles_across, _BAND)
+    steps = gl.where(group < work.groups, gl.cdiv(work.depth, T.depth), -1)
+    tile = Tile(steps, 0, 0, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end, 0, 0)
     return tile, Cursor(group, start, end, tiles_before)
 
 
 @gluon.jit
 def find_in_depths(work, number, cursor, M, N, T: gl.constexpr):
-    """A group is a range of K, and has a plane of the result to itself. An empty one takes a step over zeros."""
-    group, row, column = _place(number, M, N, T)
+    """A group is a range of K, and has a plane of the result to itself."""
+    group, row, column = _place(number, M, N, _BAND, T)
     start = _read_end(work, group - 1, 0, work.depth)
     end = _read_end(work, group, start, work.depth)
-    steps = gl.where(group < work.groups, gl.maximum(gl.cdiv(end - start, T.depth), 1), 0)
-    return Tile(steps, group, 0, 0, row, column, start, start, end), cursor
+    steps = gl.where(group < work.groups, gl.cdiv(end - start, T.depth), -1)
+    return Tile(steps, group, 0, 0, row, column, start, start, end, 0, 0), cursor
 
 
 @gluon.jit
