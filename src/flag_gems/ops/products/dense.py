@@ -9,7 +9,7 @@ from flag_gems.ops.products.multiply import portable
 from flag_gems.ops.products.product import Multiply, Product, as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
-from flag_gems.runtime.declines import supported, valid
+from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import FLOATS, HALVES, compute_type
 from flag_gems.runtime.operands import Number, TensorSpec
 
@@ -95,12 +95,11 @@ def addmm(
     return addmm_dtype(p, addend, a, b, None, beta, alpha, multiply=multiply)
 
 
-@op("_addmm_activation", "_addmm_activation.out", dtypes=FLOATS, opinfos=[], declines="float64 GELU on a GPU")
+@op("_addmm_activation", "_addmm_activation.out", dtypes=FLOATS, opinfos=[])
 def addmm_activation(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number, use_gelu: bool,
     *, multiply: Multiply = portable,
 ) -> TensorSpec:  # fmt: skip
-    supported(not use_gelu or a.dtype is not torch.float64 or p.device_type == "cpu", "float64 GELU")  # off by 1e-10
     gelu = epilogue.GELU if p.device_type == "cpu" else epilogue.GELU_TANH  # as stock's kernels differ
     product = with_addend(_product(p, a, b, 2), addend, 2, beta, alpha)
     multiply(p, product._replace(activation=(gelu if use_gelu else epilogue.RELU).value))

@@ -74,7 +74,6 @@ def batches(t: Tensors) -> Cases:
     yield call("addbmm", t(4, 5), t(0, 4, 6), t(0, 6, 5), beta=2)
 
 
-EXPECTED_DECLINES["addmm_activation"] = {"float64 GELU"}
 EXPECTED_DECLINES["bmm"] = {"stock does not resize this output"}
 EXPECTED_DECLINES["addbmm"] = {"the output has the wrong shape"}
 
@@ -90,6 +89,13 @@ def wider_results(t: Tensors) -> Cases:
 
 def _into(result: torch.Tensor, out: tuple[torch.Tensor, ...]) -> torch.Tensor:
     return out[0].resize_(result.shape).copy_(result) if out else result
+
+
+@reference("_addmm_activation", "_addmm_activation.out")
+def _activated_product(addend: Any, a: Any, b: Any, beta: Any, alpha: Any, use_gelu: bool, *out: Any) -> Any:
+    """On a GPU, stock's float64 GELU is off by 3e-10, so it cannot be its own reference."""
+    sums, form = torch.addmm(addend, a, b, beta=beta, alpha=alpha), "none" if a.is_cpu else "tanh"
+    return _into(torch.nn.functional.gelu(sums, approximate=form) if use_gelu else sums.relu(), out)
 
 
 @reference("mm.dtype", "bmm.dtype", "mm.dtype_out", "bmm.dtype_out")
