@@ -64,6 +64,8 @@ attention_backward_keys:
 attention_packed:
   - when: {dtype: [float32]}
     use: {PRECISION: tf32x3, enable_reflect_ftz: true}
+  - when: {streams: {min: 64}, head: {max: 128}}
+    use: {enable_reflect_ftz: true, num_stages: 4}
   - use: {enable_reflect_ftz: true}
 
 # --- fused ops ---

@@ -137,6 +137,11 @@ matmul_persistent:
   - when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, gflop: {min: 1.1}}
   - when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, k: {min: 1025}}
 
+# 0.98x to 1.0x on large products, 1.05x to 1.2x on shallow or small ones, 0.83x to 0.94x on deep ones with part-filled waves.
+matmul_specialised:
+  - when: {batch: {min: 2}}
+  - when: {staged: false, k: {min: 1025}}
+
 matmul_unaligned:
   - when: {gflop: {max: 10}}
   - when: {has_lines: false}  # stock copies such operands too
@@ -150,9 +155,11 @@ matmul_skinny:
   - when: {k: {min: 1025}, n: {max: 4095}}
   - when: {k: {min: 1025}, m: {min: 17}}
 
-# The portable kernel is not measured.
+# The portable kernel: 1.09x to 1.87x on groups of up to 32 rows.
 grouped_mm:
-  - when: {}
+  - when: {dtype: float32}
+  - when: {by_depth: true}
+  - when: {m: {min: 33}}
 
 # ResNet-50's layers: 0.72x cuDNN in geometric mean.
 conv_forward:

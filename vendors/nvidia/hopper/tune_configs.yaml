@@ -12,6 +12,22 @@ matmul_persistent:
   - {META: {BLOCK_M: 64, BLOCK_N: 128}}
   - {META: {BLOCK_M: 64, BLOCK_N: 64}}
 
+matmul_specialised:
+  - {META: {SPECIALISED: false}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 256, TURNS: false}}
+  - {META: {BLOCK_M: 256, BLOCK_N: 128, TURNS: false}}
+  - {META: {BLOCK_M: 192, BLOCK_N: 128, TURNS: true}}
+  - {META: {BLOCK_M: 192, BLOCK_N: 128, TURNS: false}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 128, TURNS: true}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 128, TURNS: false}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 64, TURNS: false}}
+
+grouped_mm_specialised:
+  - {META: {SPECIALISED: false}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 256, TURNS: false}}
+  - {META: {BLOCK_M: 128, BLOCK_N: 128, TURNS: true}}
+  - {META: {BLOCK_M: 64, BLOCK_N: 256, TURNS: true}}
+
 matmul_skinny:
   - {META: {BLOCK_M: 16, BLOCK_N: 16}}
   - {META: {BLOCK_M: 16, BLOCK_N: 32}}
