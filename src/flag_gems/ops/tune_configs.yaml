@@ -64,15 +64,16 @@ softmax_columns:
   - gen: true
     param_map: {META: {PER_THREAD: [16, 32, 64]}, num_warps: [2, 4]}
 
-softmax_shared:
+softmax_board:
+  - {META: {HELD: 2048, LAGS: true}, num_warps: 2}
+  - {META: {HELD: 4096, LAGS: true}, num_warps: 4}
+  - {META: {HELD: 8192, LAGS: true}, num_warps: 8}
+  - {META: {HELD: 4096, LAGS: false}, num_warps: 4}
+  - {META: {HELD: 8192, LAGS: false}, num_warps: 8}
+
+board:
   - gen: true
-    param_map: {META: {HELD: [4096, 8192]}, num_warps: [4, 8]}
-  - gen: true
-    param_map: {META: {HELD: 16384}, num_warps: [8, 16]}
-  - {META: {HELD: 32768}, num_warps: 16}
-  - {META: {HELD: 16384}, num_warps: 4}
-  - {META: {HELD: 4096}, num_warps: 2}
-  - {META: {HELD: 2048}, num_warps: 2}
+    param_map: {META: {distance: [16384, 40960]}}
 
 
 
@@ -105,15 +106,15 @@ norm_apply: &norm_apply
     param_map: {META: {tile: [2048, 4096], waves: [8, 32, 1024]}}
 norm_apply_backward: *norm_apply
 
-group_norm_shared:
+norm_planes: &norm_planes
   - gen: true
-    param_map: {META: shapes}
-    shapes:
-      - {BLOCK: 4096, num_warps: 4, shortest: 8192}
-      - {BLOCK: 8192, num_warps: 4, shortest: 8192}
-      - {BLOCK: 8192, num_warps: 8, shortest: 8192}
-      - {BLOCK: 16384, num_warps: 8, shortest: 8192}
-      - {shortest: 1000000000}
+    param_map: {META: {thread_bytes: [64, 128]}}
+norm_planes_backward: *norm_planes
+
+batch_norm_channels: &batch_norm_channels
+  - gen: true
+    param_map: {META: {per_thread: [8, 16, 32]}, num_warps: [8, 16]}
+batch_norm_channels_backward: *batch_norm_channels
 
 stencil:
   - gen: true

@@ -178,7 +178,8 @@ def gems_reduce_segments(
     COLS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    slot, col = tile(columns, ROWS, COLS, INDEX)
+    # The longest segments should start early, and a vocabulary has its most frequent tokens at either end.
+    slot, col = tile(columns, ROWS, COLS, INDEX, rule.EVERY_ROW)
     task = _Task(col, col < columns.total, initial.to(partials.data.dtype.element_ty))
     end = tl.load(ends + slot, slot < slots, 0)
     if rule.EVERY_ROW:

@@ -134,7 +134,7 @@ def gems_index_write(
 
 
 def _arrange(
-    p: PlanBuilder, name: str, walk: Walk, table: TensorSpec, plain: TensorSpec | None
+    p: PlanBuilder, name: str, walk: Walk, table: TensorSpec, plain: TensorSpec | None, **features: Any
 ) -> tuple[Lowered, int, dict[str, Any]]:
     numel = math.prod(walk.shape)
     lowered = lower(walk, table, plain, "innermost" if numel > _SMALL else "none")
@@ -144,7 +144,7 @@ def _arrange(
         default = {"TILE": 4096 // table.itemsize if width > 4 else 512, "num_warps": 4}
         if name == "index_read" and width == 1 and numel >= _LARGE:  # more of a program's reads then share cache lines
             default = {"TILE": 2048, "num_warps": 8}
-        config = p.config(name, default, numel=numel, columns=width, itemsize=table.itemsize)
+        config = p.config(name, default, numel=numel, columns=width, itemsize=table.itemsize, **features)
     grid, constants = lowered.tiles(lowered.rows.total, config["TILE"])
     return lowered, grid, {**constants, "num_warps": config["num_warps"]}
 
@@ -173,9 +173,9 @@ def write(
     if plain and how is store and plain.dtype is table.dtype:
         table, plain = as_bits(table), as_bits(plain)
     name = "index_write" if how is store else "index_swap" if how is compare_and_swap else "index_atomic"
-    lowered, grid, constants = _arrange(p, name, walk, table, plain)
-    has_whole_pairs = table.aligned and table.numel % 2 == 0 and table.is_dense()
-    if how is atomic_add and table.dtype in HALVES and constants["COLS"] == 1 and has_whole_pairs:
+    is_pairs = table.dtype in HALVES and table.aligned and table.numel % 2 == 0 and table.is_dense()
+    lowered, grid, constants = _arrange(p, name, walk, table, plain, pairs=is_pairs)
+    if how is atomic_add and is_pairs and constants["COLS"] == 1:
         how = _add_in_pairs
     operands = pointer(table, lowered), pointer(plain, lowered) if plain else values, scale
     compute: torch.dtype = compute_type(table.dtype)

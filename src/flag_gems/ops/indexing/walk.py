@@ -156,9 +156,11 @@ def pointer(x: TensorSpec, lowered: Lowered) -> Any:
 
 
 @triton.jit
-def tile(columns, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr):
+def tile(columns, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, ENDS_FIRST: tl.constexpr = False):
     """This program's rows, [ROWS], and columns, [1, COLS]. A load of shape [ROWS, 1] would repeat for each lane."""
     program = tl.program_id(0).to(INDEX)
+    if ENDS_FIRST:
+        program = tl.where(program % 2 == 0, program // 2, tl.num_programs(0) - 1 - program // 2)
     if COLS == 1:
         return program * ROWS + tl.arange(0, ROWS), tl.zeros((1, 1), INDEX)
     else:

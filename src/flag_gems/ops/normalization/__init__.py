@@ -1,1 +1,1 @@
-"""Layer, RMS, group, batch and weight norm. `rows` and `stages` hold the kernels that they share."""
+"""Layer, RMS, group, batch and weight norm. `rows`, `planes` and `stages` hold the kernels that they share."""

@@ -11,7 +11,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides, suggested_strides
-from flag_gems.ops.normalization import stages, stages_backward, stages_forward, whole_channels
+from flag_gems.ops.normalization import planes, stages, stages_backward, stages_forward, whole_channels
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -49,6 +49,12 @@ def _lines(dense: TensorSpec) -> stages.Lines:
     return stages.Lines(outer * channels, inner, False, owners, owners)
 
 
+def _planes(dense: TensorSpec) -> planes.Planes:
+    channels = dense.shape[1]
+    inner = dense.strides[1] if channels > 1 else dense.numel
+    return planes.Planes(channels, dense.numel // (channels * inner), 1, channels, channels)
+
+
 def _laid_out(p: PlanBuilder, x: TensorSpec, like: TensorSpec, room: Parameter = None) -> TensorSpec:
     """`x` with the strides of `like`. A copy goes into `room`, a result that is then computed in place."""
     if x.has_strides(like.strides):
@@ -81,7 +87,7 @@ def _forward(
     supported(not p.staged, STRIDED)
     lines, x, affine = _lines(y), _laid_out(p, x, y, y), (packed(p, affine[0]), packed(p, affine[1]))
     if momentum is not None:
-        p.config("batch_norm_training", {}, **_features(x))
+        p.config("batch_norm_training", {}, **_features(p, x))
         update = None
         if running_mean and running_var:
             update = stages_forward.Running(
@@ -89,7 +95,7 @@ def _forward(
             )
         if whole_channels.suits(p, y):
             whole_channels.normalize(p, (y, mean, rstd), x, affine, eps, update)
-        else:
+        elif not planes.normalize(p, "batch_norm", _planes(y), (y, mean, rstd), x, affine, eps, update):
             statistics = stages_forward.moments(p, lines, x, (mean, rstd), eps, update)
             stages_forward.normalize(p, lines, y, x, statistics, affine)
         return y, mean, rstd
@@ -157,7 +163,7 @@ def batch_norm_with_update(
         _check(x)
         are_dense = all(each is None or each.is_contiguous() for each in (weight, bias, running_mean, running_var))
         supported(are_dense and x.has_strides(suggested_strides(x.shape, x)), STRIDED)
-        p.config("library_batch_norm", {}, **_features(x), training=True)
+        p.config("library_batch_norm", {}, **_features(p, x), training=True)
     return *batch_norm(p, x, weight, bias, running_mean, running_var, True, momentum, eps), _reserve(p)
 
 
@@ -184,14 +190,15 @@ def cudnn_batch_norm(
     eps: Number,
 ) -> tuple[TensorSpec, ...]:
     strides = _check_as_library(p, x, weight, bias, *filter(None, (running_mean, running_var)))
-    p.config("library_batch_norm", {}, **_features(x), training=training)
+    p.config("library_batch_norm", {}, **_features(p, x), training=training)
     affine, running, rate = (weight, bias), (running_mean, running_var), momentum if training else None
     return *_forward(p, x, affine, running, rate, eps, strides, always_saves=False), _reserve(p)
 
 
-def _features(x: TensorSpec) -> dict[str, object]:
+def _features(p: PlanBuilder, x: TensorSpec) -> dict[str, object]:
     """For routing: the libraries' kernels differ from PyTorch's own in where they are fast."""
-    return {"numel": x.numel, "dtype": x.dtype, "channels_last": x.strides[1] == 1}
+    one_launch = x.numel > 0 and whole_channels.suits(p, x)
+    return {"numel": x.numel, "dtype": x.dtype, "channels_last": x.strides[1] == 1, "one_launch": one_launch}
 
 
 def _gradient_strides(p: PlanBuilder, x: TensorSpec, training: bool) -> Shape:
@@ -228,7 +235,7 @@ def _backward(
     operands = ((dx, dweight, dbias), _laid_out(p, dy, dense, dx), x, given, packed(p, weight))
     if training and whole_channels.suits(p, dense):
         whole_channels.differentiate(p, *operands)
-    else:
+    elif not (training and planes.differentiate(p, "batch_norm", _planes(dense), *operands)):
         stages_backward.differentiate(p, _lines(dense), *operands, eps, training)
     return dx, dweight, dbias
 
@@ -248,6 +255,7 @@ def batch_norm_backward(
     mask: Sequence[bool],
 ) -> Gradients:
     dtype = _check(x, weight, running_mean, running_var)
+    p.config("batch_norm_gradients", {}, **_features(p, x), training=training)
     if training:
         valid(all(each is None or each.dtype is saved_type(p, dtype) for each in (mean, rstd)), "wrong statistics")
     saved, strides = (
@@ -275,5 +283,5 @@ def library_batch_norm_backward(
     valid((p.schema.key == "miopen_batch_norm_backward") == (torch.version.hip is not None), "the other library")
     strides = _check_as_library(p, x, weight, mean, rstd)
     _check(x, weight)
-    p.config("library_batch_norm_backward", {}, **_features(x))
+    p.config("library_batch_norm_backward", {}, **_features(p, x))
     return _backward(p, dy, x, weight, (mean, rstd), None, True, (True, True, True), strides)

@@ -8,7 +8,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
-from flag_gems.ops.normalization import rows, shared_rows, stages, stages_backward, stages_forward
+from flag_gems.ops.normalization import planes, rows, stages, stages_backward, stages_forward
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, zero
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -19,6 +19,7 @@ from flag_gems.runtime.variants import constant
 
 _INFOS = ["nn.functional.group_norm"]
 _EMPTY_GROUPS = "groups of no elements"
+_LONGEST_RAGGED_ROW = 4096  # where a vector may straddle two channels, `rows` looks up a weight for each element
 STRIDED = "strided inputs, and on a GPU channels-last ones"
 
 
@@ -35,9 +36,13 @@ def _check(p: PlanBuilder, x: TensorSpec, sizes: tuple[int, int, int, int], *aff
     return dtype
 
 
-def _planes(batch: int, channels: int, pixels: int, groups: int) -> stages.Lines:
+def _lines(batch: int, channels: int, pixels: int, groups: int) -> stages.Lines:
     statistics = stages.Owners(channels // groups, batch * groups)
     return stages.Lines(batch * channels, pixels, False, statistics, stages.Owners(1, channels))
+
+
+def _planes(batch: int, channels: int, pixels: int, groups: int) -> planes.Planes:
+    return planes.Planes(batch * groups, channels // groups, channels // groups, 1, channels)
 
 
 @op("native_group_norm", dtypes=FLOATS, opinfos=_INFOS, declines=f"{_EMPTY_GROUPS}; {STRIDED}")
@@ -61,7 +66,8 @@ def group_norm(
     count, length = batch * groups, channels // groups * pixels
     x, affine = elementwise.contiguous(p, x), (packed(p, weight), packed(p, bias))
     dense = y if y.is_contiguous() else p.empty(x.shape, x.dtype)
-    if shared_rows.normalize(p, (dense, mean, rstd), x, affine, pixels, eps):
+    is_short = length <= (rows.LONGEST_FORWARD // x.itemsize if pixels % 8 == 0 else _LONGEST_RAGGED_ROW)
+    if not is_short and planes.normalize(p, "group_norm", _planes(*sizes), (dense, mean, rstd), x, affine, eps):
         pass
     elif length * x.itemsize <= rows.LONGEST_FORWARD:
         source = rows.as_rows(p, x.as_strided((count, length), (length, 1)), 1)
@@ -70,7 +76,7 @@ def group_norm(
         rows.normalize(p, "group_norm", (dense, mean, rstd), source, affine, eps, layout)
     else:
         exact = stages_forward.moments(p, stages.whole_rows(count, length), x, (mean, rstd), eps)
-        stages_forward.normalize(p, _planes(*sizes), dense, x, exact, affine)
+        stages_forward.normalize(p, _lines(*sizes), dense, x, exact, affine)
     if dense is not y:
         elementwise.copy(p, y, dense)
     return y, mean, rstd
@@ -102,7 +108,9 @@ def group_norm_backward(
         return dx, dweight, dbias
     dense = dx if dx is None or dx.is_contiguous() else p.empty(x.shape, x.dtype)
     dy, x, mean, rstd = (elementwise.contiguous(p, each) for each in (dy, x, mean, rstd))
-    stages_backward.differentiate(p, _planes(*sizes), (dense, dweight, dbias), dy, x, (mean, rstd), packed(p, weight))
+    operands = ((dense, dweight, dbias), dy, x, (mean, rstd), packed(p, weight))
+    if not planes.differentiate(p, "group_norm", _planes(*sizes), *operands):
+        stages_backward.differentiate(p, _lines(*sizes), *operands)
     if dx and dense and dense is not dx:
         elementwise.copy(p, dx, dense)
     return dx, dweight, dbias

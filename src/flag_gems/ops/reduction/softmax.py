@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.engines import elementwise
+from flag_gems.engines import board, elementwise
 from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.reduction import SUM, Reducer, add, reduce, reduced_shape
@@ -138,18 +138,22 @@ class _Rows:
         self._launch(kernels.whole_rows, cdiv(self.count, rows), *arguments, rows, block, 0, num_warps=warps)
 
     def _shared(self) -> None:
-        p, hardware = self.p, self.p.hardware
-        config = p.config("softmax_shared", dict(HELD=8192, num_warps=8), **self.features)
-        block, threads = config["HELD"] // (len(self.tensors) - 1), config["num_warps"] * hardware.warp_size
-        parts = cdiv(self.length, block)
-        if self.compute is not torch.float32 or not hardware.has_int64 or parts > min(threads, 2 * hardware.processors):
-            return self._in_two_passes()
-        board = p.empty((cdiv(self.count * parts, 8) * 8,), torch.int64)
-        elementwise.fill(p, board, 0)
-        patience = 2 * hardware.processors  # polls: many times as long as a full device takes to turn over
-        exchange = map(Opaque, (board, parts, patience))
-        arguments = (*self._hinted(), self._hint(self.length), *exchange, self._form(self._edge()), block, threads)
-        self._launch(kernels.shared_rows, self.count * parts, *arguments, num_warps=config["num_warps"])
+        """A part has HELD elements, or twice that in a row too long for so many parts.
+
+        Half types move too few bytes to hide the wait for a row's other parts, so they lag.
+        """
+        ins = self.tensors[1:]
+        lags = ins[0].itemsize == 2
+        default = dict(HELD=4096 if lags else 8192, LAGS=lags, num_warps=4 if lags else 8)
+        config = self.p.config("softmax_board", default, **self.features)
+        for times in (1, 2) if self.compute is torch.float32 else ():
+            block, warps, lags = config["HELD"] * times // len(ins), config["num_warps"] * times, bool(config["LAGS"])
+            parts, size = cdiv(self.length, block), block * len(ins) * ins[0].itemsize
+            if board.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.processors):
+                programs, posted, slots = board.prepare(self.p, self.count, parts, size, warps, lags)
+                arguments = (*self._hinted(), self._hint(self.length), posted, self._form(self._edge()))
+                return self._launch(kernels.shared_rows, programs, *arguments, block, slots, lags, num_warps=warps)
+        self._in_two_passes()
 
     def _in_two_passes(self) -> None:
         p, (out, *ins), label = self.p, self.tensors, _LABELS[self.mode]

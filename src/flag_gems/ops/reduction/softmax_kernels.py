@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from flag_gems.engines import board as boards
 from flag_gems.engines import maths
 from flag_gems.engines.indexing import offsets
 
@@ -165,63 +166,43 @@ def whole_rows(out, ins, batch, rows, length, form, ROWS: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def _read_part(ins, row, batch, part, inside, column, at_edge, form, BLOCK: tl.constexpr):
-    index = part * BLOCK + tl.arange(0, BLOCK)
-    body = _read(ins, row, batch, index, index < inside, form, True)
-    edge = _read(ins, row, batch, column, at_edge & (part == 0), form, False) if form.EDGE else body
-    return body, edge
-
-
-@triton.jit
-def _post(slot, body, edge, form):
-    """Two float32s go in one word, which therefore needs no fence. Zero means not yet posted."""
-    peak, total = _summarise(body, edge, form, 0)
-    high = tl.where(peak == 0, 0x80000000, peak.to(tl.uint32, bitcast=True))  # 0 as -0
-    word = (high.to(tl.uint64) << 32) | total.to(tl.uint32, bitcast=True).to(tl.uint64)
-    tl.atomic_xchg(slot, word.to(tl.int64, bitcast=True), sem="relaxed")
-
-
-@triton.jit
-def _poll(slots, parts, THREADS: tl.constexpr):
-    """No two threads load the same slot, so that all agree on whether every part has posted."""
-    lane = tl.arange(0, THREADS)
-    words = tl.load(slots + lane, lane < parts, other=-(1 << 55), volatile=True)  # a peak of -inf and a sum of 0
-    return words, tl.max((words == 0).to(tl.int32), 0)
-
-
-@triton.jit
-def shared_rows(out, ins, batch, length, board, parts, patience, form, BLOCK: tl.constexpr, THREADS: tl.constexpr):
-    """For rows too long for one program's registers, which are still read only once.
-
-    Consecutive programs hold a part each, and exchange their sums on the zeroed `board`. Nothing guarantees that they
-    run at the same time, so one that has waited too long computes the others' sums itself, to the same bits.
-    """
-    row, part = (tl.program_id(0) // parts).to(form.INDEX), tl.program_id(0) % parts
-    slots = board + row * parts
+def _read_part(out, ins, batch, length, row, part, live, form, BLOCK: tl.constexpr):
+    """The values of the body and of the edge, and their columns and masks. The first part has the row's edge."""
+    row, index = row.to(form.INDEX), part * BLOCK + tl.arange(0, BLOCK)
     inside, column, at_edge = _divide_row(out, row, batch, length, form, False)
-    body, edge = _read_part(ins, row, batch, part, inside, column, at_edge, form, BLOCK)
-    _post(slots + part, body, edge, form)
-    words, missing = _poll(slots, parts, THREADS)
-    while (missing != 0) & (patience > 0):
-        words, missing = _poll(slots, parts, THREADS)
-        patience -= 1
-    if missing != 0:
-        for other in range(parts):
-            other_body, other_edge = _read_part(ins, row, batch, other, inside, column, at_edge, form, BLOCK)
-            _post(slots + other, other_body, other_edge, form)
-        while missing != 0:
-            words, missing = _poll(slots, parts, THREADS)
-        # Reading again frees the registers for the loop above.
-        body, edge = _read_part(ins, row, batch, part, inside, column, at_edge, form, BLOCK)
+    mask, at_edge = (index < inside) & live, (part == 0) & live & at_edge
+    body = _read(ins, row, batch, index, mask, form, True)
+    edge = _read(ins, row, batch, column, at_edge, form, False) if form.EDGE else body
+    return body, edge, (index, mask), (column, at_edge)
 
-    totals = words.to(tl.int32).to(tl.float32, bitcast=True)
+
+@triton.jit
+def shared_rows(out, ins, batch, length, board, form, BLOCK: tl.constexpr, SLOTS: tl.constexpr, LAGS: tl.constexpr):
+    """For rows too long for one program's registers, which programs share by way of a `board`."""
+    ahead, behind = boards.turns(board)
+    values = _read_part(out, ins, batch, length, ahead[0], ahead[1], ahead[2], form, BLOCK)
+    if LAGS:
+        body, edge, of_body, of_edge = _read_part(out, ins, batch, length, behind[0], behind[1], behind[2], form, BLOCK)
+        words = boards.look(board, behind, SLOTS)
+    boards.post(board, ahead, _summarise(values[0], values[1], form, 0))
+    if not LAGS:
+        body, edge, of_body, of_edge = values
+        words = boards.look(board, behind, SLOTS)
+    posted, is_missing = boards.wait(board, behind, words)
+    if is_missing:
+        for part in range(board.parts):
+            again = _read_part(out, ins, batch, length, behind[0], part, behind[2], form, BLOCK)
+            posted = boards.replace(posted, part, _summarise(again[0], again[1], form, 0))
+        # Reading again frees the registers for the loop above.
+        body, edge = _read_part(out, ins, batch, length, behind[0], behind[1], behind[2], form, BLOCK)[:2]
+
+    peaks, totals = posted
     origin = 0.0
     if form.MODE <= LOG:
-        peaks = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+        peaks = tl.where(tl.arange(0, SLOTS) < board.parts, peaks, -INF)
         origin = origin_of(tl.max(peaks, 0))
         totals *= tl.exp(peaks - origin)
-    factor = factor_of(tl.sum(totals, 0), form.MODE)
-    index = part * BLOCK + tl.arange(0, BLOCK)
-    _write(out, body, origin, factor, row, batch, index, index < inside, form, True)
+    row, factor = behind[0].to(form.INDEX), factor_of(tl.sum(totals, 0), form.MODE)
+    _write(out, body, origin, factor, row, batch, of_body[0], of_body[1], form, True)
     if form.EDGE:
-        _write(out, edge, origin, factor, row, batch, column, at_edge & (part == 0), form, False)
+        _write(out, edge, origin, factor, row, batch, of_edge[0], of_edge[1], form, False)

@@ -66,6 +66,8 @@ def _batches(t: Tensors) -> Iterator[torch.Tensor]:
     yield t(3, 4, 5, 7)
     yield t(2, 3, 50, 52) + large_mean(t)
     yield t(7, 100, 20, 30) + large_mean(t) if not t.on_cpu else t(3, 2, 30, 45) + large_mean(t)  # whole channels
+    yield t(3, 2, 1408) + 2
+    yield t(2, 3, 2601)[..., 1:]  # goes through the staged kernels
     yield t(33, 5, 3, 3)  # images so small that their pixels are columns
     yield t(3, 9, 11, 72).permute(0, 3, 1, 2) + 2
     yield t(70, 5)

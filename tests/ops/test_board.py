@@ -1,0 +1,40 @@
+"""Programs that find the board empty, as they would on a device that starts them out of order."""
+
+import pytest
+import torch
+
+from flag_gems.engines import board
+from flag_gems.runtime.operands import Opaque
+from flag_gems.runtime.overrides import get_overrides
+from flag_gems.testing.calls import call
+from flag_gems.testing.conformance import check_call
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    prepare, prepared = board.prepare, []
+
+    def without_lag(*arguments):
+        _, posted, slots = prepare(*arguments)
+        prepared.append(posted)
+        return posted.value.total, Opaque(posted.value._replace(lag=0, patience=0)), slots
+
+    monkeypatch.setattr(board, "prepare", without_lag)
+    get_overrides().forget_plans()
+    yield prepared
+    get_overrides().forget_plans()
+
+
+def test_a_program_works_out_the_sums_that_are_missing(impatient, device):
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 3, 1501, device=device), torch.randn(3, device=device)
+    sizes = (1, 3, 1501, 1)
+    saved = torch.ops.aten.native_group_norm(x, weight, None, *sizes, 1e-5)[1:]
+    calls = [
+        call("_log_softmax", torch.randn(1, 16391, device=device).half(), 1, False),
+        call("native_group_norm", x, weight, weight, *sizes, 1e-5),
+        call("native_group_norm_backward", torch.randn_like(x), x, *saved, weight, *sizes, [True] * 3),
+    ]
+    for each in calls:
+        impatient.clear()
+        assert check_call(each) == (True, None) and impatient
