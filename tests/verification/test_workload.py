@@ -34,6 +34,11 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=flag_gems.device).to(dtype)
 
 
+def only(*keys):
+    """Far quicker than enabling every op."""
+    return flag_gems.only_enable(include=[key for key in keys if "::" not in key])
+
+
 def keys(report):
     return [each.key for each in report.findings]
 
@@ -80,7 +85,7 @@ def test_names_a_wrong_kernel_and_reproduces_it(capsys):
 def test_catches_a_small_error_in_small_values(key, code, dtype):
     x = randn(6, 24, dtype=dtype) * 1e-9
     with faulty.spoiled(key, 1.06 if dtype is torch.bfloat16 else 1.0002):
-        with flag_gems.verify() as report:
+        with only(key), flag_gems.verify() as report:
             code(x)
         assert keys(report) == [key]
         assert_reproduces(report.findings[0])
@@ -90,7 +95,7 @@ def test_catches_a_small_error_in_small_values(key, code, dtype):
 def test_catches_one_wrong_element_beside_a_mask(fault):
     scores, mask = randn(40, 40, dtype=torch.bfloat16), torch.full((40, 40), -3e38).triu(1).to(flag_gems.device)
     scores[-1, -1] = 0.5
-    with faulty.spoiled("add.Tensor", last=1, **fault), flag_gems.verify() as report:
+    with faulty.spoiled("add.Tensor", last=1, **fault), only("add"), flag_gems.verify() as report:
         scores + mask.to(torch.bfloat16)
     assert "1 of 1600 elements are off; at [39, 39]" in report.findings[0].problem
 
@@ -98,7 +103,7 @@ def test_catches_one_wrong_element_beside_a_mask(fault):
 def test_catches_wrong_attention_gradients():
     q, k, v = (randn(1, 2, 20, 16, dtype=torch.bfloat16).requires_grad_() for _ in range(3))
     key, grad = "flag_gems::_attention_backward", randn(1, 2, 20, 16, dtype=torch.bfloat16) * 1e-7
-    with faulty.spoiled(key, 1.2), flag_gems.verify() as report:
+    with faulty.spoiled(key, 1.2), only(), flag_gems.verify() as report:
         flag_gems.scaled_dot_product_attention(q, k, v, is_causal=True).backward(grad)
     assert keys(report) == [key] and report.checked["flag_gems::_attention"]
 
@@ -133,7 +138,7 @@ def test_sees_threads_direct_calls_and_calls_inside_stock():
 
 def test_blames_the_inner_op_of_a_composed_one(device):
     x, weight, target = randn(5, 16), randn(9, 16), torch.arange(5, device=device)
-    with faulty.spoiled("mm.out", 2.0), flag_gems.verify() as report:
+    with faulty.spoiled("mm.out", 2.0), only("mm"), flag_gems.verify() as report:
         flag_gems.fused_linear_cross_entropy(x, weight, target)
     assert keys(report) == ["mm.out"]
 
@@ -150,7 +155,7 @@ def test_catches_an_external_kernel_chosen_meanwhile():
     x = randn(4)
     flag_gems.KERNEL_REGISTRY.register("neg", "default", "mine", lambda x: x.clone())
     try:
-        with flag_gems.verify() as report:
+        with only("neg"), flag_gems.verify() as report:
             flag_gems.KERNEL_REGISTRY.prefer("neg", "default", "mine")
             x.neg()
     finally:
@@ -161,8 +166,8 @@ def test_catches_an_external_kernel_chosen_meanwhile():
 def test_checks_each_distinct_call_once():
     x = randn(4, 6)
     for times, expected in ((1, 1), (3, 3)):
-        with flag_gems.verify(times=times) as report:
-            for step in range(5):
+        with only("mul", "sum", "pow", "neg"), flag_gems.verify(times=times) as report:
+            for step in range(4):
                 x * (0.1 + step / 100), x.sum(-1), x.sum(-2), x**2, x**3, x.neg(), x.t().neg()
         assert report.checked == {
             "mul.Tensor": expected,
@@ -224,7 +229,7 @@ def test_large_operands_are_shared_and_compared_in_pieces(monkeypatch):
     before = shadow.Shadow(call("add_.Tensor", x, y), None, 0.0).before
     assert before.tensors[0].data_ptr() != x.data_ptr() and before.tensors[1].data_ptr() == y.data_ptr()
     with faulty.spoiled("add_.Tensor", offset=1.0, last=1):
-        with flag_gems.verify() as report:
+        with only("add_"), flag_gems.verify() as report:
             x.add_(y)
         assert "at [2, 4, 99]" in report.findings[0].problem and "uniform_" in report.findings[0].reproducer
         assert_reproduces(report.findings[0])
@@ -237,7 +242,7 @@ def test_copies_are_freed_without_the_garbage_collector(monkeypatch):
     x = torch.cat([x, -x], 1)
     gc.disable()
     try:
-        with flag_gems.verify():
+        with only("mul_", "sum"), flag_gems.verify():
             x.mul_(3).sum(1), flag_gems.silu_and_mul(x, x)
             assert made and not any(each() is not None for each in made)
     finally:
@@ -277,7 +282,7 @@ def test_precision_check(options, lines, tmp_path):
     with faulty.spoiled("sin", 1.001):
         logging_utils.enable_precision_check(path=path, **options)
         try:
-            flag_gems.enable(registrar=PrecisionCheckRegister)
+            flag_gems.only_enable(include=["sin", "cos"], registrar=PrecisionCheckRegister)
             x.cos(), x.sin(), x.sin(), x.sin()
         finally:
             logging_utils.disable_precision_check()

@@ -63,7 +63,7 @@ def _selector(text: str | None) -> str | list[str] | None:
 
 
 def _print_stats() -> None:
-    from flag_gems.verification.workload import announce
+    from flag_gems.verification.report import announce
 
     counts = flag_gems.stats()
     if counts or multiprocessing.parent_process() is None:  # a data loader's worker has nothing to say

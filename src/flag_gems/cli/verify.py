@@ -101,7 +101,7 @@ class _Watch(Switch):
     def _record(self, finding: Finding) -> None:
         """At once: a fault of the device may end the process, and torchrun ends it when another rank fails."""
         from flag_gems.verification import exclusions
-        from flag_gems.verification.workload import announce_finding
+        from flag_gems.verification.report import announce_finding
 
         announce_finding(finding)
         (self.notes / finding.op).touch()
@@ -109,7 +109,7 @@ class _Watch(Switch):
             exclusions.add(self.output, {finding.op: f"{finding.call}: {finding.problem}"})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from flag_gems.verification.workload import announce
+        from flag_gems.verification.report import announce
 
         super().__setstate__(state)
         report = self.start().report
@@ -118,7 +118,7 @@ class _Watch(Switch):
 
 def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
     from flag_gems.verification.exclusions import names_to_exclude
-    from flag_gems.verification.workload import announce
+    from flag_gems.verification.report import announce
 
     if not arguments.command:
         raise ValueError("a script must follow --")

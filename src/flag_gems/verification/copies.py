@@ -20,6 +20,7 @@ from flag_gems.testing.calls import AtenCall, laid_out_like, with_lazy_bits_of
 
 PIECE = 2**21  # elements; a comparison holds about ten float64 tensors of this size
 _ALIGNMENT = 64
+_MOST_TO_KEEP = 2**30  # bytes
 
 
 @dataclass
@@ -102,6 +103,18 @@ def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
         step = PIECE // math.prod(shape[dim + 1 :])
         for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], step)):
             yield (*(slice(each, each + 1) for each in outer), slice(start, start + step))
+
+
+@contextlib.contextmanager
+def giving_back() -> Iterator[None]:
+    """The allocator would keep what a large check took, and NCCL or another process could not have it."""
+    reserved = getattr(torch_device_fn, "memory_reserved", int)
+    before = reserved()
+    try:
+        yield
+    finally:
+        if reserved() - before > _MOST_TO_KEEP:
+            torch_device_fn.empty_cache()
 
 
 def room() -> int:

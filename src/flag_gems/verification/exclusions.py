@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import yaml
 
 from flag_gems.runtime.declare import DECLARED, is_own
+from flag_gems.runtime.files import write_whole
 from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.registry import split_key
 from flag_gems.runtime.selection import read_names
@@ -46,20 +46,14 @@ def add(path: Path, reasons: dict[str, str]) -> None:
 
     path = path.resolve()
     folder = os.open(path.parent, os.O_RDONLY)
-    partial = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
     try:
         with contextlib.suppress(OSError):  # a file system without locks
             fcntl.flock(folder, fcntl.LOCK_EX)
         present = read(path)
         new = {name: why for op, why in reasons.items() for name in names_to_exclude([op]) if name not in present}
-        if path.exists() and not new:
-            return
-        partial.write_text(_extended(path, present, new), encoding="utf-8")
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
+        if new or not path.exists():
+            write_whole(path, _extended(path, present, new))
     finally:
-        partial.unlink(missing_ok=True)
         os.close(folder)
 
 

@@ -1,8 +1,10 @@
-"""What a verified workload has shown."""
+"""What a verified workload has shown, and how that is printed."""
 
 from __future__ import annotations
 
 import collections
+import os
+import sys
 import textwrap
 from dataclasses import dataclass, field
 
@@ -69,3 +71,16 @@ class Report:
         if fused := [op for op in ops if not names_to_exclude([op])]:
             lines.append(f"  Fused ops run only where they are called, or through a model kernel: {', '.join(fused)}")
         return "\n".join(lines)
+
+
+def announce(text: str, source: str = "flag_gems.verify") -> None:
+    """In one write, so that the lines of several ranks do not mix."""
+    rank = f" [rank {os.environ['RANK']}]" if "RANK" in os.environ else ""
+    sys.stderr.write(f"{source}{rank}: {text}\n")
+    sys.stderr.flush()
+
+
+def announce_finding(finding: Finding) -> None:
+    """Only an overload's first. The summary lists more."""
+    if finding.reproducer:
+        announce(str(finding))

@@ -15,7 +15,7 @@ from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.dtypes import HALVES
 from flag_gems.testing import compare, hooks
-from flag_gems.testing.calls import AtenCall
+from flag_gems.testing.calls import AtenCall, tensors_in
 from flag_gems.verification import agreement, copies
 from flag_gems.verification.agreement import Allowance
 
@@ -82,17 +82,15 @@ class Shadow:
         return self._check_values(ours, stock)
 
     def _overwritten(self) -> str | None:
-        now, then = self._call, self.before
-        copy_of = {id(a): b for a, b in zip(now.tensors, then.tensors)}
-        for tensor in (each for region in copies.regions(now) if not region.is_written for each in region.tensors):
-            old = copy_of[id(tensor)]
-            if old.data_ptr() != tensor.data_ptr() and not all(
-                compare.same_bits(tensor[index], old[index]) for index in copies.pieces(tensor.shape)
-            ):
-                holds = [
-                    any(each is tensor for each in torch_private.tree_leaves(value)) for value in self._call.arguments
-                ]
-                return now.schema.names[holds.index(True)]
+        """The name of an argument that has changed, and shares no memory with one that may."""
+        only_read = {
+            id(each) for region in copies.regions(self._call) if not region.is_written for each in region.tensors
+        }
+        for name, now, then in zip(self._call.schema.names, self._call.arguments, self.before.arguments):
+            for a, b in zip(tensors_in(now), tensors_in(then)):
+                if id(a) in only_read and a.data_ptr() != b.data_ptr():
+                    if not all(compare.same_bits(a[index], b[index]) for index in copies.pieces(a.shape)):
+                        return name
         return None
 
     def _run_stock(self) -> tuple[Any, list[torch.Tensor]]:
@@ -166,7 +164,10 @@ class Shadow:
 
     def _yardsticks(self, stock: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The exact results, and those for inputs that are off by a rounding error."""
-        size = 8 * sum(each.numel() for each in (*self._call.tensors, *stock, *stock))
+        tensors = self._call.tensors
+        size = 8 * sum(each.numel() for each in (*tensors, *stock, *stock))
+        if self._family == "attention":  # the reference holds several tensors of scores
+            size += 8 * 5 * math.prod(tensors[0].shape[:-1]) * max(each.shape[-2] for each in tensors[:3])
         if device.support_fp64 and size <= min(MOST_IN_FLOAT64, copies.room() // 4):
             by_reference = self._call.key in hooks.REFERENCES
             with contextlib.suppress(Exception):  # the op has no float64 form, or that runs out of memory

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import enum
 import functools
 import math
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -21,8 +19,9 @@ from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.registry import REGISTRY, split_key
 from flag_gems.runtime.schema import Role
 from flag_gems.testing.calls import AtenCall
+from flag_gems.verification import copies
 from flag_gems.verification.exclusions import names_to_exclude
-from flag_gems.verification.report import Finding, Report
+from flag_gems.verification.report import Finding, Report, announce, announce_finding
 from flag_gems.verification.reproducer import reproducer
 from flag_gems.verification.shadow import Shadow, Unchecked, first_line, is_out_of_memory
 
@@ -48,26 +47,6 @@ def verify(*, times: int = 1, rtol: float | None = None, atol: float = 0.0, enab
             announce(str(checker.report))
 
 
-def announce(text: str, source: str = "flag_gems.verify") -> None:
-    """In one write, so that the lines of several ranks do not mix."""
-    rank = f" [rank {os.environ['RANK']}]" if "RANK" in os.environ else ""
-    sys.stderr.write(f"{source}{rank}: {text}\n")
-    sys.stderr.flush()
-
-
-def announce_finding(finding: Finding) -> None:
-    """Only an overload's first. The summary lists more."""
-    if finding.reproducer:
-        announce(str(finding))
-
-
-class _Verdict(enum.Enum):
-    """For a kind of call that needs no more checks."""
-
-    STOCK = enum.auto()
-    UNCHECKED = enum.auto()
-
-
 class _Thread(threading.local):
     wrong_calls = 0
 
@@ -91,7 +70,8 @@ class Checker:
         self.report = Report()
         self._times, self._rtol, self._atol = times, rtol, atol
         self._on_finding, self._most_per_overload = on_finding, most_per_overload
-        self._seen: dict[int, int | _Verdict] = {}  # by kind of call: the checks made, or a verdict
+        self._checks: collections.Counter[int] = collections.Counter()  # made or tried, by kind of call
+        self._left_to_stock: set[int] = set()
         self._wrong: set[int] = set()
         self._thread = _Thread()
         self._lock = threading.Lock()
@@ -108,15 +88,20 @@ class Checker:
         if _is_a_step(key):
             return run()
         call = AtenCall(key, arguments)
-        kind, count = _kind(call, is_direct), _calls_taken(key)
-        seen = self._seen.get(kind, 0)
-        if isinstance(seen, _Verdict) or seen >= self._times or self.report.checked[key] >= self._most_per_overload:
-            self._thread.wrong_calls += kind in self._wrong
-            returned = run()
-            if seen is _Verdict.STOCK and _calls_taken(key) != count:  # a number's value made the difference
-                self._seen[kind] = 0
+        kind = _kind(call, is_direct)
+        if kind in self._left_to_stock:
+            count, returned = _calls_taken(key), run()
+            if _calls_taken(key) != count:  # a number's value made the difference
+                self._left_to_stock.discard(kind)
             return returned
-        shadow: Shadow | str
+        if self._checks[kind] < self._times and self.report.checked[key] < self._most_per_overload:
+            return self._run_and_check(call, kind, is_direct, run)
+        self._thread.wrong_calls += kind in self._wrong
+        return run()
+
+    def _run_and_check(self, call: AtenCall, kind: int, is_direct: bool, run: Callable[[], Any]) -> Any:
+        key, count = call.key, _calls_taken(call.key)
+        shadow: Shadow | str  # or why there is none, which matters only if the call turns out to be ours
         try:
             shadow = _aside(call, lambda: Shadow(call, self._rtol, self._atol))
         except Exception as error:
@@ -124,7 +109,7 @@ class Checker:
         wrong_calls = self._thread.wrong_calls
         returned = run()
         if _calls_taken(key) == count:
-            self._seen[kind] = _Verdict.STOCK
+            self._left_to_stock.add(kind)
             return returned
         try:
             if isinstance(shadow, str):
@@ -136,11 +121,11 @@ class Checker:
             with self._lock:
                 self.report.unchecked[key, _reason(error)] += 1
                 if not _is_capturing():
-                    self._seen[kind] = _Verdict.UNCHECKED
+                    self._checks[kind] += 1
             return returned
         with self._lock:
             self.report.checked[key] += 1
-            self._seen[kind] = seen + 1
+            self._checks[kind] += 1
             if finding:
                 self._wrong.add(kind)
                 self._thread.wrong_calls += 1
@@ -159,7 +144,8 @@ class Checker:
         except RuntimeError as error:  # the device was sound before the call, and now its data is out of reach
             problem, has_data = f"the device faulted: {first_line(error)}", False
         else:
-            problem, has_data = shadow.check(returned), True
+            with copies.giving_back():
+                problem, has_data = shadow.check(returned), True
         if problem is None:
             return None
         is_first = all(each.key != call.key for each in self.report.findings)
