@@ -49,7 +49,7 @@ class Shadow:
             raise Unchecked("there is no memory for a copy")
         self.before = copies.copy(call, lambda each: copies_all or each.is_written or each.size <= _SMALL)
         self._generator = self._find_generator()
-        self._random_state = self._generator and self._generator.get_state()
+        self._random_state: Any = self._generator and self._generator.get_state()
 
     def _find_generator(self) -> torch.Generator | None:
         if torch.Tag.nondeterministic_seeded not in self._call.schema.overload.tags or self._family == "attention":
