@@ -10,6 +10,8 @@ from flag_gems.runtime.closeness import deviation, tolerance
 
 Results = Sequence[torch.Tensor]
 
+WRONG = "wrong result"
+
 _MOST_TOLERATED = 0.25
 
 
@@ -37,8 +39,8 @@ class Reference:
         if 0 not in self._allowed:
             return "its result cannot be checked, because it varies from run to run"
         if len(results) != len(self._present):
-            return "wrong result"
+            return WRONG
         for position, allowed in self._allowed.items():
             if all(deviation(results[position], each[position]) > allowed for each in (self._present, self._stock)):
-                return "wrong result"
+                return WRONG
         return None

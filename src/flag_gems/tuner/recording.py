@@ -70,9 +70,8 @@ class Recorder:
         """Whether a kernel of ours would run. None if the call only leads to others, as resizing an `out=` does."""
         device_type = self._driver.device_type
         arguments = workload.encode(args, device_type)
-        alike = self._seen.setdefault(
-            f"{workload.without_numbers(planning.key, arguments)}{workload.settings_now()}", {}
-        )
+        settings = workload.settings_now()
+        alike = self._seen.setdefault(f"{workload.without_numbers(planning.key, arguments)}{settings}", {})
         numbers = repr(arguments)
         if numbers not in alike and len(alike) >= MOST_PLANS_PER_KEY:
             numbers = next(reversed(alike))
@@ -86,13 +85,11 @@ class Recorder:
             return None
         recorded = None
         if plan.launches or isinstance(plan.decline, Routed):
-            may_wait = self._reads_data and not (
-                torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            )
+            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
             for encoded, value in zip(arguments, args):
-                if may_wait or _has_host_tensor(value):
+                if (self._reads_data and not is_capturing) or _has_host_tensor(value):
                     workload.add_contents(encoded, value)
-            recorded = RecordedCall(planning.key, arguments, workload.settings_now())
+            recorded = RecordedCall(planning.key, arguments, settings)
         alike[numbers] = recorded, plan.decline is None
         return plan.decline is None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,17 +89,21 @@ def without_numbers(key: str, arguments: Sequence[Any]) -> str:
 
 
 def add_contents(encoded: Any, value: Any) -> None:
-    """Adds to each tensor's description what keeps made-up data valid: an index in range, a probability below 1."""
+    """Adds to each tensor's description what keeps made-up data valid: an index in range, a probability below 1.
+
+    It calls no composed op, which would run our kernels in the midst of a recording.
+    """
     if isinstance(value, (list, tuple)):
         for pair in zip(encoded, value):
             add_contents(*pair)
     elif isinstance(value, torch.Tensor) and value.numel():
         flat = value.detach().reshape(-1)
         if value.is_floating_point() and (value.ndim or not encoded.get("host")):
-            sample = flat[:: len(flat) // _SAMPLE | 1].cpu().double()
-            if len(sample := sample[sample.abs() < 1e30]):
-                encoded["range"] = [sample.min().item(), sample.max().item()]
-                encoded["normal"] = [float(f"{each.item():.3g}") for each in (sample.mean(), sample.std(correction=0))]
+            if sample := [each for each in flat[:: len(flat) // _SAMPLE | 1].tolist() if abs(each) < 1e30]:
+                mean = statistics.fmean(sample)
+                deviation = math.sqrt(statistics.fmean([(each - mean) ** 2 for each in sample]))
+                encoded["range"] = [min(sample), max(sample)]
+                encoded["normal"] = [float(f"{each:.3g}") for each in (mean, deviation)]
         elif len(flat) <= MOST_VALUES:
             encoded["values"] = flat.tolist()
         elif value.dtype is torch.bool:
@@ -107,7 +112,7 @@ def add_contents(encoded: Any, value: Any) -> None:
             flat = flat.long()
             low, high = encoded["range"] = [each.item() for each in flat.aminmax()]
             encoded["sorted"] = bool((flat[1:] >= flat[:-1]).all())
-            encoded["distinct"] = len(flat) <= high - low + 1 <= 2**26 and len(flat.unique()) == len(flat)
+            encoded["distinct"] = len(flat) <= high - low + 1 <= 2**26 and bool(flat.sort().values.diff().all())
 
 
 def _decode(value: Any, tensor: Callable[[Description], Any], generator: Callable[[], Any]) -> Any:
