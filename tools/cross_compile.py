@@ -170,8 +170,8 @@ class Target:
 
     def unreached(self) -> list[str]:
         """The `gems_*` jit functions of this target's layers that no call launches."""
-        packages = ("flag_gems.engines.", "flag_gems.fused.", "flag_gems.ops.")
-        packages += tuple(f"{layer}.{part}." for layer in self.state.layers for part in ("ops", "fused"))
+        layered = [f"{layer}.{part}." for layer in self.state.layers for part in ("ops", "fused")]
+        packages = ("flag_gems.engines.", "flag_gems.fused.", "flag_gems.ops.", *layered)
         members = [
             each for name, module in sys.modules.items() if name.startswith(packages) for each in vars(module).items()
         ]
@@ -257,7 +257,7 @@ def main() -> int:
     is_whole = not (arguments.names or arguments.bench or arguments.hot)
     os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90", GEMS_LAUNCHER="python", TRITON_STORE_BINARY_ONLY="0")
     if is_whole:
-        os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # saves a tenth of the time
+        os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # nothing here reads it
     from flag_gems.runtime.declare import DECLARED
     from flag_gems.testing.workers import try_all
 

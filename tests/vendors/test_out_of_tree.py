@@ -117,6 +117,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.interpreter
 def test_an_installed_vendors_layers_win_in_order_on_a_private_use_device(tmp_path, python):
     project, site = tmp_path / "a project", tmp_path / "site"
     assert main(["new-vendor", "acme", "--folder", str(project)]) == 0

@@ -17,6 +17,8 @@ from flag_gems.runtime.vendor import Limits, known_vendors
 from flag_gems.testing.calls import call
 from flag_gems.vendors.interpreter.driver import InterpreterDriver
 
+pytestmark = pytest.mark.interpreter
+
 STATE = backend.BackendState({"GEMS_VENDOR": "interpreter"})
 NARROW = dict(support_fp64=False, support_bf16=False, support_int64=False)
 x, n = torch.linspace(-3, 3, 40).view(5, 8), torch.arange(40, dtype=torch.int32)
@@ -90,7 +92,9 @@ def test_limits_cap_warps_and_decline_large_grids():
 def compile_only(each, target=("cuda", 80, 32), shared_memory=166912, like="nvidia", **fields):
     vendor = dataclasses.replace(known_vendors()[like], **fields)
     driver = CompileOnlyDriver("cuda", GPUTarget(*target), Hardware(108, shared_memory), {}, vendor)
-    return Planning(each.key, STATE, driver, routes=False).plan_or_raise(describe(each.schema, each.arguments, "cuda", pretend=True))
+    return Planning(each.key, STATE, driver, routes=False).plan_or_raise(
+        describe(each.schema, each.arguments, "cuda", pretend=True)
+    )
 
 
 @pytest.mark.parametrize(
