@@ -172,7 +172,7 @@ def differentiate(
     default = {"per_thread": 16, "least_warps": 4, "resident": 10240, "stages": 3}
     config = p.config("norm_rows_backward", default, length=length, rows=count, dtype=dtype, sums=wanted)
     phases, vector = 1, 16 // dtype.itemsize
-    if length % 8 and length > 512 and count >= 8 * vector and fits(length + vector, dtype.itemsize):
+    if length % 8 and length > 512 and count >= 2 * vector and fits(length + vector, dtype.itemsize):
         if all(each.aligned and each.is_contiguous() for each in (x.data, dy.data, dx) if each):
             phases, held = vector, cdiv(length + vector - 1, 8) * 8
     tile = tiling(p, held, dtype.itemsize, config["per_thread"], config["least_warps"])

@@ -30,7 +30,7 @@ def tally(x: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Ten
 @cases("histc")
 def histograms(t: Tensors) -> Cases:
     low, high = (-2.0, 6.0) if t.dtype.is_floating_point else (0, 8)
-    for x, bins in ((t(70), 8), (t(90, 60).t()[1:], 64), (t(2100), 1024), (t(33000), 1024), (t(0), 4)):
+    for x, bins in ((t(70), 8), (t(90, 60).t()[1:], 64), (t(2100 if t.on_cpu else 33000), 1024), (t(0), 4)):
         if t.dtype.itemsize > 1 or x.numel() < 100:
             yield call("histc", x, bins, low, high)
             yield call("flag_gems::_histogram", x, bins, low, high)
@@ -45,7 +45,7 @@ def histograms(t: Tensors) -> Cases:
 @cases("bincount")
 def bincounts(t: Tensors) -> Cases:
     floats = t.of(torch.float32)
-    for x, bins in ((t(140).abs()[::2], 10), (t(5000).abs(), 40), (t(2100).abs(), 700)):
+    for x, bins in ((t(140).abs()[::2], 10), (t(5000).abs(), 40), (t(32000).abs(), 700)):
         yield call("bincount", x, None, bins)
         yield call("flag_gems::_tally", x, None, bins)
     for weights in (floats(1100).abs(), floats(2200).abs().half()[::2]):

@@ -52,7 +52,7 @@ def layer_norm_backwards(t: Tensors) -> Cases:
         yield from case(x, shape, [True, True, True])
     for mask in ([True, False, False], [False, True, True], [True, False, True]):
         yield from case(t(70, 24), [24], mask)
-    ragged = t(67, 601)
+    ragged = t(19, 601)
     yield from case(ragged, [601], [True, True, True])
     ragged = ragged.clone()
     ragged[1::2, 0] = ragged[1::2, -1] = torch.nan  # which must not reach the rows that share their vectors
