@@ -24,6 +24,7 @@ MOST_IN_FLOAT64 = 2**31  # bytes; beyond it, stock's own precision has to do
 _SMALL = 2**20
 _DEFAULT_RTOL = {torch.float32: 2**-14, torch.float64: 2**-36}
 _ROUND_ON_THE_WAY = ("attention", "fused")  # families whose kernels keep intermediate values in half precision
+_HAVE_STEPS = ("pointwise", "foreach", "spatial")  # such as floor, where a shaken input may change a result wholly
 _USE_TF32 = {"attention": "matmul_tf32", "fused": "matmul_tf32", "products": "matmul_tf32", "conv": "conv_tf32"}
 
 
@@ -141,7 +142,7 @@ class Shadow:
             shake = self._fine_shake(a.dtype)
             # For what cancels inside a function, as in 1 + erf(x). Without float64, stock's own share of it is unknown.
             allowed = self._allowance(a.dtype, shake * agreement.typical_size(c, 1.0 if exact is stock else 0.5))
-            jump = 1024 * shake * self._largest_input() if self._family in ("pointwise", "foreach") else math.inf
+            jump = 1024 * shake * self._largest_input() if self._family in _HAVE_STEPS else math.inf
             if problem := agreement.disagreement(a, b, c, d, allowed, jump if exact is not stock else math.inf):
                 # These two families' comparisons only add an absolute tolerance, which would hide small gradients.
                 has_own = self._call.key in hooks.COMPARISONS and self._family not in ("attention", "softmax")
