@@ -208,6 +208,13 @@ def test_a_device_gets_only_its_own_vendors_architectures(vendor, target, arch):
     assert state.arch == arch and state.layers == [f"flag_gems.vendors.{vendor}", "flag_gems.ops"]
 
 
+def test_the_device_can_be_asked_before_any_plan():
+    state = BackendState({"GEMS_VENDOR": "enflame"})
+    state.driver = types.SimpleNamespace(current_device=int, target=lambda index: "3.0")
+    state.ask_device()
+    assert (state.arch, state.arch_source) == ("gcu300", "the driver")
+
+
 def test_a_renamed_private_use_device_dispatches_on_that_key(monkeypatch):
     monkeypatch.setattr(torch_private, "private_use_name", lambda: "musa")
     assert BackendState({"GEMS_VENDOR": "mthreads"}).vendor.dispatch_key == "PrivateUse1"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -71,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
         rows["hint"] = "enable() changes nothing here. GEMS_VENDOR=interpreter runs the kernels on the CPU"
     else:
         state.load()
+        with contextlib.suppress(RuntimeError):  # the rows below say why
+            state.ask_device()
         keys = [key for key in DECLARED if not is_own(key)]
         generic = {key: REGISTRY.implementations(*split_key(key))[0].fn for key in keys}
         replaced = sorted({DECLARED[key].name for key in keys if state.planners(key)[0] is not generic[key]})

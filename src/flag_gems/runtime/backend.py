@@ -98,6 +98,11 @@ class BackendState:
             self._planners[key] = [each.fn for each in REGISTRY.candidates(*split_key(key), vendor, self.arch)]
         return self._planners[key]
 
+    def ask_device(self) -> None:
+        """Settle the architecture before any plan does. This initialises the device."""
+        if self.vendor and not self.confirmed:
+            self.confirm_arch(self.driver.target(self.driver.current_device()))
+
     def confirm_arch(self, target: str | None) -> None:
         """Called with the device's real target before the first plan is made. Import has only a guess to go by."""
         self.confirmed = True
