@@ -163,9 +163,11 @@ class Kernel(abc.ABC):
         return times
 
     def _check_arch(self) -> None:
+        state = get_backend_state()
+        if state.arch_source != "ARCH":
+            state.ask_device()
         if self.supported_archs is None:
             return
-        state = get_backend_state()
         target = state.found.target if state.found and state.arch_source != "ARCH" else None
         listed = [self.supported_archs] if isinstance(self.supported_archs, (str, int)) else self.supported_archs
         for wanted in (normalise_target(str(each)) for each in listed):
@@ -244,6 +246,7 @@ def current_store() -> Store:
     state = get_backend_state()
     if state.vendor is None:
         return state.tuning.store(None, -1)
+    state.ask_device()
     return state.tuning.store(state.driver, state.driver.current_device())
 
 

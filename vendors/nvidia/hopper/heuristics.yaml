@@ -15,8 +15,6 @@ version: 1
 norm_rows:
   - {when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}, use: {maxnreg: 64}}
   - {when: {dtype: [float16, bfloat16], ragged: true, length: {min: 4097, max: 5120}}, use: {maxnreg: 48}}
-group_norm_shared:
-  - {when: {straddles: false}, use: {maxnreg: 128}}
 
 
 

@@ -11,7 +11,7 @@ elementwise:
         shifted_chebyshev_polynomial_t, shifted_chebyshev_polynomial_u, shifted_chebyshev_polynomial_v,
         shifted_chebyshev_polynomial_w]
       numel: {min: 16384}
-  - when: {function: [igamma, igammac, special_airy_ai, special_zeta, hermite_polynomial_he, laguerre_polynomial_l], numel: {min: 1024}}
+  - when: {function: [igamma, igammac, special_log_ndtr], numel: {min: 1024}}  # igamma computes in float64
 
 # With one list to read, stock takes 110 tensors a launch to our 32: 0.31 on step counts, 0.92 on 4 MB, 1.00 on 440 MB.
 foreach:
@@ -43,7 +43,7 @@ layer_norm_backward: &small_norms
   - when: {numel: {max: 1048576}}
 rms_norm_backward: *small_norms
 batch_norm_training: *small_norms
-batch_norm_backward:
+batch_norm_gradients:
   - when: {numel: {max: 8388608}}
 # Against cuDNN in training: 0.55x to 1.03x, but 1.9x on 64 x 256 x 56 x 56 with channels first.
 library_batch_norm:
@@ -75,11 +75,12 @@ embedding_backward:
   - when: {numel: {max: 131072}}  # 128 tokens of 768: 0.79
 
 index_segments:
-  - when: {rows: {min: 250000}, columns: {max: 63}}  # ordering outweighs narrow rows: 1.03 at 262K, 0.39 at 4M
+  - when: {rows: {min: 250000, max: 1000000}, columns: {max: 63}}  # ordering outweighs narrow rows
   - when: {dtype: [bool, uint8, int8]}  # stock has atomics on bytes: 0.04
 
 index_atomic:
-  - when: {itemsize: [2], columns: {max: 7}}  # single half-precision atomics, where stock adds pairs: 0.58
+  - when: {itemsize: [2], columns: {min: 2, max: 7}}  # single half-precision atomics, where stock adds pairs: 0.58
+  - when: {itemsize: [2], columns: 1, pairs: false}
 
 index_widened:
   - when: {}  # stock has atomics on bytes, and needs no int32 copy
