@@ -34,10 +34,9 @@ silu_and_mul, gelu_and_mul = _gated(F.silu), _gated(F.gelu)
 gelu_tanh_and_mul = _gated(lambda x: F.gelu(x, approximate="tanh"))
 
 
-def single_prefill_with_kv_cache(q, k, v, *, causal=False, kv_layout="NHD", sm_scale=None, return_lse=False):
+def single_prefill_with_kv_cache(q, k, v, *, causal=False, sm_scale=None, return_lse=False):
     _check(q, k, v)
-    assert kv_layout == "HND"
-    k, v = (x.float().repeat_interleave(q.shape[1] // len(x), 0) for x in (k, v))
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (k, v))
     scores = torch.einsum("qhd,hkd->qhk", q.float(), k) * (sm_scale or q.shape[-1] ** -0.5)
     if causal:
         hidden = torch.ones(len(q), k.shape[1], dtype=torch.bool, device=q.device).triu(k.shape[1] - len(q) + 1)
@@ -47,5 +46,5 @@ def single_prefill_with_kv_cache(q, k, v, *, causal=False, kv_layout="NHD", sm_s
 
 
 def single_decode_with_kv_cache(q, k, v, kv_layout="NHD", *, sm_scale=None):
-    assert q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
-    return single_prefill_with_kv_cache(q[None], k, v, kv_layout=kv_layout, sm_scale=sm_scale)[0]
+    assert kv_layout == "HND" and q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+    return single_prefill_with_kv_cache(q[None], k.transpose(0, 1), v.transpose(0, 1), sm_scale=sm_scale)[0]

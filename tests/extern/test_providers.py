@@ -185,7 +185,9 @@ def test_flashinfer_activation(kernel, op, form):
     assert_close(gated(gate[:, :2], up[:, :2], *form, taken=False), exact[:, :2])
 
 
-@pytest.mark.parametrize("batch, queries, keys, causal", [(2, 37, 37, True), (1, 5, 70, False), (2, 1, 300, False)])
+@pytest.mark.parametrize(
+    "batch, queries, keys, causal", [(2, 1, 300, False), (17, 1, 9, False), (2, 150, 150, True), (1, 5, 70, False)]
+)
 def test_flashinfer_attention(kernel, batch, queries, keys, causal):
     attention = kernel("attention", "standard", "flashinfer")
     q, (k, v) = random(batch, queries, 4, 128).transpose(1, 2), random(2, batch, 2, keys, 128)

@@ -114,13 +114,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, 
     supported(not causal or queries == keys, "a causal mask that is not square")
     supported(scale is None or scale > 0, "a scale that is not positive")
     flat_q, flat_k, flat_v = (_aligned(each.flatten(0, 1)) for each in (q, k, v))
-    options = dict(kv_layout="HND", sm_scale=scale)
     decodes = queries == 1 and not with_lse and heads // key_heads in _DECODE_GROUPS
     if decodes and len(flat_k) <= _MOST_DECODE_HEADS and flat_k.is_contiguous() and flat_v.is_contiguous():
-        out = _call("single_decode_with_kv_cache", flat_q[:, 0].contiguous(), flat_k, flat_v, **options)
+        out = _call("single_decode_with_kv_cache", flat_q[:, 0].contiguous(), flat_k, flat_v, "HND", sm_scale=scale)
         return out.view(q.shape), None
-    operands = flat_q.transpose(0, 1), flat_k, flat_v
-    result = _call("single_prefill_with_kv_cache", *operands, causal=causal, return_lse=with_lse, **options)
+    # Tokens come first: given the layout "HND", FlashInfer 0.7's kernel for sm_90 takes the heads for the tokens.
+    operands = [each.transpose(0, 1) for each in (flat_q, flat_k, flat_v)]
+    result = _call("single_prefill_with_kv_cache", *operands, causal=causal, sm_scale=scale, return_lse=with_lse)
     out, lse = result if with_lse else (result, None)
     if lse is not None:  # it comes in base 2
         lse = (lse.t() * math.log(2)).contiguous().view(batch, heads, queries)
