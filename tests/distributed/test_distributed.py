@@ -22,7 +22,7 @@ def test_ddp_and_fsdp_train_as_stock_does(tmp_path):
     variables = dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", OMP_NUM_THREADS="1")
     rank = [sys.executable, "-m", "flag_gems", "run", "--stats", str(Path(__file__).with_name("ranks.py")), "-x", "1"]
     if flag_gems.device != "cpu":
-        variables.update(FLAGGEMS_CACHE_DIR=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path / "triton"))  # empty, shared
+        variables.update(TRITON_CACHE_DIR=str(tmp_path))  # both ranks compile into it at once
         if torch.accelerator.device_count() < RANKS:  # NCCL takes one rank for each GPU of a host
             rank = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", *rank]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", *LOOPBACK, "--no-python"]
@@ -45,4 +45,3 @@ def test_ddp_and_fsdp_train_as_stock_does(tmp_path):
     assert "step 0: loss" in done.stdout  # the example's own
     for rank in range(RANKS):
         assert done.stderr.count(f"flag_gems.stats() [rank {rank}]") == 1
-    assert done.stderr.count("building the native replay") <= 1

@@ -40,7 +40,9 @@ def gems_hang(x):
 
 @contextlib.contextmanager
 def planned_by(key, planner):
-    REGISTRY.add(*split_key(key), Implementation("faulty", planner))
+    best = get_backend_state().planners(key)[0]  # perhaps an architecture's, which ours has to outrank
+    first = next(each for each in REGISTRY.implementations(*split_key(key)) if each.fn is best)
+    REGISTRY.add(*split_key(key), Implementation("faulty", planner, first.vendors, first.archs))
     try:
         yield
     finally:
