@@ -1,9 +1,10 @@
-"""Programs that find the board empty, as they would on a device that starts them out of order."""
+"""Paths that small cases miss: programs that lag, and ones that start out of order and find the board empty."""
 
 import pytest
 import torch
 
 from flag_gems.engines import board
+from flag_gems.ops.reduction import softmax
 from flag_gems.runtime.operands import Opaque
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing.calls import call
@@ -38,3 +39,12 @@ def test_a_program_works_out_the_sums_that_are_missing(impatient, device):
     for each in calls:
         impatient.clear()
         assert check_call(each) == (True, None) and impatient
+
+
+@pytest.mark.parametrize("length", [16391, 20480])
+def test_softmax_that_lags(length, device, monkeypatch):
+    monkeypatch.setattr(softmax, "_FEWEST_TO_LAG", 0)
+    x = torch.randn(2, length, device=device).half()
+    x[0, :5000] = -torch.inf
+    for each in (call("_softmax", x, 1, False), call("_softmax_backward_data", x[1:], x[1:].softmax(1), 1, x.dtype)):
+        assert check_call(each) == (True, None)

@@ -62,6 +62,7 @@ def embedding_bag_dense_backward(
     padding_idx: int = -1,
 ) -> TensorSpec:
     _valid_bags(grad, indices, bags)
+    valid(num_weights >= 0, "a negative number of weights")
     valid(mode == _SUM or (mode in (_MEAN, _MAX) and sample_weights is None), "weights for another mode than the sum")
     valid(mode == _SUM or (bag_sizes.ndim == 1 and bag_sizes.numel >= grad.shape[0]), "too few bag sizes")
     out, wide = p.output((num_weights, grad.shape[1]), grad.dtype), compute_type(grad.dtype)

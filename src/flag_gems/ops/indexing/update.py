@@ -15,12 +15,14 @@ from flag_gems.ops.indexing import transfer
 from flag_gems.ops.indexing.segments import COMBINERS, average, neutral, reduce_in_order
 from flag_gems.ops.indexing.walk import Walk
 from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Int64, Number, Shape, TensorSpec
 
 
 def start_from(p: PlanBuilder, x: TensorSpec, strides: Shape | None = None, any_layout: bool = True) -> TensorSpec:
     """The op's result, holding `x`'s values."""
+    valid(not x.on_host, "an operand is on the CPU")
     out = p.output(x.shape, x.dtype, strides, any_layout=any_layout)
     if out.slot != x.slot:
         elementwise.copy(p, out, x)

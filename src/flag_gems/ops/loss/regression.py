@@ -65,6 +65,7 @@ def _common_type(p: PlanBuilder, *tensors: TensorSpec) -> torch.dtype:
 def _forward(p: PlanBuilder, fn: Any, x: TensorSpec, target: TensorSpec, reduction: int, *knee: Number) -> TensorSpec:
     shape, dtype = broadcast_shape([x.shape, target.shape]), _common_type(p, x, target)
     strides = elementwise_strides(shape, (x, target))
+    valid(fn is not _huber or not (x.on_host or target.on_host), "an operand is on the CPU")
     if fn is _huber and p.destination() is None:  # its result is made in the image of the input alone
         valid(x.dtype in FLOATS, "the input is no float")
         dtype, strides = x.dtype, like_strides(x) if shape == x.shape else strides
@@ -75,6 +76,7 @@ def _backward(
     p: PlanBuilder, fn: Any, grad: TensorSpec, x: TensorSpec, target: TensorSpec, reduction: int, *knee: Number
 ) -> TensorSpec:
     dtype = _common_type(p, grad, x, target)
+    valid(not any(each.on_host for each in (grad, x, target)), "an operand is on the CPU")
     valid(fn is _smooth_slope or grad.dtype is x.dtype is target.dtype, "the operands' dtypes differ")
     valid(broadcast_shape([grad.shape, x.shape, target.shape]) == x.shape, "the input is broadcast")
     p.elementwise = True

@@ -197,8 +197,8 @@ def cudnn_batch_norm(
 
 def _features(p: PlanBuilder, x: TensorSpec) -> dict[str, object]:
     """For routing: the libraries' kernels differ from PyTorch's own in where they are fast."""
-    one_launch = x.numel > 0 and whole_channels.suits(p, x)
-    return {"numel": x.numel, "dtype": x.dtype, "channels_last": x.strides[1] == 1, "one_launch": one_launch}
+    staged = not x.numel or not (whole_channels.suits(p, x) or x.strides[1] >= planes.SMALLEST)
+    return {"numel": x.numel, "dtype": x.dtype, "channels_last": x.strides[1] == 1, "staged": staged}
 
 
 def _gradient_strides(p: PlanBuilder, x: TensorSpec, training: bool) -> Shape:

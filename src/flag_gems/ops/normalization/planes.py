@@ -20,7 +20,7 @@ from flag_gems.ops.normalization.stages_forward import Running, blend
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Multiple, Number, Opaque, TensorSpec
 
-_SMALLEST = 512  # pixels
+SMALLEST = 512  # pixels
 
 
 class Planes(NamedTuple):
@@ -184,7 +184,7 @@ def _layout(p: PlanBuilder, name: str, planes: Planes, out: TensorSpec, ins: tup
     """None if the call needs another kernel. An input may not be the result, since a part may be summed again."""
     pixels = out.numel // (planes.owners * planes.members)
     is_plain = all(each.aligned and each.slot != out.slot for each in ins) and out.aligned
-    if out.dtype is torch.float64 or not _SMALLEST <= pixels < 2**30 or not is_plain:
+    if out.dtype is torch.float64 or not SMALLEST <= pixels < 2**30 or not is_plain:
         return None
     features = dict(pixels=pixels, members=planes.members, numel=out.numel, dtype=out.dtype)
     options = dict(p.config(name, {"thread_bytes": 64}, **features))

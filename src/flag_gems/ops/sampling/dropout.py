@@ -65,7 +65,7 @@ def _masked_scale(grad, mask, scale):
 
 @op("native_dropout_backward", dtypes=FLOATS)
 def native_dropout_backward(p: PlanBuilder, grad: TensorSpec, mask: TensorSpec, scale: Number) -> TensorSpec:
-    valid(mask.dtype is torch.bool, "the mask is not bool")
+    valid(mask.dtype is torch.bool and not (mask.on_host or grad.on_host), "no bool mask, or a CPU operand")
     mask = mask.expand(grad.shape)
     on_cpu = p.device_type == "cpu"
     strides = elementwise_strides(grad.shape, [grad, mask]) if on_cpu else suggested_strides(grad.shape, grad)

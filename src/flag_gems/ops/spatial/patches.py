@@ -1,4 +1,7 @@
-"""`F.unfold` and `F.fold`, each of which is the other's gradient: images to columns of sliding patches, and back."""
+"""`F.unfold` and `F.fold`, each of which is the other's gradient: images to columns of sliding patches, and back.
+
+Their `out=` forms stay stock, whose GPU kernels give the caller's tensor another shape than the one that they return.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.engines.maths import convert
-from flag_gems.ops.spatial import stencil
-from flag_gems.ops.spatial.stencil import STRIDED_RESULT
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
 
 _DTYPES = (*FLOATS, torch.bool)
 
@@ -89,19 +90,19 @@ def gems_col2im(
     tl.store(out + flat, convert(total, out.dtype.element_ty), flat < n)
 
 
-@op("im2col", "im2col.out", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], declines=STRIDED_RESULT, needs=["col2im"])
+@op("im2col", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], needs=["col2im"])
 def im2col(p: PlanBuilder, x: TensorSpec, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape) -> TensorSpec:
     valid(x.ndim in (3, 4) and 0 not in x.shape[-3:], "the input has the wrong shape")
     down, across = _axes(x.shape[-2:], kernel, dilation, padding, stride)
     shape = (*x.shape[:-3], x.shape[-3] * math.prod(kernel), down.patches * across.patches)
-    out = stencil.output(p, shape, x.dtype, contiguous_strides(shape))
+    out = p.output(shape, x.dtype)
     n = out.numel // across.kernel
     operands = (elementwise.as_bits(out), elementwise.as_bits(x), (0, *x.strides)[-4:], x.shape[-3], down, across, n)
     p.launch(gems_im2col, cdiv(n, 512), *map(Opaque, operands), 512, index_type(out, x))
     return out
 
 
-@op("col2im", "col2im.out", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], declines=STRIDED_RESULT, needs=["im2col"])
+@op("col2im", dtypes=_DTYPES, opinfos=["nn.functional.unfold"], needs=["im2col"])
 def col2im(
     p: PlanBuilder, x: TensorSpec, sizes: Shape, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
 ) -> TensorSpec:
@@ -110,7 +111,7 @@ def col2im(
     channels, rest = divmod(x.shape[-2], math.prod(kernel))
     valid(not rest and x.shape[-1] == down.patches * across.patches, "the columns do not match the image")
     shape = (*x.shape[:-2], channels, *sizes)
-    out = stencil.output(p, shape, x.dtype, contiguous_strides(shape))
+    out = p.output(shape, x.dtype)
     overlaps = tuple(cdiv((each.kernel - 1) * each.dilation + 1, each.stride) for each in axes)
     operands = map(Opaque, (out, x, (0, *x.strides)[-3:], channels, down, across, overlaps, out.numel))
     wide = torch.int32 if x.dtype is torch.bool else compute_type(x.dtype)

@@ -134,6 +134,7 @@ def slice_updates(t: Tensors) -> Cases:
     yield call("index_add_", _whole(t, 20, 264), 0, t.indices(20, 70), _whole(t, 70, 264))
     yield call("index_add", _whole(t, 9, 6).t(), 1, t.indices(9, 11).int(), _whole(t, 6, 11), alpha=2)
     yield call("index_copy_", t(2, 4, 50, 64), 2, _distinct(t, 50, 33), t(2, 33, 4, 64).transpose(1, 2))
+    yield call("index_add", t().cpu(), 0, _indices(t, 0), t())  # on a GPU, an error
     yield call("index_copy", t(5, 3), 1, _indices(t, 2), t(5, 1))
     yield call("index_fill_.int_Scalar", t(80, 264), 0, t.indices(160, 70) - 80, 1)
     for value in (t.of(torch.bool)(), t().cpu(), t(1)):

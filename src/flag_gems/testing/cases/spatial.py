@@ -32,7 +32,7 @@ _RESIZINGS = ("upsample_nearest", "upsample_linear", "upsample_bicubic", "upsamp
 for _name in (*_POOLS, *_RESIZINGS, "reflection_pad", "replication_pad"):
     EXPECTED_DECLINES[_name] = EXPECTED_DECLINES[f"{_name}_backward"] = {STRIDED_RESULT}
 EXPECTED_DECLINES["avg_pool_backward"] = {STRIDED_RESULT, PADDED_CHANNELS_LAST}
-EXPECTED_DECLINES.update(dict.fromkeys(("im2col", "col2im", "max_unpool"), {STRIDED_RESULT}))
+EXPECTED_DECLINES["max_unpool"] = {STRIDED_RESULT}
 for _dims in (2, 3):
     NONDETERMINISTIC.update(overloads(f"fractional_max_pool{_dims}d_backward", f"max_unpool{_dims}d"))
     NOT_SCATTERED.update(
