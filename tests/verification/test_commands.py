@@ -128,6 +128,11 @@ def test_adding_to_a_file_keeps_what_it_had(text):
     assert [each.name for each in Path().iterdir()] == ["mine.yaml"]
 
 
+def test_an_exclusion_holds_while_the_library_is_on():
+    with flag_gems.enable(), flag_gems.enable(unused=["embedding_dense_backward"]):
+        assert {"embedding", "embedding_dense_backward"} & {*flag_gems.all_registered_keys()} == {"embedding"}
+
+
 def test_every_op_has_names_that_exclude_it_alone():
     for name in suite.all_ops():
         selected = flag_gems.runtime.selection.select(exclusions.names_to_exclude([name]), None)

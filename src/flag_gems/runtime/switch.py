@@ -47,6 +47,7 @@ class _Frame:
 _frames = [_Frame(_Settings())]  # the first is the process's own; each `with` block adds one
 _applied = _frames[0].settings
 _lock = threading.RLock()
+_is_in_stock: dict[str, bool] = {}  # by key
 _standing_recorder: recording.Recorder | None = None  # from `setup_flaggems_logging`
 
 
@@ -112,6 +113,13 @@ class Scope:
         _pop(self._entered.pop())
 
 
+def _needed_and_not_in_stock(dispatch_key: str) -> set[str]:
+    """Asks about each key once, before it is first overridden: afterwards our kernel would count as stock's."""
+    for key in {key for each in DECLARED.values() for key in each.needs} - _is_in_stock.keys():
+        _is_in_stock[key] = torch_private.has_stock_kernel(key, dispatch_key)
+    return {key for key, exists in _is_in_stock.items() if not exists}
+
+
 def _settings(
     include: Selector, exclude: Selector, policy: str | None, record: bool, once: bool, path: PathLike | None
 ) -> _Settings:
@@ -126,14 +134,11 @@ def _settings(
             "found no accelerator, so nothing is enabled. Set GEMS_VENDOR=interpreter to run the kernels on the CPU",
         )
         return _Settings()
-    dispatch_key = get_overrides().dispatch_key
+    indispensable = _needed_and_not_in_stock(get_overrides().dispatch_key)
     keys = select(include, exclude)
     if chosen == "fastest":
         keys -= always_routed()
-    needed = {other for key in keys for other in DECLARED[key].needs} - keys
-    keys |= {
-        key for key in needed if key in get_overrides().keys or not torch_private.has_stock_kernel(key, dispatch_key)
-    }
+    keys |= {other for key in keys for other in DECLARED[key].needs if other in indispensable}
     # Without `record`, an inner scope goes on writing the outer one's log.
     outer = _frames[-1].settings.recorder
     return _Settings(keys, chosen, recording.Recorder(path, once) if record else outer, is_on=True)

@@ -34,7 +34,7 @@ def read(path: Path) -> list[str]:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path}: there is no folder {path.parent}")
     if not os.access(path.resolve().parent, os.W_OK):
-        raise PermissionError(f"{path}: its folder cannot be written")
+        raise PermissionError(f"{path}: its folder cannot be written. Choose another file with -o")
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is no regular file")
     return (read_names(path, "exclude") if path.exists() else None) or []
