@@ -14,6 +14,8 @@ from tiny import transformers
 
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, DeviceType, KernelType, MetaKernel
+from flag_gems.models import patching
+from flag_gems.models.norms import RMSNormKernel
 from flag_gems.runtime import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
@@ -65,7 +67,10 @@ def test_saving_and_copying(tmp_path):
 
 
 def test_a_pickled_model_runs_in_a_new_process(tmp_path):
-    torch.save(pair()[0].model.norm, tmp_path / "norm.pt")
+    """One of its modules stands for it, on a class that spares the process importing transformers."""
+    module = torch.nn.RMSNorm(8, 1e-6, device=flag_gems.device)
+    patching.patch(module, KernelType.RMSNORM, RMSNormKernel.examine(tiny.make("gemma2").model.norm))
+    torch.save(module, tmp_path / "norm.pt")
     code = "import sys, torch; m = torch.load(sys.argv[1], weights_only=False); m(m.weight[None])"
     subprocess.run([sys.executable, "-c", code, tmp_path / "norm.pt"], check=True)
 
