@@ -1,4 +1,4 @@
-"""Times each provider against our kernel on this GPU, to help decide what to prefer. In bfloat16, host time included."""
+"""Times each provider against our kernel, to help decide what to prefer. In bfloat16, with the host's time."""
 
 import time
 
