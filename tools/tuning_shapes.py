@@ -45,3 +45,47 @@ for shape in ((32, 256, 64, 64), (16, 640, 64, 64), (8, 128, 192, 192), (128, 51
 for tokens, vocabulary, size in ((16384, 50304, 2048), (32768, 32000, 1024), (8191, 151936, 3584)):
     indices = torch.randint(vocabulary, (tokens,), device=flag_gems.device)
     aten.embedding_dense_backward(normal(tokens, size), indices, vocabulary, -1, False)
+
+for length in (1001, 5001, 9999):
+    rows_of(length, torch.float32).cumsum(0)
+
+for height, width in ((12289, 4099), (2048, 30523), (30523, 2048)):
+    turned = normal(width, height).t()
+    turned.contiguous(), turned + normal(height, width)
+
+# From here on: either side of the routing rules that no benchmark reaches.
+for rows, length in ((8, 768), (256, 512), (512, 1024), (4096, 384), (8192, 1024), (128, 2048), (1024, 2048)):
+    x, weight = normal(rows, length).requires_grad_(), normal(length).requires_grad_()
+    for y in (F.layer_norm(x, [length], weight, weight), F.rms_norm(x, [length], weight)):
+        torch.autograd.grad(y, (x, weight), torch.randn_like(y))
+
+for dtype in (torch.bfloat16, torch.float16):  # float16 is cuDNN's
+    for shape in ((8, 64, 8, 8), (16, 128, 14, 14), (8, 64, 56, 56), (32, 128, 28, 28), (32, 64, 112, 112)):
+        x = normal(*shape, dtype=dtype).requires_grad_()
+        mean, variance, weight = (torch.ones(shape[1], device=x.device) for _ in range(3))
+        y = F.batch_norm(x, mean, variance, weight.requires_grad_(), weight, training=True)
+        torch.autograd.grad(y, (x, weight), torch.randn_like(y))
+
+for shape in ((1, 8, 16, 16), (2, 16, 32, 32), (16, 64, 96, 96)):
+    for layout in (torch.contiguous_format, torch.channels_last):
+        x = normal(*shape).contiguous(memory_format=layout).requires_grad_()
+        F.max_pool2d(x, 7, 2), F.avg_pool2d(x, 7, 2)
+        y = F.interpolate(x, scale_factor=0.5, mode="bilinear", antialias=True)
+        torch.autograd.grad(y, x, torch.randn_like(y))
+
+torch.cat([normal(2_000_001) for _ in range(4)])
+for rows, width in ((300_000, 4), (1_000_000, 16), (500_000, 48)):
+    indices = torch.randint(50_000, (rows,), device=flag_gems.device)
+    normal(50_000, width).index_add_(0, indices, normal(rows, width))
+    aten.embedding_dense_backward(normal(rows, width), indices, 50_000, -1, False)
+normal(8192, 1024).scatter_reduce_(
+    0, torch.randint(8192, (8192, 1024), device=flag_gems.device), normal(8192, 1024), "amax"
+)
+
+for batch, m, n, k in ((32, 1, 1024, 128), (64, 1, 128, 2048), (32, 16, 1024, 128), (8, 32, 4096, 1024)):
+    normal(batch, m, k) @ normal(batch, n, k).mT
+for m, n, k in ((1, 32768, 256), (16, 4096, 4096), (64, 11008, 4096), (250, 251, 253), (1001, 1003, 999)):
+    F.linear(normal(m, k), normal(n, k)), normal(m, k) @ normal(k, n)
+torch.backends.cuda.matmul.fp32_precision = "tf32"
+for m, n, k in ((16, 4096, 4096), (512, 768, 768), (4096, 4096, 4096)):
+    F.linear(normal(m, k, dtype=torch.float32), normal(n, k, dtype=torch.float32))

@@ -195,7 +195,6 @@ topk:
   - {META: {PER_THREAD: 16, BLOCK: 4096}, num_warps: 4}
   - {META: {PER_THREAD: 8, FAN: 8}, num_warps: 4}
   - {META: {PER_THREAD: 4, BLOCK: 4096}, num_warps: 4}
-  - {META: {PER_THREAD: 2, BLOCK: 4096}, num_warps: 4}
   - {META: {PER_THREAD: 8, BLOCK: 2048}, num_warps: 4}
   - {META: {PER_THREAD: 4, BLOCK: 2048}, num_warps: 2}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,7 +13,9 @@ When = dict[str, Any]
 # These say how much work there is, and change a grid. Any other number may change a tile, so a rule stays close to
 # the values that were measured.
 _AMOUNTS = frozenset({"rows", "cols", "lines", "numel", "outputs", "gflop", "slots", "key_rows", "streams", "batch"})
-_LABELS = frozenset({"itemsize", "operands", "dims", "lanes", "across", "head", "terms"})  # numbers without neighbours
+_LABELS = frozenset(
+    {"itemsize", "operands", "dims", "lanes", "across", "head", "sums", "terms"}
+)  # numbers without neighbours
 _HALVES = ["float16", "bfloat16"]  # the same traffic, and the same instructions
 
 
@@ -58,6 +60,18 @@ def within(inner: When, outer: When) -> When:
         elif not isinstance(mine, list):
             when[name] = test
     return when
+
+
+def narrowed(when: When, kept: Sequence[Features], measured: Sequence[Features]) -> Iterator[When]:
+    """`when` with one more bound on one size, just short of the nearest of `measured` that lies beyond `kept`."""
+    for name in kept[0] if kept else ():
+        values: list[Any] = [each.get(name) for each in measured]
+        if _is_size(name, values) and (name in _AMOUNTS or isinstance(when.get(name), dict)):
+            step = 1 if type(values[0]) is int else 1e-3
+            if above := [value for value in values if value > max(each[name] for each in kept)]:
+                yield within({name: {"max": round(min(above) - step, 3)}}, when)
+            if below := [value for value in values if value < min(each[name] for each in kept)]:
+                yield within({name: {"min": round(max(below) + step, 3)}}, when)
 
 
 def grow(seed: T, others: Sequence[T], is_acceptable: Callable[[list[T]], bool]) -> list[T]:

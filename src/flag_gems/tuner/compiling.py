@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import io
 import multiprocessing
 import os
 import re
@@ -111,7 +112,8 @@ def compile_all(
 
     def job(index: int) -> str | None:
         try:
-            compiler.compile(kernels[index].variant, machine.limits.shared_memory)
+            with contextlib.redirect_stdout(io.StringIO()):  # Triton prints the whole of what its assembler refuses
+                compiler.compile(kernels[index].variant, machine.limits.shared_memory)
         except Exception as error:  # returned, since a worker that raises is replaced, and a new one starts slowly
             return f"{type(error).__name__}: {error}"
         return None

@@ -21,11 +21,12 @@ from flag_gems.tuner.rule_files import RuleFile, WrittenRule
 
 MOST_RULES = 8  # for one name; the command adds none beyond that
 
-_WORTH_A_RULE = 1.06  # the product of its cases' gains
+_WORTH_A_RULE = 1.12  # the product of its cases' gains
 _LEAST_SAVING = 0.4e-6  # seconds, on its best case
 _NO_LOSS = 0.985
 _SATURATED = 25e-6  # seconds: a kernel that takes this long fills the device
-_CLEAR_WIN, _ENOUGH_CASES = 1.1, 3  # what it takes to change a whole class
+_ENOUGH_CASES = 3  # to change the config of a whole class
+_CLEAR_WINS = ((3, 1.05), (2, 1.2))  # so many cases, each so much faster than stock, take a class from it
 
 
 @dataclass(eq=False)
@@ -143,7 +144,8 @@ def _classes_for(use: str, peers: list[Point], base: WrittenRule | None) -> Iter
 
     def is_worthwhile(covered: list[Point]) -> bool:
         saving = max(each.case.seconds * (1 - 1 / each.gain(use)) for each in covered)
-        return _worth(use, covered) >= _WORTH_A_RULE and saving >= _LEAST_SAVING
+        mean = geometric_mean(each.gain(use) for each in covered)
+        return _worth(use, covered) >= _WORTH_A_RULE and mean >= NOISE and saving >= _LEAST_SAVING
 
     if base and not base.is_kept and winners and len({each.case for each in peers}) >= _ENOUGH_CASES:
         if is_harmless({}) and geometric_mean(each.gain(use) for each in peers) >= NOISE:
@@ -166,14 +168,28 @@ def _cases_of(file: RuleFile, name: str, rule: WrittenRule, points: dict[str, li
     return list(dict.fromkeys(found))
 
 
+def _win_clearly(points: Sequence[Point]) -> bool:
+    ratios = [min(case.ratios, default=0) for case in {each.case for each in points}]
+    return any(len(ratios) >= count and min(ratios) >= least for count, least in _CLEAR_WINS)
+
+
 def _drop_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
+    """Or narrow them, where all the cases at one end of a size win."""
     for name, section in file.sections.items():
-        for rule in list(section.rules):
-            cases = [each for each in _cases_of(file, name, rule, points) if each.record["single"]]
-            ratios = [min(each.ratios, default=0) for each in cases]
-            if not rule.is_kept and len(cases) >= _ENOUGH_CASES and min(ratios) >= _CLEAR_WIN:
+        for rule in [each for each in section.rules if not each.is_kept]:
+            inside = [each for each in _inside(rule.when, points.get(name, [])) if each.case.record["single"]]
+            if _win_clearly(inside):
                 section.rules.remove(rule)
-                print(f"{name}: no longer left to stock, at {_span(ratios)}, where {rule.when}")
+                print(f"{name}: no longer left to stock where {rule.when}")
+                continue
+            needy = [each.features for each in inside if min(each.case.ratios, default=0) < NOISE]
+            options = [
+                (when, [each for each in inside if each not in _inside(when, inside)])
+                for when in classes.narrowed(rule.when, needy, [each.features for each in inside])
+            ]
+            if options := [each for each in options if _win_clearly(each[1])]:
+                rule.when = max(options, key=lambda each: len(each[1]))[0]
+                print(f"{name}: now left to stock only where {rule.when}")
 
 
 def _add_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
@@ -215,6 +231,7 @@ def _note_evidence(file: RuleFile, points: dict[str, list[Point]]) -> None:
     for name, section in file.sections.items():
         for rule in section.rules:
             cases = _cases_of(file, name, rule, points)
+            cases = [each for each in cases if each.record["single"]] or cases
             ratios = [geometric_mean(each.ratios) for each in cases if each.ratios]
             if cases:
                 rule.evidence = f"{len(cases)} case{'s' * (len(cases) > 1)}" + f", {_span(ratios)} stock" * bool(ratios)

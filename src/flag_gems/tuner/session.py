@@ -20,6 +20,7 @@ from flag_gems.tuner.subjects import Candidate, Subject, plain
 from flag_gems.tuner.verdict import CRASHED, Verdict
 
 _SECONDS_FOR_A_SUBJECT = 300
+_TIMINGS = ("ours", "stock", "floor", "right")
 _SECONDS_FOR_A_RUN = 15  # of one config, after which it has hung
 
 
@@ -85,6 +86,9 @@ class Session:
         get_overrides()  # built once, before the workers are forked
         subjects = self._plan(subjects)
         untimed = [each for each in subjects if not self.recall("baseline", each.digest)]
+        for verdict in self._verdicts(subjects):  # the same kernels, but a planner may now offer rules other features
+            if verdict.timed["consulted"] != plain(verdict.subject.consulted):
+                self._timed(verdict.subject, {key: verdict.timed[key] for key in _TIMINGS if key in verdict.timed})
         self._compile(kernels_of(plan for each in untimed for plan in each.plans))
         if compile_only:
             return self._compile(_kernels_to_try(self._to_search(subjects) + untimed))

@@ -82,7 +82,8 @@ class Subject:
             with tuning.trying({}) as consulted:
                 self.plans.append(planner.plan(call, routes=False))
             self.consulted.append(_with_op_first(call, consulted))
-        self.consulted[0] += [(DECLARED[key].name, {}, {}) for key in self.composed]
+        if len(self.composed) == 1:  # the timing is then evidence for that op's routing rule
+            self.consulted[0].append((DECLARED[self.composed[0]].name, {}, {}))
         with tuning.trying({}), flag_gems.use_gems(include=[], policy="fastest"):
             declines = [planner.plan(call, routes=True).decline for call in self.calls]
         self.is_routed = any(isinstance(each, Routed) for each in declines)

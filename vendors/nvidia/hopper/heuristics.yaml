@@ -15,6 +15,8 @@ version: 1
 norm_rows:
   - {when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}, use: {maxnreg: 64}}
   - {when: {dtype: [float16, bfloat16], ragged: true, length: {min: 4097, max: 5120}}, use: {maxnreg: 48}}
+norm_planes:
+  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # 88 µs, not 96, at 10 x 320 x 128 x 128
 
 
 

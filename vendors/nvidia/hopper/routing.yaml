@@ -44,14 +44,20 @@ layer_norm_backward: &small_norms
 rms_norm_backward: *small_norms
 batch_norm_training: *small_norms
 batch_norm_gradients:
-  - when: {numel: {max: 8388608}}
-# Against cuDNN in training: 0.55x to 1.03x, but 1.9x on 64 x 256 x 56 x 56 with channels first.
+  - when: {numel: {max: 1048576}}
+  - when: {staged: true, numel: {max: 8388608}}
+  - when: {training: false, numel: {max: 8388608}}
+# Against cuDNN in training. `staged` takes several launches.
 library_batch_norm:
   - when: {training: true, channels_last: true}
-  - when: {training: true, numel: {max: 33554432}}
+  - when: {training: true, numel: {max: 6000000}}
+  - when: {training: true, staged: true, numel: {max: 33554432}}
+  - when: {training: true, dtype: [float32, float64], numel: {max: 33554432}}
 library_batch_norm_backward:
   - when: {channels_last: true}
-  - when: {numel: {max: 33554432}}
+  - when: {numel: {max: 6000000}}
+  - when: {staged: true, numel: {max: 33554432}}
+  - when: {dtype: [float32, float64], numel: {max: 33554432}}
 # Not measured to win: small inputs, most antialiased resizing. Windows of 7 x 7: 1.01x.
 stencil_small:
   - when: {}
@@ -75,7 +81,6 @@ embedding_backward:
   - when: {numel: {max: 131072}}  # 128 tokens of 768: 0.79
 
 index_segments:
-  - when: {rows: {min: 250000, max: 1000000}, columns: {max: 63}}  # ordering outweighs narrow rows
   - when: {dtype: [bool, uint8, int8]}  # stock has atomics on bytes: 0.04
 
 index_atomic:

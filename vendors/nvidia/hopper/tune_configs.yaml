@@ -55,5 +55,4 @@ attention_backward_specialised:
   - {META: {SPECIALISED: false}}
   - {META: {BLOCK_N: 128, BLOCK_M: 64, TURNS: true}}
   - {META: {BLOCK_N: 128, BLOCK_M: 64, TURNS: false}}
-  - {META: {BLOCK_N: 64, BLOCK_M: 64, TURNS: true, HELD: true}}
   - {META: {BLOCK_N: 128, BLOCK_M: 128, TURNS: true}}
