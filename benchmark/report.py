@@ -14,7 +14,7 @@ from flag_gems.benchmark.timing import geometric_mean
 
 _SLOWER = 0.97  # a speed-up below this is marked
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: white; max-width: 1100px; margin: auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: white; max-width: 1240px; margin: auto;
   padding: 16px 20px 60px; }
 h1 { margin-bottom: 0; } h2 { margin-top: 2em; border-bottom: 1px solid #d1d9e0; }
 p { color: #59636e; max-width: 80ch; } a { color: #0b5cad; } nav a { margin-right: 1.2em; }
@@ -26,6 +26,7 @@ img { max-width: 100%; display: block; margin: 12px 0; }
 th, td { padding: 3px 8px; border-bottom: 1px solid #e6e9ed; text-align: left; vertical-align: top; }
 th { vertical-align: bottom; } tr:hover td { background: #f6f8fa; }
 .figure { text-align: right; font-variant-numeric: tabular-nums; } td.figure { white-space: nowrap; }
+td:first-child { min-width: 8em; }
 .bad, .bad td { color: #b42318; } p.bad { font-weight: 600; }
 summary { cursor: pointer; padding: 4px 0; }
 """
@@ -98,8 +99,10 @@ def _kernels(run: Run) -> Iterator[str]:
     suites = grouped(results, "suite")
     for (suite,), of_suite in suites.items():
         rows = table.rows(of_suite)
-        title = f"{suite}: {len(rows)} cases" + (
-            f", {bad} failed or slower" if (bad := sum(map(_is_bad, rows))) else ""
+        title = (
+            f"{suite}: {len(rows)} case"
+            + "s" * (len(rows) > 1)
+            + (f", {bad} failed or slower" if (bad := sum(map(_is_bad, rows))) else "")
         )
         image = _image(plots.speedups(of_suite, "name"), f"Speed-ups in the suite {suite}")
         yield _folded(title, image + _results_table(of_suite), is_open=len(suites) == 1)

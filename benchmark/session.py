@@ -32,9 +32,16 @@ from flag_gems.testing.progress import progress
 _SETTINGS = ("ARCH", "GEMS_LAUNCHER", "GEMS_POLICY", "USE_FLAGTUNE")
 
 
+class Step(NamedTuple):
+    """Moves the progress bar on, between the results of a long task."""
+
+    title: str
+
+
 class Task(NamedTuple):
     subjects: Sequence[Result]  # those that it has not given when it raises or crashes are recorded as failed
-    measure: Callable[[], Iterable[Result]]
+    measure: Callable[[], Iterable[Result | Step]]
+    steps: int = 0  # how many `Step`s it gives
 
 
 def describe_environment() -> dict[str, str]:
@@ -93,19 +100,19 @@ class Session:
                 child = _Child(waiting, device, not self.run.environment)
                 children[child.pipe] = child
 
-        with progress(sum(len(each.subjects) for each in tasks), description) as advance:
+        with progress(sum(len(each.subjects) + each.steps for each in tasks), description) as advance:
             try:
                 for device in range(devices):
                     start(deque(tasks[device::devices]), device)
                 while children:
                     for pipe in wait(list(children)):
                         child = children[pipe]
-                        results = child.receive()
+                        arrived = child.receive()
                         if child.environment:
                             self.run.environment = child.environment | self._occasion
-                        if results:
+                        if results := [each for each in arrived if isinstance(each, Result)]:
                             self.add(*results)
-                        for each in results:
+                        for each in arrived:
                             advance(each.title)
                         if child.has_ended:
                             children.pop(pipe).stop()
@@ -129,7 +136,7 @@ class _Child:
         theirs.close()
 
     def _serve(self, pipe: Connection, describes: bool) -> None:
-        """Sends the environment, results, None at the end of each task, and a failure as text."""
+        """Sends the environment, results and steps, None at the end of each task, and a failure as text."""
         self.pipe.close()  # so that this process ends at its next result if the parent is killed
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
@@ -148,9 +155,9 @@ class _Child:
             traceback.print_exc(limit=-6)
             pipe.send(f"{type(error).__name__}: {error}")
 
-    def receive(self) -> list[Result]:
+    def receive(self) -> list[Result | Step]:
         """All that has arrived."""
-        results: list[Result] = []
+        results: list[Result | Step] = []
         while not self.has_ended and self.pipe.poll():
             try:
                 message = self.pipe.recv()
@@ -159,6 +166,8 @@ class _Child:
                 message = f"the process died (exit status {self._process.exitcode})"
             if isinstance(message, dict):
                 self.environment = message
+            elif isinstance(message, Step):
+                results.append(message)
             elif isinstance(message, Result):
                 self._given.add(message.key)
                 results.append(message)

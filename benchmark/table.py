@@ -39,6 +39,10 @@ def _microseconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f}"
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}"
+
+
 _ratio, _whole, _share = "{:.2f}".format, "{:.0f}".format, "{:.0%}".format
 
 # A kernel case's columns, under FlagGems' names where it has one. `error_msg` is always shown.
@@ -75,12 +79,13 @@ _OTHER_COLUMNS: dict[str, list[Column | None]] = {
     "model": [
         Column("workload", "name", 13),
         Column("variant", "variant", 8),
-        Column("ms", "seconds", 8, lambda seconds: f"{seconds * 1e3:.1f}"),
+        Column("stock ms", "stock_seconds", 8, _milliseconds),  # as timed in turn with this variant
+        Column("ms", "seconds", 8, _milliseconds),
         Column("speed-up", "speedup", 9, "{:.3f}".format),
         Column("peak GiB", "peak_bytes", 9, lambda size: f"{size / 2**30:.2f}"),
         Column("in Triton", "triton_share", 10, _share),
-        Column("host ms", "host_seconds", 8, lambda seconds: f"{seconds * 1e3:.1f}"),
-        Column("device ms", "device_seconds", 9, lambda seconds: f"{seconds * 1e3:.1f}"),
+        Column("host ms", "host_seconds", 8, _milliseconds),
+        Column("device ms", "device_seconds", 9, _milliseconds),
     ],
     "soak": [Column("soak", "name", 15), Column("variant", "variant", 14)],
 }
