@@ -14,7 +14,7 @@ When = dict[str, Any]
 # the values that were measured.
 _AMOUNTS = frozenset({"rows", "cols", "lines", "numel", "outputs", "gflop", "slots", "key_rows", "streams", "batch"})
 _LABELS = frozenset(
-    {"itemsize", "operands", "dims", "lanes", "across", "head", "sums", "terms"}
+    {"itemsize", "operands", "dims", "lanes", "across", "head", "sums", "inputs", "terms"}
 )  # numbers without neighbours
 _HALVES = ["float16", "bfloat16"]  # the same traffic, and the same instructions
 
