@@ -157,9 +157,8 @@ def _launch_tiled(
 ) -> None:
     *batch, rows, cols = sizes
     tile = (16, 256) if rows <= 16 else (256, 16) if cols <= 16 else (64, 64)
-    config = p.config(
-        "elementwise_tiled", dict(ROWS=tile[0], COLS=tile[1], num_warps=8), rows=rows, cols=cols, itemsize=widest
-    )
+    features = dict(rows=rows, cols=cols, itemsize=widest, inputs=len(sources), ragged=cols % 8 != 0)
+    config = p.config("elementwise_tiled", dict(ROWS=tile[0], COLS=tile[1], num_warps=8), **features)
     programs = math.prod(batch) * cdiv(rows, config["ROWS"]) * cdiv(cols, config["COLS"])
     p.launch(tiled, programs, targets, sources, Opaque(batch), rows, cols, fn, INDEX=index, label=label, **config)
 

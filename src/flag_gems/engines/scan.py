@@ -42,7 +42,8 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     across = source.strides[-1] == 1 and source.step != 1 and run >= _NARROWEST_RUN
     features: dict[str, Any] = dict(length=length, lines=count, dtype=dtype, op=rule.name)
     if across:
-        config = p.config("scan_across", _across_default(p, rule, count, run, length, x.itemsize), **features)
+        default = _across_default(p, rule, count, run, length, x.itemsize)
+        config = p.config("scan_across", default, ragged=run % 8 != 0, **features)
     else:
         config = p.config("scan_along", _along_default(count, length, compute.itemsize * len(outs)), **features)
     lanes, block, depth = config["LANES"], config["BLOCK"], config["DEPTH"] if across and rule.paired else 1

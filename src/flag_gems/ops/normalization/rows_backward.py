@@ -170,7 +170,8 @@ def differentiate(
     length, wanted = x.data.numel // count, sum(each is not None for each in totals)
     held = length if fits(length, dtype.itemsize) else 2048
     default = {"per_thread": 16, "least_warps": 4, "resident": 10240, "stages": 3}
-    config = p.config("norm_rows_backward", default, length=length, rows=count, dtype=dtype, sums=wanted)
+    features = dict(length=length, rows=count, dtype=dtype, sums=wanted, ragged=length % 8 != 0)
+    config = p.config("norm_rows_backward", default, **features)
     phases, vector = 1, 16 // dtype.itemsize
     if length % 8 and length > 512 and count >= 2 * vector and fits(length + vector, dtype.itemsize):
         if all(each.aligned and each.is_contiguous() for each in (x.data, dy.data, dx) if each):

@@ -156,7 +156,7 @@ def select_into(
     nodes, index = Opaque(sum(sizes)), index_type(x, tree, values, indices)
     arguments = (tree, source, Opaque(length), Opaque(tiles), nodes, _worst(x.dtype, largest), largest, fan, levels)
     p.launch(gems_topk_tree, count * tiles, *arguments, block, align, index, num_warps=config["num_warps"])
-    warps = max(keep * fan // (config["PER_THREAD"] * p.hardware.warp_size), 1)
+    warps = max(min(keep * fan // config["PER_THREAD"], 1024) // p.hardware.warp_size, 1)
     word = keys.word_types(p, x, max(length, sizes[0]) + 1)[0]
     numbers = map(Opaque, (length, k, levels, sum(sizes), sizes[-1]))
     shape = (word, fan, keep, warps * p.hardware.warp_size, align, index)
