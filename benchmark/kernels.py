@@ -102,9 +102,9 @@ def _trial(case: Case, expected: Any) -> Trial:
             raise RuntimeError(f"the result is wrong under the {policy} policy")
     declines = [f"{key}: {reason}" for key, each in counts["triton"].items() for reason in each.reasons]
     is_routed = dict(counts["triton"]) != dict(counts["fastest"])
-    dtypes = sorted((each.dtype for each in tensors_in((inputs, result))), key=lambda each: not each.is_floating_point)
+    first = min(tensors_in(inputs) or tensors_in(result), key=lambda each: not each.is_floating_point())
     keys = list({**counts["triton"], **counts["fastest"]})
-    return Trial(keys, declines, is_routed, case.least_bytes(inputs, result), dtype_name(dtypes[0]), error)
+    return Trial(keys, declines, is_routed, case.least_bytes(inputs, result), dtype_name(first.dtype), error)
 
 
 def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
@@ -114,7 +114,7 @@ def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         if is_usual or "out of memory" in str(error):
             raise
-        return f"stock raises: {str(error).strip().partition(chr(10))[0][:200]}"
+        return "stock raises: " + " ".join(str(error).split())[:200]
     trial = _trial(case, expected)
     return "a graph cannot hold it, since it waits for the device" if mode == "cudagraph" and _waits(case) else trial
 

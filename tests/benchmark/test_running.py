@@ -71,7 +71,7 @@ def toy_suite(monkeypatch):
     case.kinds_by_suite()
     kinds = [
         kind("negate", torch.neg, torch.neg, flops=1000),
-        kind("softmax", lambda x: x.softmax(0)),
+        kind("softmax", lambda x: x.softmax(0), on_wall=True, tunes=True),
         kind("wrong", torch.neg, stock=torch.abs),
         case.Kind("fixed", "toy", lambda t: [case.Case("", lambda: [t(8).double()], torch.neg)]),
     ]
@@ -85,6 +85,7 @@ def test_cases_in_several_dtypes_on_two_devices(pretend_device, toy_suite, capsy
     assert (found.environment["device"], found.environment["torch"]) == ("pretended", torch.__version__)
     assert [key for key, each in results.items() if each.error] == [key for key in results if key[0] == "wrong"]
     assert results["softmax", "int32"].notes.startswith("skipped: stock raises")
+    assert results["softmax", "float32"].mode == "operator" and results["softmax", "float32"].seconds
     negate = results["negate", "float32"]
     assert (negate.bytes, negate.flops, negate.floor_seconds, negate.relative_error) == (64, 1000, 1e-6, 0)
     assert negate.seconds == negate.device_seconds and negate.host_seconds and results["fixed", "float64"].seconds
