@@ -13,7 +13,8 @@ demo: $(VENV)/installed-interpreter
 # Attention leaves its seeds unwritten, as stock does, and only the Python replay fills them the same way each time.
 test: $(VENV)/installed-test lint cross-compile check-install
 	$(PYTEST) --quick
-	GEMS_LAUNCHER=native $(PYTEST) --quick tests/runtime/test_replay.py tests/runtime/test_switch.py tests/test_llama.py
+	GEMS_LAUNCHER=native $(PYTEST) --quick tests/runtime/test_replay.py tests/runtime/test_switch.py tests/test_llama.py \
+		tests/verification/test_workload.py::test_the_run_is_undisturbed_and_raises_no_false_alarm
 	GEMS_VENDOR=interpreter ARCH=hopper GEMS_LAUNCHER=native $(PYTEST) --quick tests/ops/test_accuracy.py --dtypes bfloat16 \
 		-m "products or foreach or sampling or indexing or movement"
 	GEMS_VENDOR=interpreter ARCH=hopper $(PYTEST) --quick tests/ops/test_accuracy.py --dtypes bfloat16 -m attention

@@ -11,5 +11,5 @@ for package, folder in MOUNTED.items():
 setup(
     packages=packages,
     package_dir={"flag_gems": "src/flag_gems", **MOUNTED},
-    package_data={"": ["*.yaml", "*.cpp", "*.h", "*.html", "*.css", "py.typed"]},
+    package_data={"": ["*.yaml", "*.cpp", "*.h", "py.typed"]},
 )

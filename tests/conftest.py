@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -17,9 +19,12 @@ if "GEMS_VENDOR" not in os.environ:
 import torch  # noqa: E402
 
 import flag_gems  # noqa: E402
+from flag_gems.runtime import store  # noqa: E402
 from flag_gems.testing.suite import all_ops  # noqa: E402
 
 torch.set_num_threads(1)
+_no_results = tempfile.TemporaryDirectory()
+store.cache_root = lambda: Path(_no_results.name)  # what was tuned on this machine would change the configs under test
 
 
 def pytest_addoption(parser):
