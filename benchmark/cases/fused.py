@@ -63,17 +63,16 @@ def _compare(
                 run, stock = functools.partial(_step, ours), functools.partial(_step, other)
                 yield Case(label, make, run, flops, check=functools.partial(_agree, tolerance), stock=stock, **options)
 
-        def against_liger(sizes: Sequence[bool], on_wall: bool, t: Tensors) -> Iterator[Case]:
-            for tiny in sizes if importlib.util.find_spec("liger_kernel") else ():
-                yield from cases(t, liger, tiny, on_wall=on_wall, tunes=tunes)
+        def against_liger(t: Tensors, on_wall: bool = False) -> Iterator[Case]:
+            if importlib.util.find_spec("liger_kernel"):
+                for tiny in [True] if on_wall else [False, True]:
+                    yield from cases(t, liger, tiny, on_wall=on_wall, tunes=tunes)
 
         if eager:
             kind(f"fused {name}", "fused")(lambda t: cases(t, eager, False))
-        for title, suite, *settings in (
-            ("against Liger", "liger", (False, True), False),
-            ("by the clock against Liger", "liger-wall", (True,), True),
-        ):
-            kind(f"{title}: {name}", "autotuned-liger" if tunes else suite)(functools.partial(against_liger, *settings))
+        suites = ["autotuned-liger"] * 2 if tunes else ["liger", "liger-wall"]
+        kind(f"against Liger: {name}", suites[0])(against_liger)
+        kind(f"by the clock against Liger: {name}", suites[1])(functools.partial(against_liger, on_wall=True))
 
     return register
 

@@ -47,7 +47,7 @@ def patch(module: nn.Module, owner: Hashable, attributes: Patch) -> None:
 
 
 def unpatch(module: nn.Module) -> None:
-    cls = type(module)
+    cls: Any = type(module)
     if _patches(module):
         module.__class__ = original_class(module)
     elif any("gems_base" in vars(base) for base in cls.__bases__):  # `fully_shard` has subclassed our class
@@ -62,7 +62,7 @@ def _subclass(base: Any, patches: _Patches) -> Any:
 
     namespace = {name: value for _, attributes in patches for name, value in attributes}
     namespace.update(gems_base=base, gems_patches=patches, gems_eager=base.forward, __reduce_ex__=reduce)
-    namespace.update(gems_home=base.__module__)
+    namespace.update(gems_home=base.__module__)  # a further subclass has another `__module__`
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
     if "gems_forward" in namespace:
         namespace["forward"] = _with_signature_of(base.forward, namespace["gems_forward"])
