@@ -79,7 +79,7 @@ def test_a_suite_that_passes_writes_an_empty_list_and_removes_nothing(capsys, mo
     shutil.copy(SAMPLE, "old.yaml")
     assert main(["verify", "neg", "--dtypes", "int64", "--quick", "-o", "old.yaml"]) == 0
     printed = capsys.readouterr()
-    assert "stay so: neg" in printed.out and "flag-gems[verify]" in printed.err
+    assert "stay so: neg" in printed.out and "pip install expecttest" in printed.err
     assert Path("old.yaml").read_text() == SAMPLE.read_text() and left_to_stock(SAMPLE) == keys_of("neg")
 
 

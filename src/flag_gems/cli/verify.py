@@ -149,8 +149,7 @@ def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
     jobs = installed.plan_jobs(ops, dtypes, quick)
     names = list(dict.fromkeys(job.op.name for job in jobs))
     if missing := missing_packages():
-        advice = "pip install 'flag-gems[verify]'"
-        print(f"flag-gems: without {' and '.join(missing)}, PyTorch's samples are left out: {advice}", file=sys.stderr)
+        print(f"flag-gems: PyTorch's samples are left out. They need: pip install {' '.join(missing)}", file=sys.stderr)
     print(f"Verifying {len(names)} ops on {flag_gems.device} ({flag_gems.vendor_name})", flush=True)
 
     def on_failure(text: str, wrong: dict[str, str]) -> None:
