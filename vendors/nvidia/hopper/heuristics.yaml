@@ -1,15 +1,6 @@
-# Configs for Hopper. The first rule that matches is used. See docs/tuning.md.
+# Configs for Hopper. The first rule that matches is used.
+# `flag-gems tune --export` maintains this file: see docs/tuning.md. Brackets give our speed over stock's in each class.
 version: 1
-
-# --- pointwise ---
-
-
-
-# --- reductions, softmax and losses ---
-
-
-
-# --- norms, pooling and resampling ---
 
 # Left alone, the compiler spends registers on loading early, and fewer programs fit on a processor.
 norm_rows:
@@ -18,26 +9,11 @@ norm_rows:
 norm_planes:
   - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # 88 µs, not 96, at 10 x 320 x 128 x 128
 
-
-
-# --- movement and indexing ---
-
-
-
-# --- scans, sorting and random ---
-
 sort_items:
   - {when: {}, use: {DOUBLES: 1}}  # float64 runs at half the rate of float32
 
-
-
-# --- products and convolution ---
-
-
-
-# --- attention ---
-
-# Stock computes float32 attention from three TF32 products as well. Keeping denormal weights would triple the cost of exp2.
+# Stock computes float32 attention from three TF32 products as well.
+# Keeping denormal weights would triple the cost of exp2.
 attention_forward:
   - when: {dtype: [float32]}
     use: {PRECISION: tf32x3, enable_reflect_ftz: true}
@@ -67,7 +43,3 @@ attention_packed:
   - when: {streams: {min: 64}, head: {max: 128}}
     use: {enable_reflect_ftz: true, num_stages: 4}
   - use: {enable_reflect_ftz: true}
-
-# --- fused ops ---
-
-
