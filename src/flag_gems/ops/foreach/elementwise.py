@@ -18,7 +18,7 @@ from flag_gems.runtime.backend import import_tree
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FP8, NUMERIC, REAL
+from flag_gems.runtime.dtypes import FP8, NUMERIC, REAL, compute_type
 from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
 from flag_gems.runtime.schema import Role, Schema
 
@@ -77,12 +77,16 @@ def _minus(x, y):
 
 
 import_tree("flag_gems.ops.pointwise")
+def _bound_fits(common: torch.dtype, x: Operand, bound: Operand) -> None:
+    valid(not isinstance(bound, Number) or bound.fits(compute_type(common)), "the bound overflows")
+
+
 _AS_DECLARED = """abs acos addcdiv addcmul asin atan ceil cos cosh div erf erfc exp expm1 floor frac lerp lgamma log
 log10 log1p log2 mul neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
 for _name in _AS_DECLARED.split():
     _declare(_name, POINTWISE[_name])
 for _name, _like in dict(clamp_min="maximum", maximum="maximum", clamp_max="minimum", minimum="minimum").items():
-    _declare(_name, replace(POINTWISE[_like], dtypes=NUMERIC))
+    _declare(_name, replace(POINTWISE[_like], dtypes=NUMERIC, check=_bound_fits))
 _declare("add", arithmetic.add, _plus)
 _declare("sub", arithmetic.sub, _minus)
 _declare("pow", powers.power)

@@ -195,7 +195,7 @@ def mish(x, DTYPE: tl.constexpr):
     return x * _tanh_of_softplus(x, DTYPE)
 
 
-@gradient(opinfos=["nn.functional.mish"])
+@gradient(check=same_dtypes, opinfos=["nn.functional.mish"])
 @triton.jit
 def mish_backward(grad, x, DTYPE: tl.constexpr):
     gate = _tanh_of_softplus(x, DTYPE)

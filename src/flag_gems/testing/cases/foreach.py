@@ -67,6 +67,12 @@ def _abs_of_bool_too(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [each.clone() if each.dtype is torch.bool else each.abs() for each in tensors]
 
 
+@cases("_foreach_clamp_min")
+def overflowing_bound(t: Tensors) -> Cases:
+    if t.dtype is not torch.float16:  # for which stock's CPU kernel raises too, and its GPU kernel does not
+        yield call("_foreach_clamp_min.Scalar", _two(t), 2**40)
+
+
 @cases("_foreach_norm")
 def norms(t: Tensors) -> Cases:
     yield call("_foreach_norm.Scalar", [*_varied(t), t(8)[::2]])
