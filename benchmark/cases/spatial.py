@@ -159,4 +159,4 @@ _pair(
 @kind("max_unpool2d", "other")
 def unpoolings(t: Tensors) -> Iterator[Case]:
     pool = partial(F.max_pool2d, kernel_size=2, return_indices=True)
-    yield _case(t, MAPS[0], False, pool, lambda y, indices: F.max_unpool2d(y, indices, 2))
+    yield _case(t, MAPS[0], False, pool, lambda y, indices: F.max_unpool2d(y, indices, [2, 2]))

@@ -99,3 +99,21 @@ def test_a_growing_cache_compiles_few_variants(t):
         for pieces in inputs:
             torch.cat(pieces, 2)
     assert len(kernels) - before <= 2
+
+
+def test_masks_and_cpu_indices_run_our_kernels_unless_stock_is_preferred(t):
+    x, mask = t(6, 5, 4, grad=True), t(6, 5) > 0
+
+    def run():
+        y = x.clone()
+        y[mask] = x[mask].flip(0) * 2
+        return y[torch.tensor([4, 0])], *torch.autograd.grad(y.square().sum(), x)
+
+    expected = run()
+    with flag_gems.use_gems(policy="strict"):
+        torch.testing.assert_close(run(), expected)
+    assert all(flag_gems.stats()[key].triton for key in ("index.Tensor", "_index_put_impl_"))
+    flag_gems.reset_stats()
+    with flag_gems.use_gems():
+        x[mask]
+    assert not flag_gems.stats()["index.Tensor"].triton

@@ -28,6 +28,7 @@ _READS = ("index.Tensor", "index.Tensor_out")
 _WRITES = ("_index_put_impl_", "index_put_", "index_put")
 
 FLAG = "a 0-dim mask"
+_DECLINES = f"{FLAG}; under the default policy, CPU indices and masks that have to be counted"
 
 
 def _first_dims(x: TensorSpec, indices: Indices) -> list[int]:
@@ -90,7 +91,7 @@ def _result_strides(p: PlanBuilder, x: TensorSpec, walk: Walk) -> tuple[int, ...
     return elementwise_strides(walk.shape, [table, *indices])
 
 
-@op(*_READS, dtypes=(*REAL, *FP8), opinfos=["__getitem__"], declines=FLAG)
+@op(*_READS, dtypes=(*REAL, *FP8), opinfos=["__getitem__"], declines=_DECLINES)
 def index(p: PlanBuilder, x: TensorSpec, indices: Indices) -> TensorSpec:
     walk = _walk(p, x, indices)
     out = p.output(walk.shape, x.dtype, _result_strides(p, x, walk), any_layout=True)
@@ -125,7 +126,7 @@ def _put_by_mask(
     return out
 
 
-@op(*_WRITES, opinfos=["index_put", "__getitem__"], declines=FLAG)
+@op(*_WRITES, opinfos=["index_put", "__getitem__"], declines=_DECLINES)
 def index_put(
     p: PlanBuilder, x: TensorSpec, indices: Indices, values: TensorSpec, accumulate: bool = False, unsafe: bool = False
 ) -> TensorSpec:
