@@ -1,5 +1,7 @@
 """What the accuracy suite does not reach: other tiles than the default, and calls that stock lacks on a CPU."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing.calls import call
 from flag_gems.testing.conformance import check_call
 from flag_gems.testing.tensors import Tensors
+from flag_gems.vendors.nvidia.hopper.ops.specialised import choice
 
 pytestmark = pytest.mark.products
 needs_hopper = pytest.mark.skipif(get_backend_state().arch != "hopper", reason="needs Hopper's kernels")
@@ -38,11 +41,50 @@ def test_tiles_of_the_persistent_kernel(t, tuning, height, width, splits):
     assert tuning.consulted[0][0] == "matmul_persistent"
 
 
+def _tile(height, width, turns=False):
+    return dict(SPECIALISED=True, BLOCK_M=height, BLOCK_N=width, TURNS=turns)
+
+
 @needs_hopper
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n"), [(12288, 768), (768, 12280)])
-def test_a_short_last_wave_is_a_product_of_its_own(t, m, n):
-    assert check_call(call("addmm", t(n), t(m, 3072), t(n, 3072).t())).decline is None
+@pytest.mark.parametrize("tile", [(128, 256), (192, 128), (192, 128, True), (128, 128, True), (128, 64)], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(520, 776, 8200), (2312, 2056, 4104)])
+def test_specialised_tiles_with_a_last_wave_to_share(t, tuning, tile, m, n, k):
+    tuning.forced = {"matmul_specialised": dict(_tile(*tile), PANEL=768)}
+    assert check_call(call("addmm", t(n), t(m, k), t(n, k).t())).decline is None
+    assert {name for name, _, _ in tuning.consulted} == {"matmul_specialised"}
+
+
+@needs_hopper
+@pytest.mark.gpu
+def test_shared_tiles_leave_their_flags_clear_for_a_replay(t):
+    a, b = t(16384, 768).t(), t(16384, 3072)
+    with flag_gems.use_gems(include=["mm"], policy="strict"):
+        expected, graph = a @ b, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = a @ b
+    for _ in range(4):
+        graph.replay()
+        assert torch.equal(result, expected)
+        b *= 2
+        expected *= 2
+
+
+@needs_hopper
+@pytest.mark.gpu
+def test_a_tile_that_cannot_promote_goes_to_the_portable_kernel(t, tuning):
+    tuning.forced = {"matmul_specialised": _tile(128, 128, True)}
+    fp8, one = t.of(torch.float8_e4m3fn), torch.ones((), device=t.device)
+    check_call(call("_scaled_mm", fp8(1000, 272), fp8(1040, 272).t(), one, one, out_dtype=torch.bfloat16))
+    assert tuning.consulted[-1][0] == "matmul"
+
+
+@pytest.mark.parametrize("promoted", [False, True])
+def test_helpers_leave_a_tiles_owner_the_longest_run(promoted):
+    sizes = itertools.product((1, 3), (128, 768, 4160), (520, 3072), (1, 13, 64, 2004), (114, 132))
+    choices = [(problem, choice.choose(problem, promoted)[1]) for problem in map(choice.Problem._make, sizes)]
+    shared = [(problem.steps, *sharing) for problem, sharing in choices if sharing.helpers]
+    assert shared and all(0 < run <= steps - helpers * run for steps, helpers, run in shared)
 
 
 @needs_hopper
@@ -77,17 +119,18 @@ def test_tf32_follows_the_setting(t, tuning):
 
 
 def test_a_group_is_untouched_by_nans_in_the_next(t):
-    a, b = t(96, 72), t(96, 80)
+    a, b = t(136, 72), t(136, 80)
     a[37:], b[37:] = torch.nan, torch.inf
-    ends = torch.tensor([37, 96], dtype=torch.int32, device=t.device)
+    ends = torch.tensor([37, 136], dtype=torch.int32, device=t.device)
     with flag_gems.use_gems(include=["_grouped_mm"], policy="strict"):
         result = torch._grouped_mm(a.t(), b, ends)
     torch.testing.assert_close(result[0], a[:37].t() @ b[:37], atol=0.1, rtol=0.02)
 
 
-@pytest.mark.interpreter
 def test_bad_bounds_of_groups_stay_inside_the_tensors(t):
-    ends = torch.tensor([50, -7, 1000, 20], dtype=torch.int32)
+    ends = torch.tensor([50, -7, 1000, 20], dtype=torch.int32, device=t.device)
     with flag_gems.use_gems(include=["_grouped_mm"], policy="strict"):
-        torch._grouped_mm(t(96, 72), t(4, 72, 80), ends)
-        torch._grouped_mm(t(96, 72).t(), t(96, 80), ends)
+        a, weights, b = t(136, 72), t(4, 72, 80), t(136, 80)
+        rows, depths = torch._grouped_mm(a, weights, ends), torch._grouped_mm(a.t(), b, ends)
+    torch.testing.assert_close(rows[50:], a[50:] @ weights[2], atol=0.1, rtol=0.02)
+    torch.testing.assert_close(depths[0], a[:50].t() @ b[:50], atol=0.1, rtol=0.02)

@@ -46,6 +46,11 @@ class Product(NamedTuple):
     def accumulator(self) -> torch.dtype:
         return compute_type(self.a.dtype) if self.a.dtype.is_floating_point else torch.int32
 
+    @property
+    def adds_matrix(self) -> bool:
+        """Whether the addend varies along both the rows and the columns."""
+        return self.addend is not None and all(strides_of(self.addend)[1:])
+
     def transposed(self) -> Product:
         def flip(x: Any) -> Any:
             return None if x is None else x.transpose(1, 2)

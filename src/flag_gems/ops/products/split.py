@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import triton
@@ -43,17 +43,18 @@ def even_split(steps: int, splits: int) -> tuple[int, int]:
     return (cdiv(steps, each), each) if steps else (1, 0)
 
 
-@contextmanager
 def partial_sums(
     p: PlanBuilder, product: Product, splits: int, start: Start, allocate: Allocate | None = None
-) -> Iterator[Product]:
+) -> AbstractContextManager[Product]:
     """The product for the body to launch, with `splits` matrices in `out` for each of the batch."""
-    if splits == 1:
-        yield product
-        return
+    return nullcontext(product) if splits == 1 else _combined(p, product, splits, start, allocate or p.empty)
+
+
+@contextmanager
+def _combined(p: PlanBuilder, product: Product, splits: int, start: Start, allocate: Allocate) -> Iterator[Product]:
     batch, m, n, _ = product.sizes
     pitch = cdiv(n, 8) * 8
-    partials = (allocate or p.empty)((batch * splits, m, pitch), product.accumulator)
+    partials = allocate((batch * splits, m, pitch), product.accumulator)
     yield Product(partials.narrow(2, 0, n), product.a, product.b, fast_accumulation=product.fast_accumulation)
     parts, block, warps = (8, 256, 2) if splits <= 16 else (32, 64, 4) if n >= 64 else (128, 8, 4)
     arguments = (product.out, strides_of(product.out), partials, pitch, epilogue_of(product), Opaque(splits), Opaque(m))

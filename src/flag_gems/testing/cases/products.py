@@ -39,6 +39,8 @@ def matrices(t: Tensors) -> Cases:
     if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than processors
         yield call("mm", t(4100, 200), t(4088, 200).t())
         yield call("mm", t(8200, 768).t(), t(8200, 760))
+    if t.dtype is torch.float16 and not t.on_cpu:
+        yield call("mm", t(200, 1096).t(), t(1032, 200).t())
 
 
 @cases("addmm", "addmm_activation")
@@ -69,6 +71,9 @@ def batches(t: Tensors) -> Cases:
     yield call("baddbmm", t(3, 1, 5), t(3, 4, 6), t(3, 6, 5), beta=-1, alpha=2)
     yield call("baddbmm", t(3, 72, 80), t(3, 72, 72), t(1, 72, 80).expand(3, 72, 80), alpha=0.125)
     yield call("baddbmm", t(2, 4, 5) * math.nan, t(2, 4, 6), t(2, 6, 5), beta=0)
+    if t.dtype is torch.bfloat16 and not t.on_cpu:
+        yield call("baddbmm", t(9, 1, 520), t(9, 264, 72), t(1, 72, 520).expand(9, 72, 520), alpha=0.125)
+        yield call("bmm.dtype", t(9, 264, 72), t(9, 520, 72).mT, torch.float32)
     yield call("addbmm", t(5), t(3, 4, 6), t(3, 6, 5), beta=2, alpha=3)
     yield call("addbmm", t(72, 24), t(3, 72, 40), t(3, 40, 24))
     yield call("addbmm", t(4, 5), t(0, 4, 6), t(0, 6, 5), beta=2)
@@ -139,6 +144,10 @@ def scaled(t: Tensors) -> Cases:
         yield call("_scaled_mm", a, b, floats(), floats(), out_dtype=torch.float16)
         if not t.on_cpu:  # stock has no scales by row there
             yield call("_scaled_mm", a, b, floats(m, 1), floats(1, n), halves(n), None, torch.bfloat16, m > 100)
+    if not t.on_cpu:  # several waves of tiles
+        a, b = t(2312, 400), weights(2064, 400).t()
+        for fast in (False, True):
+            yield call("_scaled_mm", a, b, floats(2312, 1), floats(1, 2064), halves(2064), None, torch.bfloat16, fast)
     yield call("_scaled_mm", t(16, 32), weights(16, 48).t(), floats(), floats(), out_dtype=torch.float32)
 
 
@@ -174,6 +183,13 @@ def groups(t: Tensors) -> Cases:
     yield call("_grouped_mm", t(96, 16), t(3, 16, 8), even)
     if t.dtype is torch.bfloat16:
         yield call("_grouped_mm", t(6, 72), t(40, 24, 72).mT, ends(*(i // 6 for i in range(40))))
+    if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than processors, and runs of empty groups
+        many, aligned = ends(0, 0, 5, 70, 70, 70, 1333, 2100, 2100), ends(0, 8, 8, 136, 1336, 2104)
+        yield call("_grouped_mm", t(2100, 136), t(9, 136, 2056), many)
+        yield call("_grouped_mm", t(2100, 520).t(), t(2100, 776), many)
+        yield call("_grouped_mm", t(136, 2104).t(), t(6, 2056, 136).mT, aligned)
+        yield call("_grouped_mm", t(6, 2056, 136), t(2104, 136).t(), aligned)
+        yield call("_grouped_mm", t(520, 2104), t(776, 2104).t(), aligned)
 
 
 @reference("_grouped_mm")

@@ -1,4 +1,4 @@
-"""Plans matrix products with the persistent kernel wherever the copy engine can read the operands."""
+"""Plans matrix products with persistent kernels wherever the copy engine can read the operands."""
 
 from __future__ import annotations
 
@@ -12,45 +12,22 @@ from flag_gems.ops.products.product import Product, Start, strides_of
 from flag_gems.ops.products.split import Allocate, even_split, partial_sums
 from flag_gems.ops.products.tiled import is_tiny, precision_of
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Descriptor, Opaque, TensorSpec
+from flag_gems.runtime.operands import Opaque, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
+from flag_gems.vendors.nvidia.hopper.ops.descriptors import (
+    LONGEST,
+    describe,
+    is_describable,
+    is_readable,
+    transpositions,
+)
 from flag_gems.vendors.nvidia.hopper.ops.matmul_kernel import gems_matmul_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul_tiles import Problem, choose, modelled_rows
-from flag_gems.vendors.nvidia.hopper.ops.specialised import choice
-from flag_gems.vendors.nvidia.hopper.ops.specialised.launch import LINE_BYTES, launch_dense
+from flag_gems.vendors.nvidia.hopper.ops.specialised.dense import try_specialised
 
 _MOST_STAGES = 8
 _BARRIER_BYTES = 2048  # of shared memory, with room for a row of the addend
 _STAGING_BYTES = 2**25
-_LONGEST = 2**31 - 2**20  # coordinates are int32
-
-
-def is_describable(x: TensorSpec, transposed: bool = False) -> bool:
-    """Whether the copy engine can move the rows of the 3-d `x`, or its columns."""
-    inner, outer = (1, 2) if transposed else (2, 1)
-    shape, strides, lanes = x.shape, x.strides, 16 // x.dtype.itemsize
-    if strides[inner] != 1 or strides[outer] < shape[inner] or strides[outer] % lanes or not (x.aligned and x.numel):
-        return False
-    return max(shape) < _LONGEST and (shape[0] == 1 or not strides[0] % lanes)
-
-
-def describe(x: TensorSpec, rows: int, columns: int, transposed: bool = False) -> Descriptor:
-    """Of blocks of one matrix of the 3-d `x`. It is 2-d if all the matrices are the same."""
-    (batch, *shape), (between, *strides), block = x.shape, x.strides, (rows, columns)
-    if transposed:
-        shape, strides, block = shape[::-1], strides[::-1], (columns, rows)
-    if batch == 1 or not between:
-        return Descriptor(x.as_strided(shape, strides), block)
-    return Descriptor(x.as_strided((batch, *shape), (between, *strides)), (1, *block))
-
-
-def transpositions(a: TensorSpec, b: TensorSpec) -> tuple[bool, bool] | None:
-    """Whether each operand is to be read as its transpose, or None if the persistent kernel cannot read one."""
-    flags = not is_describable(a), not is_describable(b)
-    if (flags[0] and not is_describable(a, True)) or (flags[1] and not is_describable(b, True)):
-        return None
-    # The tensor cores transpose only 16-bit operands. All others must be contiguous along K.
-    return flags if a.itemsize == 2 or flags == (False, True) else None
 
 
 def pipeline(p: PlanBuilder, height: int, width: int, depth: int, itemsize: int, piece_bytes: int) -> dict[str, int]:
@@ -60,21 +37,19 @@ def pipeline(p: PlanBuilder, height: int, width: int, depth: int, itemsize: int,
     return dict(num_warps=8 if height >= 128 else 4, num_stages=stages)
 
 
-def _adds_matrix(product: Product) -> bool:
-    return product.addend is not None and all(strides_of(product.addend)[1:])
-
-
 def multiply_persistent(
     p: PlanBuilder, product: Product, transposed: tuple[bool, bool], start: Start, allocate: Allocate | None = None
 ) -> None:
     """`allocate` is given for a band of a larger product, and makes its scratch."""
+    if try_specialised(p, product, transposed, start, allocate):
+        return
     batch, m, n, k = product.sizes
     a, b, itemsize = product.a, product.b, product.a.itemsize
     precision = precision_of(p, a.dtype, fast=product.fast_accumulation)
-    aligned_result, adds_matrix, promoted = is_describable(product.out), _adds_matrix(product), precision == "promoted"
+    aligned_result, adds_matrix, promoted = is_describable(product.out), product.adds_matrix, precision == "promoted"
     problem = Problem(batch, modelled_rows(m), n, k, itemsize, p.hardware.processors)
     widest = 128 if adds_matrix or promoted else 256  # these need registers for a second tile
-    height, width, splits, waves, occupancy, cut = choose(problem, widest)
+    height, width, splits, waves, occupancy = choose(problem, widest)
     config = p.config(
         "matmul_skinny" if m <= 64 else "matmul_persistent",
         dict(BLOCK_M=height, BLOCK_N=width),
@@ -90,11 +65,6 @@ def multiply_persistent(
     if (height, width) != (config["BLOCK_M"], config["BLOCK_N"]):
         height, width = config["BLOCK_M"], config["BLOCK_N"]
         splits = problem.best_split(height, width)[1]
-    elif cut and allocate is None and "SPLITS" not in config:
-        dim, place = cut
-        for first, count in ((0, place), (place, product.out.shape[dim] - place)):
-            multiply_persistent(p, product.narrow(dim, first, count), transposed, start)
-        return
     splits = config.get("SPLITS", splits)
     depth = min((512 if height + width <= 80 else 256 if height + width <= 192 else 128) // itemsize, 256)
     splits, steps = even_split(cdiv(k, depth), splits)
@@ -116,38 +86,6 @@ def multiply_persistent(
             **pipeline(p, height, width, depth, itemsize, buffers),
             **start.options,
         )
-
-
-def multiply_described(
-    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], start: Start, allocate: Allocate | None = None
-) -> None:
-    """With specialised warps if they can do it and it has tiles enough. The interpreter cannot run them."""
-    (batch, m, n, k), a = product.sizes, product.a
-    is_narrow_float = a.dtype.is_floating_point and a.itemsize <= 2
-    if p.device_type == "cpu" or not is_narrow_float or _adds_matrix(product) or not is_describable(product.out):
-        return multiply_persistent(p, product, transposed, start, allocate)
-    precision, processors = precision_of(p, a.dtype, fast=product.fast_accumulation), p.hardware.processors
-    problem = choice.Problem(batch, cdiv(m, 64) * 64, n, cdiv(k * a.itemsize, LINE_BYTES), processors)
-    if not p._tuning.forced.get("matmul_specialised") and (
-        m <= 64 or 2 * problem.tiles(choice.Shape(128, 64)) <= processors
-    ):
-        return multiply_persistent(p, product, transposed, start, allocate)
-    shape, sharing = choice.choose(problem, precision == "promoted", False)
-    default = dict(SPECIALISED=True, BLOCK_M=shape.height, BLOCK_N=shape.width, TURNS=shape.turns, SHARES=False)
-    features = dict(waves=problem.tiles(shape) / processors, staged=allocate is not None, precision=precision)
-    config = p.config("matmul_specialised", default, tile=f"{shape[0]}x{shape[1]}", **features, **product.features())
-    if not config["SPECIALISED"]:
-        return multiply_persistent(p, product, transposed, start, allocate)
-    if config != default:
-        shape = choice.Shape(config["BLOCK_M"], config["BLOCK_N"], config["TURNS"])
-        sharing = choice.estimate(problem, shape, config["SHARES"])[1]
-        sharing = choice.Sharing(*config.get("RUNS", sharing))
-    band = config.get("BAND", 16)
-    launch_dense(p, product, transposed, shape, sharing, precision == "promoted", start, allocate or p.empty, band)
-
-
-def is_readable(x: TensorSpec) -> bool:
-    return is_describable(x) or is_describable(x, True)
 
 
 def _lines_at_a_time(x: TensorSpec, staging_bytes: int) -> int:
@@ -190,7 +128,7 @@ def multiply_unaligned(p: PlanBuilder, product: Product, start: Start) -> None:
             part = part._replace(a=_aligned(p, part.a, a_scratch))
             transposed = transpositions(part.a, part.b)
             assert transposed is not None
-            multiply_described(p, part, transposed, start, allocate)
+            multiply_persistent(p, part, transposed, start, allocate)
 
 
 def multiply(p: PlanBuilder, product: Product) -> None:
@@ -203,8 +141,8 @@ def multiply(p: PlanBuilder, product: Product) -> None:
     ):
         portable(p, product, start)
     elif transposed := transpositions(a, product.b):
-        multiply_described(p, product, transposed, start)
-    elif a.itemsize == 2 and a.shape[0] == 1 and max(product.sizes) < _LONGEST:
+        multiply_persistent(p, product, transposed, start)
+    elif a.itemsize == 2 and a.shape[0] == 1 and max(product.sizes) < LONGEST:
         multiply_unaligned(p, product, start)
     else:
         portable(p, product, start)

@@ -14,7 +14,6 @@ _STORE_ELEMENTS = 30e3
 _MEMORY_BYTES = 2.8e6  # of the whole chip
 _PARTIAL_SUM_BYTES = 2.0e6  # of the whole chip, written and read back
 _COMBINE_MICROSECONDS = 2.0
-_LAUNCH_MICROSECONDS = 3.0  # to start a second product and fill its stages
 
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 64))
 _LEAST_SPLIT_BYTES = 512  # of a line of an operand
@@ -60,25 +59,6 @@ class Problem(NamedTuple):
         times = [self.best_split(*tile)[0] for tile in tiles]
         return next(tile for tile, time in zip(tiles, times) if time <= tie * min(times))
 
-    def least_microseconds(self, widest: int) -> float:
-        return self.best_split(*self.best_tile(widest))[0]
-
-    def best_cut(self, widest: int) -> tuple[int, int] | None:
-        """A dim of the result, 1 or 2, and where to cut it: whole waves before, and smaller tiles for the rest."""
-        best, cut = 0.93 * self.least_microseconds(widest) - _LAUNCH_MICROSECONDS, None
-        for height, width in _TILES[:2] if self.batch == 1 and self.m > 64 else ():
-            down, across = cdiv(self.m, height), cdiv(self.n, width)
-            whole = down * across // self.processors * self.processors
-            rows, columns = whole // across * height, whole // down * width
-            for place, parts in (
-                ((1, rows), (self._replace(m=rows), self._replace(m=self.m - rows))),
-                ((2, columns), (self._replace(n=columns), self._replace(n=self.n - columns))),
-            ):
-                if all(min(part.m, part.n) > 64 for part in parts):
-                    time = sum(part.least_microseconds(widest) for part in parts)
-                    best, cut = (time, place) if time < best else (best, cut)
-        return cut
-
     def occupancy(self, height: int, width: int, splits: int) -> float:
         """The share of the waves' area that is part of the result."""
         waves = cdiv(self.tiles(height, width) * splits, self.processors)
@@ -91,7 +71,6 @@ class Choice(NamedTuple):
     splits: int
     waves: float
     occupancy: float
-    cut: tuple[int, int] | None
 
 
 def modelled_rows(m: int) -> int:
@@ -104,4 +83,4 @@ def choose(problem: Problem, widest: int) -> Choice:
     tile = problem.best_tile(widest)
     splits = problem.best_split(*tile)[1]
     waves = problem.tiles(*tile) * splits / problem.processors
-    return Choice(*tile, splits, waves, problem.occupancy(*tile, splits), problem.best_cut(widest))
+    return Choice(*tile, splits, waves, problem.occupancy(*tile, splits))

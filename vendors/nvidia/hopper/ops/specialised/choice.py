@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flag_gems.engines.layout import cdiv
+from flag_gems.runtime.declines import supported
+from flag_gems.vendors.nvidia.hopper.ops.specialised.work import Order
 
 
 class Shape(NamedTuple):
@@ -32,42 +34,64 @@ class Problem(NamedTuple):
         return self.batch * cdiv(self.m, shape.height) * cdiv(self.n, shape.width)
 
 
-# Microseconds on an H100, for a tile of 128 x 256 where they depend on its area.
+# Microseconds, fitted to 130 products on an H100. Those that depend on a tile's area are for 128 x 256.
 _AREA = 128 * 256
-_MULTIPLY = 0.585  # a step
-_FULL_POWER = 1.16  # times as long when nearly all processors multiply
-_LINE_IN_STEP, _LINE = 1.05e-3, 1.75e-3  # to load 128 bytes, in one wave and once the programs have drifted apart
-_STORE = 1.3
-_HAND_OVER, _COLLECT, _FLAG = 2.0, 1.5, 1.0
+_MULTIPLY = 0.574  # a step
+_THROTTLING = 0.166  # the share by which that grows when all processors multiply
+_LINE_IN_STEP, _LINE = (
+    0.97e-3,
+    1.74e-3,
+)  # to load 128 bytes: in the first wave, and once the programs have drifted apart
+_STORE, _LAST_STORE = 1.41, 1.96  # of each tile, or with turns of the last alone
+_HAND_OVER, _COLLECT, _FLAG = 4.1, 0.5, 1.3
+_LEAST_GAIN = 1.5  # of sharing, whose cost varies by about that
 _MOST_HELPERS = 7
+_MOST_BAND = 64
 
 _SHAPES = (Shape(128, 256), Shape(192, 128, True), Shape(192, 128), Shape(128, 128, True), Shape(128, 64))
 _PROMOTED_SHAPES = (Shape(256, 128), Shape(128, 128), Shape(128, 64))  # with registers for a step's sums too
+_OTHER_SHAPES = (Shape(64, 256, True), Shape(64, 128, True), Shape(64, 64, True))
+
+
+def shape_in(config: dict[str, Any], promoted: bool) -> Shape:
+    """Tuning data may name any tile, and the kernel would hang on some."""
+    shape = Shape(config["BLOCK_M"], config["BLOCK_N"], bool(config["TURNS"]))
+    known = shape in _PROMOTED_SHAPES or (not promoted and shape in _SHAPES + _OTHER_SHAPES)
+    supported(known, "a tile that the kernel lacks")
+    return shape
+
+
+def order_in(config: dict[str, Any], columns: int, shape: Shape) -> Order:
+    """Panels of equal width, of about `PANEL` columns at most."""
+    supported(config["PANEL"] > 0 and config["BAND"] > 0, "an empty panel or band")
+    return Order(cdiv(cdiv(columns, shape.width), cdiv(columns, config["PANEL"])), min(config["BAND"], _MOST_BAND))
 
 
 def estimate(problem: Problem, shape: Shape, may_share: bool) -> tuple[float, Sharing]:
-    """Tiles run in waves, and a wave takes as long however few of the processors have a tile in it."""
-    _, _, _, steps, processors = problem
-    tiles, area, lines = problem.tiles(shape), shape.height * shape.width / _AREA, shape.height + shape.width
-    whole, last = divmod(tiles, processors)
-    busy = max(area * _MULTIPLY * _FULL_POWER, lines * (_LINE if tiles > processors else _LINE_IN_STEP))
-    step = busy if whole or 6 * last > 5 * processors else max(area * _MULTIPLY, lines * _LINE_IN_STEP)
-    store = area * _STORE
-    each, end = (steps * step, 1.5 * store) if shape.turns else (steps * step + store, 0)
-    best = (whole + bool(last)) * each + end, Sharing()
-    if may_share and last and not (shape.turns and shape.height > 128):  # that leaves no registers to collect with
+    """Tiles run in waves, and a wave takes about as long however few of the processors have a tile in it."""
+    steps, processors, (height, width, turns) = problem.steps, problem.processors, shape
+    area, lines = height * width / _AREA, height + width
+    waves, last = divmod(problem.tiles(shape), processors)
+
+    def step(busy: float) -> float:
+        line = max(_LINE * busy, _LINE_IN_STEP) if waves and (waves > 1 or last) else _LINE_IN_STEP
+        return max(area * _MULTIPLY * (1 + _THROTTLING * busy**4), lines * line)
+
+    time = waves * steps * step(1) + area * (_LAST_STORE if turns else _STORE * (waves + bool(last)))
+    tail, sharing = steps * step(last / processors) if last else 0, Sharing()
+    if may_share and last and not (turns and height > 128):  # that leaves no registers to collect with
         for helpers in range(1, min(max(processors // last - 1, 1), _MOST_HELPERS) + 1):
-            rounds = cdiv(last * helpers, processors - last)
-            run = int((steps - rounds * area * _HAND_OVER / busy) / (rounds + helpers))
-            time = whole * each + end + each - helpers * (run * busy - area * _COLLECT - _FLAG) + steps * (busy - step)
-            if run < 1 or time >= best[0]:
+            each, rounds = step(min(last * (helpers + 1) / processors, 1)), cdiv(last * helpers, processors - last)
+            run = int((steps - rounds * area * _HAND_OVER / each) / (rounds + helpers))
+            shared_tail = (steps - helpers * run) * each + helpers * (area * _COLLECT + _FLAG) + _LEAST_GAIN
+            if run < 1 or shared_tail >= tail:
                 break
-            best = time, Sharing(helpers, run)
-    return best
+            tail, sharing = shared_tail, Sharing(helpers, run)
+    return time + tail, sharing
 
 
 @functools.lru_cache(4096)
-def choose(problem: Problem, promoted: bool, may_share: bool) -> tuple[Shape, Sharing]:
-    estimates = {shape: estimate(problem, shape, may_share) for shape in (_PROMOTED_SHAPES if promoted else _SHAPES)}
+def choose(problem: Problem, promoted: bool) -> tuple[Shape, Sharing]:
+    estimates = {shape: estimate(problem, shape, True) for shape in (_PROMOTED_SHAPES if promoted else _SHAPES)}
     shape = min(estimates, key=estimates.__getitem__)
     return shape, estimates[shape][1]

@@ -34,44 +34,62 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _make_buffers(source, SLOTS: gl.constexpr):
-    shape: gl.constexpr = [SLOTS, 1, source.block_shape[1], source.block_shape[2]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+    return gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_type.shape, source.layout)
 
 
 @gluon.jit
 def _matrix(buffers, slot, TRANSPOSED: gl.constexpr):
-    matrix = buffers.index(slot).reshape([buffers.shape[2], buffers.shape[3]])
+    matrix = buffers.index(slot)
+    if len(matrix.shape) == 3:
+        matrix = matrix.reshape([buffers.shape[2], buffers.shape[3]])
     if TRANSPOSED:
-        return matrix.permute([1, 0])
+        matrix = matrix.permute([1, 0])
+    return matrix
+
+
+@gluon.jit
+def _corner(descriptor, plane, row, column):
+    if len(descriptor.block_shape) == 3:
+        return plane, row, column
     else:
-        return matrix
+        return row, column
 
 
 @gluon.jit
 def _fetch(source, plane, row, column, signal, buffer, TRANSPOSED: gl.constexpr):
     if TRANSPOSED:
-        tma.async_copy_global_to_shared(source, [plane, column, row], signal, buffer)
-    else:
-        tma.async_copy_global_to_shared(source, [plane, row, column], signal, buffer)
+        row, column = column, row
+    tma.async_copy_global_to_shared(source, _corner(source, plane, row, column), signal, buffer)
 
 
 @gluon.jit
-def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr):
+def _begin(work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
+    """Finds the first tile, if it can while the kernel before this one still runs."""
+    if T.grouped:
+        BEGIN()
+    tile, cursor = FIND(work, gl.program_id(0), first_cursor(), M, N, T)
+    # The condition always holds. Without it the compiler moves the finder's divisions behind the wait.
+    if not T.grouped and (tile.row | tile.column) >= 0:
+        BEGIN()
+    return tile, cursor
+
+
+@gluon.jit
+def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
     BANDS: gl.constexpr = T.height // ROWS
     number = gl.program_id(0)
     used = 0
-    tile, cursor = FIND(work, number, first_cursor(), M, N, T)
+    tile, cursor = _begin(work, M, N, FIND, T, BEGIN)
     while tile.steps >= 0:
         for step in range(tile.steps):
-            a_plane, b_plane, depth = tile.a_plane, tile.b_plane, tile.depth + step * T.depth
+            plane, depth = tile.plane, tile.depth + step * T.depth
             if T.windows:
-                a_plane, depth = find_window(depth, tile.end, T.depth)
-                b_plane = a_plane
+                plane, depth = find_window(depth, tile.end, T.depth)
             slot, signal = rings.claim(shared.ring, used + step, BANDS * a.block_type.nbytes + b.block_type.nbytes)
-            _fetch(b, b_plane, depth, tile.column, signal, shared.b.index(slot), T.b_transposed)
+            _fetch(b, plane, depth, tile.column, signal, shared.b.index(slot), T.b_transposed)
             for band in gl.static_range(BANDS):
                 buffer = shared.a.index(slot * BANDS + band)
-                _fetch(a, a_plane, tile.row + band * ROWS, depth, signal, buffer, T.a_transposed)
+                _fetch(a, plane, tile.row + band * ROWS, depth, signal, buffer, T.a_transposed)
         used += tile.steps
         number += gl.num_programs(0)
         tile, cursor = FIND(work, number, cursor, M, N, T)
@@ -119,7 +137,7 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _sum_promoted(shared, used, steps, first_band, T: gl.constexpr):
-    """The same, but each step's sums move from the tensor cores' short accumulators to float32."""
+    """A tile's sums. Each step's sums move from the tensor cores' short accumulators to float32."""
     sums = (_zeros(T),) * T.bands
     short = _zeros(T)
     for step in range(steps):
@@ -151,7 +169,7 @@ def _store_rows(ragged, buffer, tile, row, column, N, T: gl.constexpr):
 def _write(shared, out, ragged, values, tile, row, column, N, PIECE: gl.constexpr, ME: gl.constexpr, T: gl.constexpr):
     """In pieces, which take turns with this warpgroup's buffers. `PIECE` is the number of the first within the tile."""
     WIDTH: gl.constexpr = values.shape[1]
-    PIECES: gl.constexpr = WIDTH // out.block_shape[2]
+    PIECES: gl.constexpr = WIDTH // out.block_shape[-1]
     if PIECES > 1:
         left, right = values.reshape([ROWS, 2, WIDTH // 2]).permute([0, 2, 1]).split()
         _write(shared, out, ragged, left, tile, row, column, N, PIECE, ME, T)
@@ -164,16 +182,16 @@ def _write(shared, out, ragged, values, tile, row, column, N, PIECE: gl.constexp
         fence_async_shared()
         rings.sync_warpgroup()
         if ragged is False:
-            tma.async_copy_shared_to_global(out, [tile.plane, row, column], shared.out.index(SLOT))
+            tma.async_copy_shared_to_global(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
         elif T.out_transposed or (row < tile.start) | (row + ROWS > tile.end):
             tma.store_wait(0)  # the next piece counts on this one's being a copy
             _store_rows(ragged, _matrix(shared.out, SLOT, False), tile, row, column, N, T)
         else:
-            tma.async_copy_shared_to_global(out, [tile.plane, row, column], shared.out.index(SLOT))
+            tma.async_copy_shared_to_global(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
 
 
 @gluon.jit
-def _prefetch(term, tile, M, N, T: gl.constexpr):
+def _prefetch_term(term, tile, M, N, T: gl.constexpr):
     """Brings a scale or a bias into the first-level cache, so that the tensor cores do not idle while it is read."""
     lines = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     if term.kind == BY_COLUMN:
@@ -188,18 +206,19 @@ def _prefetch(term, tile, M, N, T: gl.constexpr):
 
 
 @gluon.jit
-def _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME: gl.constexpr, T: gl.constexpr):
-    BANDS: gl.constexpr = T.height // ROWS
-    PIECES: gl.constexpr = T.width // out.block_shape[2]
-    FIRST_BAND: gl.constexpr = 0 if T.turns else ME * T.bands
+def _prefetch(epilogue, tile, M, N, T: gl.constexpr):
     if epilogue is not False:
-        _prefetch(epilogue.row_scales, tile, M, N, T)
-        _prefetch(epilogue.column_scales, tile, M, N, T)
-        _prefetch(epilogue.addend, tile, M, N, T)
-    if T.promoted:
-        sums = _sum_promoted(shared, used, tile.steps, FIRST_BAND, T)
-    else:
-        sums = _sum(shared, used, tile.steps, FIRST_BAND, ME, T)
+        _prefetch_term(epilogue.row_scales, tile, M, N, T)
+        _prefetch_term(epilogue.column_scales, tile, M, N, T)
+        _prefetch_term(epilogue.addend, tile, M, N, T)
+
+
+@gluon.jit
+def _deliver(shared, out, ragged, partials, epilogue, work, tile, sums, M, N, ME: gl.constexpr, T: gl.constexpr):
+    """To the result, or from a helper to the tile's owner."""
+    BANDS: gl.constexpr = T.height // ROWS
+    PIECES: gl.constexpr = T.width // out.block_shape[-1]
+    FIRST_BAND: gl.constexpr = 0 if T.turns else ME * T.bands
     for band in gl.static_range(T.bands):
         values, place = sums[band], tile.run * BANDS + FIRST_BAND + band
         if T.shares and tile.helpers < 0:
@@ -217,18 +236,23 @@ def _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME
 
 @gluon.jit
 def _multiply(
-    shared, out, ragged, partials, epilogue, work, M, N, FIND: gl.constexpr, ME: gl.constexpr, T: gl.constexpr
-):
+    shared, out, ragged, partials, epilogue, work, M, N,
+    FIND: gl.constexpr, ME: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr,
+):  # fmt: skip
     number = gl.program_id(0)
     used, count = 0, 0
-    tile, cursor = FIND(work, number, first_cursor(), M, N, T)
+    tile, cursor = _begin(work, M, N, FIND, T, BEGIN)
     while tile.steps >= 0:
-        if not T.turns:
-            _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME, T)
-        elif count & 1 == ME:
-            # A phase tells only two laps of the ring apart, so the other warpgroup must have seen its last stage.
-            mbarrier.wait(shared.turns.index(ME), (count - 1) >> 1 & 1)
-            _compute(shared, out, ragged, partials, epilogue, work, tile, used, M, N, ME, T)
+        if not T.turns or count & 1 == ME:
+            _prefetch(epilogue, tile, M, N, T)
+            if T.turns:
+                # A phase tells only two laps of the ring apart, so the other warpgroup must have seen its last stage.
+                mbarrier.wait(shared.turns.index(ME), (count - 1) >> 1 & 1)
+            if T.promoted:
+                sums = _sum_promoted(shared, used, tile.steps, ME * T.bands, T)
+            else:
+                sums = _sum(shared, used, tile.steps, 0 if T.turns else ME * T.bands, ME, T)
+            _deliver(shared, out, ragged, partials, epilogue, work, tile, sums, M, N, ME, T)
         used += tile.steps
         count += 1
         number += gl.num_programs(0)
@@ -252,13 +276,12 @@ def gems_matmul_specialised(
         rings.make_ring(T.stages, 1 if T.turns else T.consumers),
     )
     fence_async_shared()
-    BEGIN()
     if T.consumers == 2:
         gl.warp_specialize(
             [
-                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T)),
-                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T)),
-                (_copy, (shared, a, b, work, M, N, FIND, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T, BEGIN)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T, BEGIN)),
+                (_copy, (shared, a, b, work, M, N, FIND, T, BEGIN)),
             ],
             [4, 1],
             [232, 40],
@@ -266,10 +289,10 @@ def gems_matmul_specialised(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T)),
-                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T)),
-                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 2, T)),
-                (_copy, (shared, a, b, work, M, N, FIND, T)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 0, T, BEGIN)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 1, T, BEGIN)),
+                (_multiply, (shared, out, ragged, partials, epilogue, work, M, N, FIND, 2, T, BEGIN)),
+                (_copy, (shared, a, b, work, M, N, FIND, T, BEGIN)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -15,6 +15,7 @@ from flag_gems.ops.products.product import Product, Start, strides_of
 from flag_gems.ops.products.split import Allocate
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Descriptor, TensorSpec
+from flag_gems.vendors.nvidia.hopper.ops.descriptors import describe
 from flag_gems.vendors.nvidia.hopper.ops.specialised import work
 from flag_gems.vendors.nvidia.hopper.ops.specialised.choice import Shape, Sharing
 from flag_gems.vendors.nvidia.hopper.ops.specialised.kernel import gems_matmul_specialised
@@ -42,6 +43,7 @@ class Tiling(NamedTuple):
     out_transposed: bool = False
     promoted: bool = False
     shares: bool = False  # see `sharing`
+    grouped: bool = False
     windows: bool = False  # see `work.find_window`
 
 
@@ -68,20 +70,13 @@ def _tiling(shape: Shape, shared_memory: int, out_bytes: int, operand_bytes: int
 
 
 @functools.cache
-def _layout(itemsize: int) -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=LINE_BYTES, element_bitwidth=8 * itemsize, rank=3)
+def _layout(itemsize: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=LINE_BYTES, element_bitwidth=8 * itemsize, rank=rank)
 
 
 def _describe(x: TensorSpec, rows: int, columns: int, transposed: bool = False) -> Descriptor:
-    """Of blocks of a matrix of the 3-d `x`, or of its transpose. Matrices that are all the same count as one."""
-    (batch, height, width), (between, pitch, across) = x.shape, x.strides
-    if transposed:
-        height, width, pitch, rows, columns = width, height, across, columns, rows
-    if batch == 1 or not between:
-        batch, between = 1, pitch
-    return Descriptor(
-        x.as_strided((batch, height, width), (between, pitch, 1)), (1, rows, columns), _layout(x.itemsize)
-    )
+    tensor, block, _ = describe(x, rows, columns, transposed)
+    return Descriptor(tensor, block, _layout(x.itemsize, len(block)))
 
 
 def _describe_result(out: TensorSpec) -> Descriptor:
@@ -94,8 +89,8 @@ def _describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[De
 
 
 def launch_dense(
-    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], shape: Shape, sharing: Sharing, promoted: bool,
-    start: Start, allocate: Allocate, band: int,
+    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], shape: Shape, sharing: Sharing, order: work.Order,
+    promoted: bool, start: Start, allocate: Allocate,
 ) -> None:  # fmt: skip
     out, a, b = product[:3]
     (planes, m, n), hardware = out.shape, p.hardware
@@ -108,12 +103,11 @@ def launch_dense(
     partials = bands > 0 and Partials(
         allocate((bands, _ROWS, shape.width), torch.float32), allocate((bands,), torch.int64)
     )
-    a_step, b_step = (int(x.shape[0] > 1 and x.strides[0] != 0) for x in (a, b))
     p.launch(
         gems_matmul_specialised,
         min(tiles + shared * sharing.helpers, hardware.processors),
         *(_describe_result(out), False, partials, *_describe_operands(a, b, tiling), epilogue_of(product) or False),
-        work.DenseWork(band, tiles - shared, shared, cdiv(a.shape[2], tiling.depth), a_step, b_step, *sharing),
+        work.DenseWork(order, tiles - shared, shared, cdiv(a.shape[2], tiling.depth), *sharing),
         *(m, n, work.find_dense, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,
@@ -126,11 +120,15 @@ def _windows(x: TensorSpec, rows: int) -> TensorSpec:
     return x.as_strided((height - rows + 1, rows, width), (pitch, pitch, 1))
 
 
-def launch_grouped(p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], shape: Shape, start: Start) -> None:
+def launch_grouped(
+    p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], shape: Shape, order: work.Order, start: Start
+) -> None:
     out, a, b, ends, by_depth = groups
     (_, m, k), n = a.shape, b.shape[2]
     flipped = out.strides[2] != 1
-    tiling = _tiling(shape, p.hardware.shared_memory, 2, 2, *transposed, out_transposed=flipped, windows=by_depth)
+    tiling = _tiling(
+        shape, p.hardware.shared_memory, 2, 2, *transposed, out_transposed=flipped, grouped=True, windows=by_depth
+    )
     if by_depth:
         a, b = _windows(a.transpose(1, 2), tiling.depth).transpose(1, 2), _windows(b, tiling.depth)
     p.launch(
@@ -138,7 +136,12 @@ def launch_grouped(p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool]
         min(groups.most_tiles(tiling.height, tiling.width), p.hardware.processors),
         _describe_result(out.transpose(1, 2) if flipped else out),
         not by_depth and (out, strides_of(out)),
-        *(False, *_describe_operands(a, b, tiling), False, work.GroupedWork(ends, ends.strides[0], groups.number, k)),
+        *(
+            False,
+            *_describe_operands(a, b, tiling),
+            False,
+            work.GroupedWork(order, ends, ends.strides[0], groups.number, k),
+        ),
         *(m, n, work.find_in_depths if by_depth else work.find_in_rows, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,

@@ -13,14 +13,10 @@ from triton.experimental.gluon import language as gl
 
 from flag_gems.ops.products.tiled import locate_tile
 
-_BAND = gl.constexpr(16)  # rows of tiles that run together
-
 
 class Tile(NamedTuple):
     steps: Any
-    plane: Any  # the matrix of the result
-    a_plane: Any
-    b_plane: Any
+    plane: Any  # in each tensor that has several matrices
     row: Any
     column: Any
     depth: Any
@@ -37,20 +33,29 @@ class Cursor(NamedTuple):
     tiles_before: Any
 
 
-class DenseWork(NamedTuple):
-    """Plane `i` of the result is from matrices `i * a_step` and `i * b_step`. See `choice.Sharing` for the last two."""
+class Order(NamedTuple):
+    """Tiles are numbered through panels of `panel` columns, and in each through bands of `band` rows.
 
+    A panel of `b` then stays in the cache, and neighbouring processors read the same lines at the same time.
+    """
+
+    panel: Any
     band: Any
+
+
+class DenseWork(NamedTuple):
+    """See `choice.Sharing` for the last two."""
+
+    order: Any
     whole: Any  # tiles that one program sums alone
     shared: Any  # the others
     steps: Any
-    a_step: Any
-    b_step: Any
     helpers: Any
     helper_steps: Any
 
 
 class GroupedWork(NamedTuple):
+    order: Any
     ends: Any
     stride: Any
     groups: Any
@@ -64,11 +69,19 @@ def first_cursor():
 
 
 @gluon.jit
-def _place(number, M, N, band, T: gl.constexpr):
+def _locate(number, tiles_down, tiles_across, order):
+    first = number // (order.panel * tiles_down) * order.panel
+    width = gl.minimum(tiles_across - first, order.panel)
+    down, across = locate_tile(number - first * tiles_down, tiles_down, width, order.band)
+    return down, first + across
+
+
+@gluon.jit
+def _place(number, M, N, order, T: gl.constexpr):
     """The plane, first row and first column of a tile, if all planes are M x N."""
     tiles_down, tiles_across = gl.cdiv(M, T.height), gl.cdiv(N, T.width)
     plane = number // (tiles_down * tiles_across)
-    down, across = locate_tile(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, band)
+    down, across = _locate(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, order)
     return plane, down * T.height, across * T.width
 
 
@@ -86,8 +99,8 @@ def find_dense(work, number, cursor, M, N, T: gl.constexpr):
             run, helpers = gl.program_id(0) - helping, work.helpers
             steps = gl.where(turn == 0, own_steps, -1)
         number = work.whole + run % work.shared
-    plane, row, column = _place(number, M, N, work.band, T)
-    return Tile(steps, plane, plane * work.a_step, plane * work.b_step, row, column, depth, 0, M, run, helpers), cursor
+    plane, row, column = _place(number, M, N, work.order, T)
+    return Tile(steps, plane, row, column, depth, 0, M, run, helpers), cursor
 
 
 @gluon.jit
@@ -119,20 +132,22 @@ def find_in_rows(work, number, cursor, M, N, T: gl.constexpr):
         start = end
         end = _read_end(work, group, start, M)
         tiles_down = _tiles_down(start, end, T)
-    down, across = locate_tile(number - tiles_before, gl.maximum(tiles_down, 1), tiles_across, _BAND)
+    down, across = _locate(
+        gl.where(tiles_down > 0, number - tiles_before, 0), gl.maximum(tiles_down, 1), tiles_across, work.order
+    )
     steps = gl.where(group < work.groups, gl.cdiv(work.depth, T.depth), -1)
-    tile = Tile(steps, 0, 0, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end, 0, 0)
+    tile = Tile(steps, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end, 0, 0)
     return tile, Cursor(group, start, end, tiles_before)
 
 
 @gluon.jit
 def find_in_depths(work, number, cursor, M, N, T: gl.constexpr):
     """A group is a range of K, and has a plane of the result to itself."""
-    group, row, column = _place(number, M, N, _BAND, T)
+    group, row, column = _place(number, M, N, work.order, T)
     start = _read_end(work, group - 1, 0, work.depth)
     end = _read_end(work, group, start, work.depth)
     steps = gl.where(group < work.groups, gl.cdiv(end - start, T.depth), -1)
-    return Tile(steps, group, 0, 0, row, column, start, start, end, 0, 0), cursor
+    return Tile(steps, group, row, column, start, start, end, 0, 0), cursor
 
 
 @gluon.jit
