@@ -40,6 +40,8 @@ attention_backward_keys:
 attention_packed:
   - when: {dtype: [float32]}
     use: {PRECISION: tf32x3, enable_reflect_ftz: true}
+  - when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}}
+    use: {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}
   - when: {streams: {min: 64}, head: {max: 128}}
     use: {enable_reflect_ftz: true, num_stages: 4}
   - use: {enable_reflect_ftz: true}

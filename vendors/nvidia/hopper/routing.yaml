@@ -202,6 +202,9 @@ attention_backward_queries:
   - when: {backend: [efficient], dtype: [float32]}  # 0.74x on an H200
   - when: {backend: [efficient], head: {min: 129}}
 attention_packed:
-  - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}}
-  - when: {backend: [cudnn], key_rows: {min: 393216}}
+  - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, packed: {min: 33}}
+  - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, head: {min: 129}}
+  - when: {backend: [cudnn], streams: {max: 31}, key_rows: {min: 393216}}
+  - when: {backend: [cudnn], streams: {max: 63}, key_rows: {min: 393216}, packed: {min: 33}}
+  - when: {backend: [cudnn], streams: {max: 63}, key_rows: {min: 393216}, head: {min: 129}}
   - when: {backend: [cudnn, flash], packed: {min: 65}, keys: {min: 513}}
