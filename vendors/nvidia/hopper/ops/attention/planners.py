@@ -15,6 +15,7 @@ from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, Gradients, statistic
 from flag_gems.ops.attention.schedule import Schedule, schedule
+from flag_gems.runtime import triton_private
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import override
 from flag_gems.runtime.operands import Descriptor, TensorSpec
@@ -25,6 +26,9 @@ _ROWS = 64  # of one warpgroup
 _OPTIONS = dict(num_warps=4, enable_reflect_ftz=True)  # keeping denormal weights would triple the cost of `exp2`
 _TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _VECTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
+# In a loop over tiles of 64 rows, ptxas may put a product's operand into the registers of one that is held for the
+# next step. 12.8, which Triton 3.6 has, does so in the queries' kernel, and 12.9 in the keys' kernel too.
+_KEYS_CAN_BE_HELD = triton_private.VERSION == (3, 6)
 
 
 def _fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
@@ -126,7 +130,7 @@ def run_backward(
         a.group,
         STAGES=_stages(p, config, config["BLOCK_N"], 3 * block, row_bytes),
         TURNS=config["TURNS"],
-        HELD=config["HELD"] and (narrow or config["BLOCK_N"] <= 64),
+        HELD=config["HELD"] and narrow and config["BLOCK_N"] > 64,
         **_OPTIONS,
     )
 
@@ -148,7 +152,7 @@ def run_backward(
         length,
         STAGES=_stages(p, config, passing, 3 * block, row_bytes + 4),
         TURNS=config["TURNS"],
-        HELD=config["HELD"] and narrow and passing <= 64,
+        HELD=config["HELD"] and narrow and passing <= 64 and _KEYS_CAN_BE_HELD,
         **_OPTIONS,
     )
 
