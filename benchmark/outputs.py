@@ -25,7 +25,7 @@ class Outputs:
             if file.suffix.lower() not in (*_AS_THEY_COME, *_AT_THE_END):
                 raise ValueError(f"{file}: the name must end in one of {', '.join((*_AS_THEY_COME, *_AT_THE_END))}")
             if file.suffix.lower() in _AT_THE_END and not importlib.util.find_spec("matplotlib"):
-                raise ValueError(f"{file}: plots need matplotlib: pip install 'flag-gems[bench]'")
+                raise ValueError(f"{file}: plots need matplotlib: pip install matplotlib")
             if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
                 raise ValueError(f"{file}: cannot be written. It is a folder, or its folder is missing or read-only")
 
