@@ -50,7 +50,7 @@ def _judged(result: Result, since: float, most_host_growth: float) -> Result:
     for name, limit in ((HOST, most_host_growth), (DEVICE, 0.01)):
         values = result.series[name]
         settled = values[int(since * (len(values) - 1))]
-        found.append(f"{name} {values[0]:.1f} at first, {settled:.1f} at {since:.0%}, {values[-1]:.1f} at the end")
+        found.append(f"{name} {values[0]:.2f} at first, {settled:.2f} at {since:.0%}, {values[-1]:.2f} at the end")
         problems.append(f"{name.split()[0]} memory grows" * (values[-1] - settled > limit))
     return replace(result, notes="; ".join(found), error="; ".join(filter(None, problems)))
 
@@ -127,7 +127,8 @@ def _switching(subject: Result) -> Iterator[Result | Step]:
     counted = sum(each.triton for each in flag_gems.stats().values())
     error = "" if counted == len(probed) else f"{counted} calls ran in Triton instead of {len(probed)}"
     notes = f"{_CYCLES:,} cycles of enable() and disable()"
-    yield _judged(replace(subject, notes=notes, error=error, series=series), 0.2, 0.25)
+    # Removed Python kernels fill a bounded queue for about 1,600 cycles, and the heap takes as long again to settle.
+    yield _judged(replace(subject, notes=notes, error=error, series=series), 0.5, 0.25)
 
 
 def _shapes(subject: Result) -> Iterator[Result | Step]:
