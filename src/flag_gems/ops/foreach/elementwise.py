@@ -77,6 +77,8 @@ def _minus(x, y):
 
 
 import_tree("flag_gems.ops.pointwise")
+
+
 def _bound_fits(common: torch.dtype, x: Operand, bound: Operand) -> None:
     valid(not isinstance(bound, Number) or bound.fits(compute_type(common)), "the bound overflows")
 

@@ -102,7 +102,12 @@ def binary_cross_entropy_backward(
     return out
 
 
-@op("binary_cross_entropy_with_logits", dtypes=FLOATS, opinfos=["nn.functional.binary_cross_entropy_with_logits"])
+@op(
+    "binary_cross_entropy_with_logits",
+    dtypes=FLOATS,
+    opinfos=["nn.functional.binary_cross_entropy_with_logits"],
+    declines="a target of another shape",
+)
 def binary_cross_entropy_with_logits(
     p: PlanBuilder,
     x: TensorSpec,
@@ -113,6 +118,7 @@ def binary_cross_entropy_with_logits(
 ) -> TensorSpec:
     """The result has the target's dtype and layout."""
     valid(target.dtype in FLOATS, "the target is no float")
+    supported(x.shape == target.shape, "a target of another shape")
     ins = [each.expand(target.shape) for each in (x, target, weight, positive_weight) if each]
     fn = _LOGIT_ENTROPIES[weight is not None, positive_weight is not None]
     return elementwise_loss(p, fn, ins, target.dtype, elementwise_strides(target.shape, (target,)), reduction)

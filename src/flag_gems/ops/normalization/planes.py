@@ -186,7 +186,7 @@ def _layout(p: PlanBuilder, name: str, planes: Planes, out: TensorSpec, ins: tup
     is_plain = all(each.aligned and each.slot != out.slot for each in ins) and out.aligned
     if out.dtype is torch.float64 or not SMALLEST <= pixels < 2**30 or not is_plain:
         return None
-    features = dict(pixels=pixels, members=planes.members, numel=out.numel, dtype=out.dtype)
+    features = dict(pixels=pixels, members=planes.members, numel=out.numel, dtype=out.dtype, ragged=pixels % 8 != 0)
     options = dict(p.config(name, {"thread_bytes": 64}, **features))
     per_thread, candidates = options.pop("thread_bytes") // (len(ins) * out.itemsize), []
     for warps in (4, 2, 1, 8):

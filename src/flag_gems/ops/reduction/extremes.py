@@ -99,4 +99,13 @@ for _name, _values, _places in (("max", MAX, _ARGMAX), ("min", MIN, _ARGMIN)):
         _planner(f"arg{_name}", _places, torch.int64)
     )
 
-op("aminmax", "aminmax.out", name="aminmax")(_planner("aminmax", RANGE, None, None))
+_of_range = _planner("aminmax", RANGE, None, None)
+
+
+@op(
+    "aminmax", "aminmax.out", declines="under the default policy on a GPU, `keepdim` without `dim`, which stock ignores"
+)
+def aminmax(p: PlanBuilder, x: TensorSpec, dim: int | None = None, keepdim: bool = False) -> list[TensorSpec]:
+    if dim is None and keepdim and p.device_type != "cpu":
+        p.prefer_stock("stock drops the dims")
+    return _of_range(p, x, dim, keepdim)

@@ -101,8 +101,8 @@ class _Rows:
         is_alike = all(each.aligned for each in self.tensors) and len(set(zip(self.strides, self.steps))) == 1
         return self.vector if self.length % self.vector and self.length >= _SHORTEST_WITH_EDGES and is_alike else 0
 
-    def _launch(self, kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
-        self.p.launch(kernel, programs, *arguments, label=_LABELS[self.mode], **options)
+    def _launch(self, kernel: Any, programs: int, *arguments: Any, num_warps: int) -> None:
+        self.p.launch(kernel, programs, *arguments, label=_LABELS[self.mode], num_warps=num_warps)
 
     def _small(self) -> None:
         rows, block, warps = (8, 32, 4) if self.length <= 32 else (1, 512, 4) if self.length <= 512 else (1, 4096, 16)
@@ -147,16 +147,13 @@ class _Rows:
         lags = ins[0].itemsize == 2 and ins[0].numel >= _FEWEST_TO_LAG
         default = dict(HELD=4096 if lags else 8192, LAGS=lags, num_warps=4 if lags else 8)
         config = self.p.config("softmax_board", default, **self.features, lags=lags)
-        limits = {name: config[name] for name in ("maxnreg",) if name in config}
         for times in (1, 2) if self.compute is torch.float32 else ():
             block, warps, lags = config["HELD"] * times // len(ins), config["num_warps"] * times, bool(config["LAGS"])
             parts, size = cdiv(self.length, block), block * len(ins) * ins[0].itemsize
             if board.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.processors):
                 programs, posted, slots = board.prepare(self.p, self.count, parts, size, warps, lags)
                 arguments = (*self._hinted(), self._hint(self.length), posted, self._form(self._edge()))
-                return self._launch(
-                    kernels.shared_rows, programs, *arguments, block, slots, lags, num_warps=warps, **limits
-                )
+                return self._launch(kernels.shared_rows, programs, *arguments, block, slots, lags, num_warps=warps)
         self._in_two_passes()
 
     def _in_two_passes(self) -> None:

@@ -29,7 +29,13 @@ _NEAREST_INFOS = [f"nn.functional.interpolate.{mode}" for mode in ("nearest", "n
 _LINEAR_INFOS = [f"nn.functional.interpolate.{mode}" for mode in ("linear", "bilinear", "trilinear")]
 _CUBIC_INFOS = ["nn.functional.interpolate.bicubic"]
 # The other backwards return a contiguous gradient whatever they are given.
-_KEEP_FORMAT = ("upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d", "upsample_trilinear3d")
+_KEEP_FORMAT = (
+    "upsample_nearest2d",
+    "_upsample_nearest_exact2d",
+    "upsample_bilinear2d",
+    "upsample_trilinear3d",
+    "_upsample_bilinear2d_aa",
+)
 
 
 @triton.jit

@@ -139,7 +139,8 @@ def antialiased(t: Tensors) -> Cases:
     for x, lengths in images if t.on_cpu else [*images, (t(7, 27, 111, 112), [150, 70])]:
         for name, corners in zip(_ANTIALIASED, (True, False)):
             yield call(name, x, lengths, corners)
-            yield call(f"{name}_backward", t(*x.shape[:2], *lengths), lengths, x.shape, corners)
+            dy = t(len(x), *lengths, x.shape[1]).permute(0, 3, 1, 2)
+            yield call(f"{name}_backward", dy.contiguous() if x.is_contiguous() else dy, lengths, x.shape, corners)
 
 
 def _in_float32(key: str, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
