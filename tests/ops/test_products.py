@@ -50,7 +50,7 @@ def _tile(height, width, turns=False):
 @pytest.mark.parametrize("tile", [(128, 256), (192, 128), (192, 128, True), (128, 128, True), (128, 64)], ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(520, 776, 8200), (2312, 2056, 4104)])
 def test_specialised_tiles_with_a_last_wave_to_share(t, tuning, tile, m, n, k):
-    tuning.forced = {"matmul_specialised": dict(_tile(*tile), PANEL=768)}
+    tuning.forced = {"matmul_specialised": _tile(*tile)}
     assert check_call(call("addmm", t(n), t(m, k), t(n, k).t())).decline is None
     assert {name for name, _, _ in tuning.consulted} == {"matmul_specialised"}
 

@@ -9,7 +9,7 @@ from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 from flag_gems.vendors.nvidia.hopper.ops.descriptors import is_describable, is_readable, transpositions
-from flag_gems.vendors.nvidia.hopper.ops.specialised.choice import order_in, shape_in
+from flag_gems.vendors.nvidia.hopper.ops.specialised.choice import shape_in
 from flag_gems.vendors.nvidia.hopper.ops.specialised.launch import launch_grouped
 
 _LEAST_DEPTH = 128  # with less, a step's window of 64 rows may not fit inside the operands
@@ -33,19 +33,12 @@ def multiply_groups(p: PlanBuilder, groups: Groups) -> None:
     features = groups.features()
     width = 256 if features["n"] > 128 else 128
     # Groups of a few rows are bound by reading `b`, which the portable kernel does as well, and it finds them sooner.
-    default = dict(
-        SPECIALISED=by_depth or features["m"] > 32 or transposed[0],
-        BLOCK_M=128,
-        BLOCK_N=width,
-        TURNS=False,
-        PANEL=features["n"],
-        BAND=16,
-    )
+    is_ahead = by_depth or features["m"] > 32 or transposed[0]
+    default = dict(SPECIALISED=is_ahead, BLOCK_M=128, BLOCK_N=width, TURNS=False)
     config = p.config("grouped_mm_specialised", default, **features)
     if not config["SPECIALISED"]:
         return portable_groups(p, groups)
     if by_depth:  # the copy engine can stop at any row, but not at any column
         groups = groups._replace(a=_with_rows(p, a.transpose(1, 2)).transpose(1, 2), b=_with_rows(p, b))
         transposed = True, False
-    shape = shape_in(config, promoted=False)
-    launch_grouped(p, groups, transposed, shape, order_in(config, features["n"], shape), early_start(p))
+    launch_grouped(p, groups, transposed, shape_in(config, promoted=False), early_start(p))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.runtime.declines import supported
-from flag_gems.vendors.nvidia.hopper.ops.specialised.work import Order
 
 
 class Shape(NamedTuple):
@@ -38,15 +37,12 @@ class Problem(NamedTuple):
 _AREA = 128 * 256
 _MULTIPLY = 0.574  # a step
 _THROTTLING = 0.166  # the share by which that grows when all processors multiply
-_LINE_IN_STEP, _LINE = (
-    0.97e-3,
-    1.74e-3,
-)  # to load 128 bytes: in the first wave, and once the programs have drifted apart
-_STORE, _LAST_STORE = 1.41, 1.96  # of each tile, or with turns of the last alone
+_LINE_IN_STEP = 0.97e-3  # to load 128 bytes in a single wave
+_LINE = 1.74e-3  # and once the programs have drifted apart
+_STORE, _LAST_STORE = 1.41, 1.3  # of each tile, or with turns of the last alone
 _HAND_OVER, _COLLECT, _FLAG = 4.1, 0.5, 1.3
-_LEAST_GAIN = 1.5  # of sharing, whose cost varies by about that
+_LEAST_GAIN, _LEAST_SHARE = 1.5, 0.015  # of sharing, whose cost varies by about that plus that share of the whole
 _MOST_HELPERS = 7
-_MOST_BAND = 64
 
 _SHAPES = (Shape(128, 256), Shape(192, 128, True), Shape(192, 128), Shape(128, 128, True), Shape(128, 64))
 _PROMOTED_SHAPES = (Shape(256, 128), Shape(128, 128), Shape(128, 64))  # with registers for a step's sums too
@@ -61,12 +57,6 @@ def shape_in(config: dict[str, Any], promoted: bool) -> Shape:
     return shape
 
 
-def order_in(config: dict[str, Any], columns: int, shape: Shape) -> Order:
-    """Panels of equal width, of about `PANEL` columns at most."""
-    supported(config["PANEL"] > 0 and config["BAND"] > 0, "an empty panel or band")
-    return Order(cdiv(cdiv(columns, shape.width), cdiv(columns, config["PANEL"])), min(config["BAND"], _MOST_BAND))
-
-
 def estimate(problem: Problem, shape: Shape, may_share: bool) -> tuple[float, Sharing]:
     """Tiles run in waves, and a wave takes about as long however few of the processors have a tile in it."""
     steps, processors, (height, width, turns) = problem.steps, problem.processors, shape
@@ -79,11 +69,14 @@ def estimate(problem: Problem, shape: Shape, may_share: bool) -> tuple[float, Sh
 
     time = waves * steps * step(1) + area * (_LAST_STORE if turns else _STORE * (waves + bool(last)))
     tail, sharing = steps * step(last / processors) if last else 0, Sharing()
-    if may_share and last and not (turns and height > 128):  # that leaves no registers to collect with
+    margin = _LEAST_GAIN + _LEAST_SHARE * time
+    has_registers = not (turns and height > 128)  # to collect sums with
+    has_bandwidth = width > 64 or 2 * last <= processors  # half of the processors use most of it with narrow tiles
+    if may_share and last and has_registers and has_bandwidth:
         for helpers in range(1, min(max(processors // last - 1, 1), _MOST_HELPERS) + 1):
             each, rounds = step(min(last * (helpers + 1) / processors, 1)), cdiv(last * helpers, processors - last)
             run = int((steps - rounds * area * _HAND_OVER / each) / (rounds + helpers))
-            shared_tail = (steps - helpers * run) * each + helpers * (area * _COLLECT + _FLAG) + _LEAST_GAIN
+            shared_tail = (steps - helpers * run) * each + helpers * (area * _COLLECT + _FLAG) + margin
             if run < 1 or shared_tail >= tail:
                 break
             tail, sharing = shared_tail, Sharing(helpers, run)
@@ -92,6 +85,7 @@ def estimate(problem: Problem, shape: Shape, may_share: bool) -> tuple[float, Sh
 
 @functools.lru_cache(4096)
 def choose(problem: Problem, promoted: bool) -> tuple[Shape, Sharing]:
-    estimates = {shape: estimate(problem, shape, True) for shape in (_PROMOTED_SHAPES if promoted else _SHAPES)}
+    shapes = _PROMOTED_SHAPES if promoted else _SHAPES
+    estimates = {shape: estimate(problem, shape, True) for shape in shapes if shape.width < problem.n + 64}
     shape = min(estimates, key=estimates.__getitem__)
     return shape, estimates[shape][1]

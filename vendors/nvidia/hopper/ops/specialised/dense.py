@@ -12,13 +12,12 @@ from flag_gems.vendors.nvidia.hopper.ops.specialised import choice
 from flag_gems.vendors.nvidia.hopper.ops.specialised.launch import LINE_BYTES, launch_dense
 
 _CACHED_BYTES = 2**24  # of `b`, which stay in the second-level cache while `a` passes through it
-_PANEL_COLUMNS = 2048
 
 
 def _is_small(batch: int, m: int, n: int, line_bytes: int, processors: int) -> bool:
-    """The other kernel starts sooner on one shallow wave of 64 x 64 tiles, and splits a few tiles in more parts."""
-    tiles = batch * cdiv(m, 64) * cdiv(n, 64)
-    return m <= 64 or 4 * tiles <= processors or (tiles <= processors and line_bytes <= 6144)
+    """The other kernel starts sooner on one shallow wave of 64 x 64 tiles, and splits a small result in more parts."""
+    waves = batch * cdiv(m, 64) * cdiv(n, 64) / processors
+    return m <= 64 or waves <= 0.25 or (waves <= 1 and line_bytes <= 6144) or (waves <= 2 and line_bytes >= 32768)
 
 
 def try_specialised(
@@ -34,24 +33,21 @@ def try_specialised(
     precision = precision_of(p, dtype, fast=product.fast_accumulation)
     promoted = precision == "promoted"
     shape, sharing = choice.choose(problem, promoted)
-    panel = n if n * k * dtype.itemsize <= _CACHED_BYTES else _PANEL_COLUMNS
     config = p.config(
         "matmul_specialised",
-        dict(
-            SPECIALISED=True, BLOCK_M=shape.height, BLOCK_N=shape.width, TURNS=shape.turns, SHARES=True, PANEL=panel,
-            BAND=4,
-        ),
+        dict(SPECIALISED=True, BLOCK_M=shape.height, BLOCK_N=shape.width, TURNS=shape.turns, SHARES=True),
         tile=f"{shape.height}x{shape.width}",
         waves=problem.tiles(shape) / processors,
         staged=allocate is not None,
         precision=precision,
         **product.features(),
-    )  # fmt: skip
+    )
     if not config["SPECIALISED"]:
         return False
     if (config["BLOCK_M"], config["BLOCK_N"], config["TURNS"]) != shape or not config["SHARES"]:
         shape = choice.shape_in(config, promoted)
         sharing = choice.estimate(problem, shape, config["SHARES"])[1]
-    order = choice.order_in(config, n, shape)
-    launch_dense(p, product, transposed, shape, sharing, order, promoted, start, allocate or p.empty)
+    # With 4 rows, neighbouring processors read the same lines, which gains up to 15%. With 16, `b` is read less often.
+    sweep = 4 if n * k * dtype.itemsize <= _CACHED_BYTES else 16
+    launch_dense(p, product, transposed, shape, sharing, sweep, promoted, start, allocate or p.empty)
     return True

@@ -129,6 +129,7 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
         rings.release(shared.ring, previous, step > 0)
         previous = slot
     if T.turns:
+        rings.sync_warpgroup()  # all warps have seen this turn, also if it had no steps
         mbarrier.arrive(shared.turns.index(1 - ME))
     sums = _wait_for(sums, 0)
     rings.release(shared.ring, previous, steps > 0)
@@ -137,7 +138,7 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _sum_promoted(shared, used, steps, first_band, T: gl.constexpr):
-    """A tile's sums. Each step's sums move from the tensor cores' short accumulators to float32."""
+    """The same, but each step's sums move from the tensor cores' short accumulators to float32."""
     sums = (_zeros(T),) * T.bands
     short = _zeros(T)
     for step in range(steps):
@@ -264,7 +265,10 @@ def _multiply(
 def gems_matmul_specialised(
     out, ragged, partials, a, b, epilogue, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr
 ):  # fmt: skip
-    """`T` is a `Tiling`. `ragged` is the result's pointer and strides if groups are ranges of its rows, else False."""
+    """`T` is a `Tiling`, and `FIND` the finder for `work`. False stands for a part that is absent.
+
+    `ragged` is the result's pointer and strides, if groups are ranges of its rows.
+    """
     turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     for who in gl.static_range(2 * T.turns):
         mbarrier.init(turns.index(who), count=1)

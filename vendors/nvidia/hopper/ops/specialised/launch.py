@@ -24,6 +24,7 @@ from flag_gems.vendors.nvidia.hopper.ops.specialised.sharing import Partials
 LINE_BYTES = 128  # of a step along K, and of a row of a piece of the result
 _ROWS = 64  # of a band
 _MOST_STAGES = 8
+_GROUPED_SWEEP = 16
 _BARRIER_BYTES = 1024
 
 
@@ -49,7 +50,7 @@ class Tiling(NamedTuple):
 
 @functools.cache
 class _Constants:
-    """A tiling as one compile-time argument. Triton 3.6 loses the constants of a tuple that a loop passes by."""
+    """A tiling as one compile-time argument, whose fields can be shapes and bounds of unrolled loops."""
 
     def __init__(self, tiling: Tiling) -> None:
         vars(self).update({name: gl.constexpr(value) for name, value in tiling._asdict().items()})
@@ -89,7 +90,7 @@ def _describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[De
 
 
 def launch_dense(
-    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], shape: Shape, sharing: Sharing, order: work.Order,
+    p: PlanBuilder, product: Product, transposed: tuple[bool, bool], shape: Shape, sharing: Sharing, sweep: int,
     promoted: bool, start: Start, allocate: Allocate,
 ) -> None:  # fmt: skip
     out, a, b = product[:3]
@@ -107,7 +108,7 @@ def launch_dense(
         gems_matmul_specialised,
         min(tiles + shared * sharing.helpers, hardware.processors),
         *(_describe_result(out), False, partials, *_describe_operands(a, b, tiling), epilogue_of(product) or False),
-        work.DenseWork(order, tiles - shared, shared, cdiv(a.shape[2], tiling.depth), *sharing),
+        work.DenseWork(sweep, tiles - shared, shared, cdiv(a.shape[2], tiling.depth), *sharing),
         *(m, n, work.find_dense, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,
@@ -120,28 +121,22 @@ def _windows(x: TensorSpec, rows: int) -> TensorSpec:
     return x.as_strided((height - rows + 1, rows, width), (pitch, pitch, 1))
 
 
-def launch_grouped(
-    p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], shape: Shape, order: work.Order, start: Start
-) -> None:
+def launch_grouped(p: PlanBuilder, groups: Groups, transposed: tuple[bool, bool], shape: Shape, start: Start) -> None:
+    """Every descriptor lies inside its tensor: a load beyond its edges still touches memory near its start."""
     out, a, b, ends, by_depth = groups
     (_, m, k), n = a.shape, b.shape[2]
     flipped = out.strides[2] != 1
-    tiling = _tiling(
-        shape, p.hardware.shared_memory, 2, 2, *transposed, out_transposed=flipped, grouped=True, windows=by_depth
-    )
+    flags = dict(out_transposed=flipped, grouped=True, windows=by_depth)
+    tiling = _tiling(shape, p.hardware.shared_memory, out.itemsize, a.itemsize, *transposed, **flags)
     if by_depth:
         a, b = _windows(a.transpose(1, 2), tiling.depth).transpose(1, 2), _windows(b, tiling.depth)
+    ragged = not by_depth and (out, strides_of(out))
     p.launch(
         gems_matmul_specialised,
         min(groups.most_tiles(tiling.height, tiling.width), p.hardware.processors),
         _describe_result(out.transpose(1, 2) if flipped else out),
-        not by_depth and (out, strides_of(out)),
-        *(
-            False,
-            *_describe_operands(a, b, tiling),
-            False,
-            work.GroupedWork(order, ends, ends.strides[0], groups.number, k),
-        ),
+        *(ragged, False, *_describe_operands(a, b, tiling), False),
+        work.GroupedWork(_GROUPED_SWEEP, ends, ends.strides[0], groups.number, k),
         *(m, n, work.find_in_depths if by_depth else work.find_in_rows, _Constants(tiling), start.begin),
         num_warps=4,
         **start.options,

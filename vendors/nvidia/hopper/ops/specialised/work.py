@@ -33,20 +33,10 @@ class Cursor(NamedTuple):
     tiles_before: Any
 
 
-class Order(NamedTuple):
-    """Tiles are numbered through panels of `panel` columns, and in each through bands of `band` rows.
-
-    A panel of `b` then stays in the cache, and neighbouring processors read the same lines at the same time.
-    """
-
-    panel: Any
-    band: Any
-
-
 class DenseWork(NamedTuple):
     """See `choice.Sharing` for the last two."""
 
-    order: Any
+    sweep: Any  # rows of tiles that are gone through together, column by column
     whole: Any  # tiles that one program sums alone
     shared: Any  # the others
     steps: Any
@@ -55,7 +45,7 @@ class DenseWork(NamedTuple):
 
 
 class GroupedWork(NamedTuple):
-    order: Any
+    sweep: Any
     ends: Any
     stride: Any
     groups: Any
@@ -69,19 +59,11 @@ def first_cursor():
 
 
 @gluon.jit
-def _locate(number, tiles_down, tiles_across, order):
-    first = number // (order.panel * tiles_down) * order.panel
-    width = gl.minimum(tiles_across - first, order.panel)
-    down, across = locate_tile(number - first * tiles_down, tiles_down, width, order.band)
-    return down, first + across
-
-
-@gluon.jit
-def _place(number, M, N, order, T: gl.constexpr):
+def _place(number, M, N, sweep, T: gl.constexpr):
     """The plane, first row and first column of a tile, if all planes are M x N."""
     tiles_down, tiles_across = gl.cdiv(M, T.height), gl.cdiv(N, T.width)
     plane = number // (tiles_down * tiles_across)
-    down, across = _locate(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, order)
+    down, across = locate_tile(number - plane * tiles_down * tiles_across, tiles_down, tiles_across, sweep)
     return plane, down * T.height, across * T.width
 
 
@@ -99,7 +81,7 @@ def find_dense(work, number, cursor, M, N, T: gl.constexpr):
             run, helpers = gl.program_id(0) - helping, work.helpers
             steps = gl.where(turn == 0, own_steps, -1)
         number = work.whole + run % work.shared
-    plane, row, column = _place(number, M, N, work.order, T)
+    plane, row, column = _place(number, M, N, work.sweep, T)
     return Tile(steps, plane, row, column, depth, 0, M, run, helpers), cursor
 
 
@@ -132,9 +114,7 @@ def find_in_rows(work, number, cursor, M, N, T: gl.constexpr):
         start = end
         end = _read_end(work, group, start, M)
         tiles_down = _tiles_down(start, end, T)
-    down, across = _locate(
-        gl.where(tiles_down > 0, number - tiles_before, 0), gl.maximum(tiles_down, 1), tiles_across, work.order
-    )
+    down, across = locate_tile(number - tiles_before, gl.maximum(tiles_down, 1), tiles_across, work.sweep)
     steps = gl.where(group < work.groups, gl.cdiv(work.depth, T.depth), -1)
     tile = Tile(steps, group, _first_row(start, T) + down * T.height, across * T.width, 0, start, end, 0, 0)
     return tile, Cursor(group, start, end, tiles_before)
@@ -143,7 +123,7 @@ def find_in_rows(work, number, cursor, M, N, T: gl.constexpr):
 @gluon.jit
 def find_in_depths(work, number, cursor, M, N, T: gl.constexpr):
     """A group is a range of K, and has a plane of the result to itself."""
-    group, row, column = _place(number, M, N, work.order, T)
+    group, row, column = _place(number, M, N, work.sweep, T)
     start = _read_end(work, group - 1, 0, work.depth)
     end = _read_end(work, group, start, work.depth)
     steps = gl.where(group < work.groups, gl.cdiv(end - start, T.depth), -1)
