@@ -17,14 +17,12 @@ RANKS = 2
 LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
-def test_ddp_and_fsdp_train_as_stock_does(tmp_path):
+def test_ddp_and_fsdp_train_as_stock_does():
     """One test, since starting the ranks takes most of its time."""
     variables = dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", OMP_NUM_THREADS="1")
     rank = [sys.executable, "-m", "flag_gems", "run", "--stats", str(Path(__file__).with_name("ranks.py")), "-x", "1"]
-    if flag_gems.device != "cpu":
-        variables.update(TRITON_CACHE_DIR=str(tmp_path))  # both ranks compile into it at once
-        if torch.accelerator.device_count() < RANKS:  # NCCL takes one rank for each GPU of a host
-            rank = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", *rank]
+    if flag_gems.device != "cpu" and torch.accelerator.device_count() < RANKS:  # NCCL takes one rank a GPU and host
+        rank = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", *rank]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", *LOOPBACK, "--no-python"]
     done = subprocess.run([*torchrun, *rank], env=os.environ | variables, capture_output=True, text=True, timeout=900)
     print(done.stdout, done.stderr[-6000:], file=sys.stderr)

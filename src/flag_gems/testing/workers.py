@@ -154,7 +154,7 @@ def _serve(job: Callable[[int], Any], pipe: Connection, parents_end: Connection)
     with contextlib.suppress(AttributeError):  # a hanging job reads no pipe; on Linux, it dies with the parent anyway
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and stops its workers
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
             index = pipe.recv()
             try:
