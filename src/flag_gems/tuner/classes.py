@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,16 +29,22 @@ def _octave(value: float) -> tuple[float, float]:
     return (int(top) // 2 + 1, int(top)) if type(value) is int else (top / 2, top)
 
 
-def hull(members: Sequence[Features], reach: int = 1, is_saturated: bool = False) -> When:
-    """The class around `members`. Amounts reach that many times further, and without end once the device is full."""
+def kind_of(features: Features) -> When:
+    """The class with the same op, dtype, layout and alignment, at any size."""
+    return {name: test for name, test in hull([features]).items() if not _is_size(name, [features[name]])}
+
+
+def hull(members: Sequence[Features], reach: int = 1, endless: Container[str] = ()) -> When:
+    """The class around `members`. Amounts reach that many times further, and those in `endless` have no maximum."""
     when: When = {}
     for name in members[0]:
         values: list[Any] = [each.get(name) for each in members]
         if _is_size(name, values):
             low, high = _octave(min(values))[0], _octave(max(values))[1]
-            if name in _AMOUNTS:
+            if name in _AMOUNTS and high != 1:
                 low = (low - 1) // reach + 1 if type(low) is int else low / reach
-                high = math.inf if is_saturated else high * reach
+                high = math.inf if name in endless else high * reach
+            low, high = (each if type(each) is int else float(f"{each:.4g}") for each in (low, high))
             ends = {end: bound for end, bound in (("min", low), ("max", high)) if bound not in (1, math.inf)}
             when |= {name: [1]} if high == 1 else {name: ends} if ends else {}
         elif set(values) != {True, False} or not all(type(value) is bool for value in values):

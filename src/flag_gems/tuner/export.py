@@ -16,7 +16,7 @@ from typing import Any
 from flag_gems.benchmark.timing import geometric_mean
 from flag_gems.runtime.journal import Journal, Record
 from flag_gems.tuner import classes
-from flag_gems.tuner.measuring import NOISE, gain_of
+from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.rule_files import RuleFile, WrittenRule
 
 MOST_RULES = 8  # for one name; the command adds none beyond that
@@ -89,8 +89,11 @@ def _read(folder: Path) -> dict[str, list[Point]]:
         case, searched = Timed(record), searches.get(record["digest"], {"tried": [], "twins": []})
         gains = [(each["name"], each["use"], gain_of(each)) for each in searched["tried"]]
         gains += [(name, use, 1.0 if twin is None else gains[twin][2]) for name, use, twin in searched["twins"]]
-        for name, features, config in (each for consulted in record["consulted"] for each in consulted):
-            own = {json.dumps(use): gain for each, use, gain in gains if each == name}
+        asked = [each for consulted in record["consulted"] for each in consulted]
+        for name, features, config in asked:
+            # A config was tried on all of a case's calls at once. If they differ, no one class can claim the gain.
+            most = 1.0 if any(each[0] == name and each[1] != features for each in asked) else math.inf
+            own = {json.dumps(use): min(gain, most) for each, use, gain in gains if each == name}
             points.setdefault(name, []).append(Point(case, features, config, own))
     return points
 
@@ -135,8 +138,15 @@ def _classes_for(use: str, peers: list[Point], base: WrittenRule | None) -> Iter
     winners = sorted((each for each in peers if each.gain(use) >= NOISE), key=lambda each: -each.gain(use))
 
     def around(members: list[Point], reach: int = 1, may_open: bool = False) -> classes.When:
-        is_saturated = may_open and any(each.case.seconds >= _SATURATED for each in members)
-        when = classes.hull([each.features for each in members], reach, is_saturated)
+        features = [each.features for each in members]
+        when = classes.hull(features)
+        endless = []
+        if may_open and any(each.case.seconds >= _SATURATED for each in members):
+            # A default config follows the sizes, so a loss at any larger one is a warning, whatever the other sizes.
+            tops = {name: test["max"] for name, test in when.items() if isinstance(test, dict) and "max" in test}
+            kind = classes.kind_of(features[0])
+            endless = [name for name, top in tops.items() if is_harmless({**kind, name: {"min": top + 1}})]
+        when = classes.hull(features, reach, endless)
         return classes.within(when, base.when) if base else when
 
     def is_harmless(when: classes.When) -> bool:
@@ -151,11 +161,13 @@ def _classes_for(use: str, peers: list[Point], base: WrittenRule | None) -> Iter
         if is_harmless({}) and geometric_mean(each.gain(use) for each in peers) >= NOISE:
             yield None, peers
     for seed in winners[:4]:
-        members = classes.grow(seed, winners, lambda members: is_harmless(around(members)))
+        members = classes.grow(
+            seed, _inside(classes.kind_of(seed.features), winners), lambda members: is_harmless(around(members))
+        )
         widths = [around(members, 2, True), around(members, 1, True), around(members, 2), around(members)]
         when = next(filter(is_harmless, widths), None)
-        if when is not None and is_worthwhile(_inside(when, peers)):
-            yield when, _inside(when, peers)
+        if when is not None and seed in (covered := _inside(when, peers)) and is_worthwhile(covered):
+            yield when, covered
 
 
 def _inside(when: classes.When, points: Sequence[Point]) -> list[Point]:
@@ -202,7 +214,7 @@ def _add_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
         return case.record["preferred"] or any(file.first_match(name, each.features) for name, each in asked[case])
 
     def loses(case: Timed) -> bool:
-        return max(case.ratios, default=1) < 1 / NOISE and not is_routed(case)
+        return is_slower(case.seconds / case.gain, case.ratios) and not is_routed(case)
 
     for case in sorted(asked, key=lambda each: max(each.ratios, default=1)):
         if not loses(case):

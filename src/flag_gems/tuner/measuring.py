@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ _HOPELESS = 0.92  # after one round, a config this slow is timed no further
 _BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48
 _LAUNCH_SECONDS = 2e-6
+_LEAST_LOSS = 0.2e-6  # seconds on the device; a plan saves several times that on the host
 
 Forced = dict[str, Config]
 
@@ -170,6 +171,11 @@ def search(subject: Subject, admit: Callable[[Candidate | None], str | None]) ->
             if seconds["together"] < seconds["best"]:
                 best, gain = together, gain * seconds["best"] / seconds["together"]
         return {"tried": tried, "best": best, "gain": gain}
+
+
+def is_slower(seconds: float, ratios: Sequence[float]) -> bool:
+    """Whether a call that takes `seconds` is to go to stock, given stock's time over ours in each timing."""
+    return bool(ratios) and max(ratios) < 1 / NOISE and seconds * (1 - max(ratios)) > _LEAST_LOSS
 
 
 def gain_of(tried: Mapping[str, Any]) -> float:

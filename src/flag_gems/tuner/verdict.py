@@ -8,7 +8,7 @@ from flag_gems.runtime import spaces
 from flag_gems.runtime.journal import Record
 from flag_gems.runtime.store import Winner
 from flag_gems.tuner.checking import WRONG
-from flag_gems.tuner.measuring import NOISE, gain_of
+from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.subjects import Subject
 
 CRASHED = "crashed or hung"
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
             return None
         if self.subject.is_routed:
             return False if min(self.ratios) > NOISE else None
-        return True if max(self.ratios) < 1 / NOISE else None
+        return is_slower(min(self.timed["ours"]) / self.gain, self.ratios) or None
 
     def winners(self) -> list[Winner]:
         best = self.searched.get("best", {})

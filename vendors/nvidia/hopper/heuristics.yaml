@@ -7,7 +7,8 @@ norm_rows:
   - {when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}, use: {maxnreg: 64}}
   - {when: {dtype: [float16, bfloat16], ragged: true, length: {min: 4097, max: 5120}}, use: {maxnreg: 48}}
 norm_planes:
-  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # 88 µs, not 96, at 10 x 320 x 128 x 128
+  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}
+  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64
 
 sort_items:
   - {when: {}, use: {DOUBLES: 1}}  # float64 runs at half the rate of float32
@@ -40,7 +41,7 @@ attention_backward_keys:
 attention_packed:
   - when: {dtype: [float32]}
     use: {PRECISION: tf32x3, enable_reflect_ftz: true}
-  - when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}}
+  - when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}, keys: {min: 1025}, bias: none}
     use: {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}
   - when: {streams: {min: 64}, head: {max: 128}}
     use: {enable_reflect_ftz: true, num_stages: 4}

@@ -52,12 +52,12 @@ library_batch_norm:
   - when: {training: true, channels_last: true}
   - when: {training: true, numel: {max: 6000000}}
   - when: {training: true, staged: true, numel: {max: 33554432}}
-  - when: {training: true, dtype: [float32, float64], numel: {max: 33554432}}
+  - when: {training: true, dtype: [float64], numel: {max: 33554432}}
 library_batch_norm_backward:
   - when: {channels_last: true}
   - when: {numel: {max: 6000000}}
   - when: {staged: true, numel: {max: 33554432}}
-  - when: {dtype: [float32, float64], numel: {max: 33554432}}
+  - when: {dtype: [float64], numel: {max: 33554432}}
 stencil_small:
   - when: {}
 stencil:
@@ -204,7 +204,10 @@ attention_backward_queries:
 attention_packed:
   - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, packed: {min: 33}}
   - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, head: {min: 129}}
+  - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, keys: {max: 1024}}
+  - when: {backend: [cudnn], streams: {min: 64}, key_rows: {min: 65536}, bias: [vector, matrix]}
   - when: {backend: [cudnn], streams: {max: 31}, key_rows: {min: 393216}}
   - when: {backend: [cudnn], streams: {max: 63}, key_rows: {min: 393216}, packed: {min: 33}}
   - when: {backend: [cudnn], streams: {max: 63}, key_rows: {min: 393216}, head: {min: 129}}
+  - when: {backend: [cudnn], streams: {max: 63}, key_rows: {min: 393216}, bias: [vector, matrix]}
   - when: {backend: [cudnn, flash], packed: {min: 65}, keys: {min: 513}}
