@@ -4,45 +4,127 @@ version: 1
 
 # Left alone, the compiler spends registers on loading early, and fewer programs fit on a processor.
 norm_rows:
-  - {when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}, use: {maxnreg: 64}}
-  - {when: {dtype: [float16, bfloat16], ragged: true, length: {min: 4097, max: 5120}}, use: {maxnreg: 48}}
+  - {when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}, use: {maxnreg: 64}}  # [1 case, 1.68x stock]
+  - {when: {dtype: [float16, bfloat16], ragged: true, length: {min: 4097, max: 5120}}, use: {maxnreg: 48}}  # [2 cases, 2.83x to 3.19x stock]
+  - {when: {length: {min: 2049, max: 32768}, rows: {min: 513, max: 1024}, dtype: [float16, bfloat16], ragged: [false]},
+      use: {per_thread: 16, least_warps: 4}}  # gains 1.11x [3 cases, 1.75x to 3.00x stock]
 norm_planes:
-  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}
-  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64
+  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}  # [unmeasured]
+  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64 [14 cases, 0.79x to 15.42x stock]
 
 sort_items:
-  - {when: {}, use: {DOUBLES: 1}}  # float64 runs at half the rate of float32
+  - {when: {}, use: {DOUBLES: 1}}  # float64 runs at half the rate of float32 [36 cases, 1.40x to 12.53x stock]
 
 # Stock computes float32 attention from three TF32 products as well.
 # Keeping denormal weights would triple the cost of exp2.
 attention_forward:
-  - when: {dtype: [float32]}
-    use: {PRECISION: tf32x3, enable_reflect_ftz: true}
-  - when: {dtype: [float16, bfloat16], head: {max: 128}, bias: [vector, matrix]}
-    use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}
-  - when: {dtype: [float16, bfloat16], head: {max: 64}}
-    use: {BLOCK_M: 64, BLOCK_N: 128, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 2}
-  - when: {dtype: [float16, bfloat16], head: {max: 128}}
-    use: {BLOCK_M: 128, BLOCK_N: 128, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}
-  - when: {dtype: [float16, bfloat16]}
-    use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 2}
+  - {when: {backend: [efficient], dtype: [float32], head: [64], queries: {min: 513, max: 1024}, keys: {min: 513, max:
+      1024}, rows: {min: 32769}, key_rows: {min: 32769}, group: [1], causal: [true], bias: [none]}, use: {PRECISION:
+      tf32x3, enable_reflect_ftz: true, BLOCK_M: 128, BLOCK_N: 64, num_warps: 8, num_stages: 3}}  # gains 1.26x [1 case, 1.67x stock]
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float16, bfloat16], head: {max: 128}, bias: [vector, matrix]}, use: {BLOCK_M: 64, BLOCK_N: 64,
+      DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [2 cases, 1.23x to 2.73x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 128, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [1 case, 1.36x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 128, BLOCK_N: 128, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [unmeasured]
+  - {when: {dtype: [float16, bfloat16]}, use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true,
+      num_warps: 8, num_stages: 2}}  # [1 case, 1.10x stock]
 attention_backward_queries:
-  - when: {dtype: [float32]}
-    use: {PRECISION: tf32x3, enable_reflect_ftz: true}
-  - when: {dtype: [float16, bfloat16], head: {max: 64}}
-    use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}
-  - when: {dtype: [float16, bfloat16], head: {max: 128}}
-    use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [1 case, 2.05x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [unmeasured]
 attention_backward_keys:
-  - when: {dtype: [float32]}
-    use: {PRECISION: tf32x3, enable_reflect_ftz: true}
-  - when: {dtype: [float16, bfloat16], head: {max: 128}}
-    use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 2}
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [1 case, 2.05x stock]
 attention_packed:
-  - when: {dtype: [float32]}
-    use: {PRECISION: tf32x3, enable_reflect_ftz: true}
-  - when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}, keys: {min: 1025}, bias: none}
-    use: {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}
-  - when: {streams: {min: 64}, head: {max: 128}}
-    use: {enable_reflect_ftz: true, num_stages: 4}
-  - use: {enable_reflect_ftz: true}
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}, keys: {min: 1025}, bias: none}, use:
+      {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}}  # [6 cases, 1.00x to 1.19x stock]
+  - {when: {streams: {min: 64}, head: {max: 128}}, use: {enable_reflect_ftz: true, num_stages: 4}}  # [unmeasured]
+  - {when: {}, use: {enable_reflect_ftz: true}}  # [1 case, 1.24x stock]
+
+index_segments:
+  - {when: {rows: {min: 513}, columns: {min: 9, max: 1024}, slots: {max: 131072}, dtype: [float16, bfloat16]}, use:
+      {TILE: 512, UNROLL: 4, num_warps: 2}}  # gains 1.11x [8 cases, 1.92x to 7.08x stock]
+
+norm_rows_backward:
+  - {when: {length: {min: 257, max: 4096}, rows: {min: 257, max: 65536}, dtype: [float16, bfloat16], sums: [2], ragged:
+      [false]}, use: {per_thread: 32, resident: 5120, stages: 5}}  # gains 1.05x [11 cases, 1.18x to 3.53x stock]
+  - {when: {length: {min: 257, max: 1024}, rows: {min: 1025, max: 16384}, dtype: [float16, bfloat16], sums: [1], ragged:
+      [false]}, use: {per_thread: 32, resident: 5120, stages: 5}}  # gains 1.13x [2 cases, 1.63x to 2.39x stock]
+
+elementwise_tiled:
+  - {when: {rows: {min: 257}, cols: {min: 1025}, itemsize: [2], inputs: [1], ragged: [true]}, use: {ROWS: 128, COLS:
+      128, num_warps: 16}}  # gains 1.21x [5 cases, 3.97x to 4.53x stock]
+  - {when: {rows: {min: 8193}, cols: {min: 2049, max: 4096}, itemsize: [2], inputs: [3], ragged: [true]}, use: {ROWS:
+      128, COLS: 64, num_warps: 16}}  # gains 1.21x [1 case, 3.84x stock]
+  - {when: {rows: {min: 513, max: 4096}, cols: {min: 8193}, itemsize: [2], inputs: [3], ragged: [true]}, use: {ROWS: 64,
+      COLS: 128, num_warps: 4}}  # gains 1.09x [2 cases, 3.48x to 3.82x stock]
+
+reduce_rows:
+  - {when: {key: [argmax], dtype: [float16, bfloat16], outputs: {min: 513}, length: {min: 16385, max: 32768}, aligned:
+      [false]}, use: {LANES: 64, UNROLL: 4, num_warps: 2}}  # gains 1.22x [1 case, 1.60x stock]
+
+reduce_columns:
+  - {when: {key: [sum.dim_IntList], dtype: [float16, bfloat16], outputs: {min: 257, max: 8192}, length: {min: 513, max:
+      2048}, aligned: [true]}, use: {LANES: 2, UNROLL: 8, FILL: 1, num_warps: 8}}  # gains 1.07x [2 cases, 1.97x to 3.78x stock]
+
+softmax_board:
+  - {when: {rows: {min: 129}, length: {min: 32769, max: 131072}, dtype: [float16, bfloat16], backward: [false], lags:
+      [true]}, use: {HELD: 2048, LAGS: true, num_warps: 2}}  # gains 1.03x [4 cases, 1.16x to 1.80x stock]
+
+random_runs:
+  - {when: {numel: {min: 524289, max: 8388608}, dtype: [float16, bfloat16], op: [dropout]}, use: {BLOCK: 4096,
+      num_warps: 8}}  # gains 1.09x [2 cases, 1.28x to 1.34x stock]
+
+scan_across:
+  - {when: {ragged: [true], length: {min: 2049, max: 8192}, lines: {min: 1025, max: 16384}, dtype: [float32], op:
+      [cumsum]}, use: {LANES: 32, BLOCK: 16, DEPTH: 8, num_warps: 4}}  # gains 1.88x [2 cases, 15.59x to 27.71x stock]
+  - {when: {ragged: [true], length: {min: 1025, max: 2048}, lines: {min: 4097, max: 32768}, dtype: [float32], op:
+      [cumsum]}, use: {LANES: 64, BLOCK: 8, DEPTH: 8, num_warps: 4}}  # gains 1.41x [1 case, 10.11x stock]
+  - {when: {ragged: [false], length: {min: 513, max: 16384}, lines: {min: 513, max: 2048}, dtype: [float32], op:
+      [cumsum]}, use: {LANES: 16, BLOCK: 64, DEPTH: 8, num_warps: 8}}  # gains 1.15x [2 cases, 62.08x to 74.33x stock]
+  - {when: {ragged: [false], length: {min: 1025, max: 4096}, lines: {min: 2049, max: 32768}, dtype: [float32], op:
+      [cumsum]}, use: {LANES: 64, BLOCK: 16, DEPTH: 8, num_warps: 8}}  # gains 1.07x [2 cases, 9.11x to 19.60x stock]
+
+stencil:
+  - {when: {op: [upsample_antialiased_backward], dims: [2], taps: {min: 3, max: 4}, numel: {min: 4194305}, dtype:
+      [float16, bfloat16]}, use: {per_thread: 2, REPEAT: 8}}  # gains 1.24x [2 cases, 12.17x to 35.92x stock]
+  - {when: {op: [max_pool], dims: [2], taps: {min: 33, max: 64}, numel: {min: 524289, max: 4194304}, dtype: [float16,
+      bfloat16]}, use: {per_thread: 2, REPEAT: 8}}  # gains 1.22x [1 case, 1.90x stock]
+  - {when: {op: [upsample_linear], dims: [2], taps: {min: 3, max: 4}, numel: {min: 16777217}, dtype: [float16,
+      bfloat16]}, use: {per_thread: 2, REPEAT: 8}}  # gains 1.18x [1 case, 19.45x stock]
+
+upsample_repeat:
+  - {when: {across: [2], numel: {min: 16777217}}, use: {elements: 1024}}  # gains 1.08x [2 cases, 2.59x to 2.60x stock]
+
+fused_optimizer:
+  - {when: {numel: {min: 524289, max: 4194304}, tensors: {min: 129, max: 256}, itemsize: [4], operands: [4]}, use:
+      {BLOCK: 512, steps: 16}}  # gains 1.15x [1 case, 2.28x stock]
+
+index_atomic:
+  - {when: {numel: {min: 4194305}, columns: [1], itemsize: [4], pairs: [false]}, use: {TILE: 2048, num_warps: 8}}  # gains 1.12x [2 cases, 1.70x to 2.92x stock]
+
+batch_norm_channels:
+  - {when: {size: {min: 8193, max: 16384}, channels: {min: 513, max: 1024}, lanes: [4], dtype: [float16, bfloat16]},
+      use: {per_thread: 32, num_warps: 8}}  # gains 1.07x [2 cases, 1.16x to 3.10x stock]
+
+batch_norm_channels_backward:
+  - {when: {size: {min: 8193, max: 16384}, channels: {min: 513, max: 1024}, lanes: [4], dtype: [float16, bfloat16]},
+      use: {per_thread: 32, num_warps: 16}}  # gains 1.11x [2 cases, 1.23x to 2.41x stock]
+
+matmul_unaligned:
+  - {when: {dtype: [float16, bfloat16], batch: [1], m: {min: 2049, max: 4096}, n: {min: 513, max: 1024}, k: {min: 32769,
+      max: 65536}, gflop: {min: 128.0}, layout: [nn], addend: [false], has_lines: [true]}, use: {STAGING_BYTES:
+      67108864}}  # gains 1.24x [1 case, 2.78x stock]
+
+matvec:
+  - {when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 257, max: 512}, k: {min: 1025, max: 2048}, gflop:
+      {min: 0.0009766, max: 0.007812}, layout: [nt], addend: [false]}, use: {BLOCK_N: 2, BLOCK_K: 2048, num_warps: 8}}  # gains 1.22x [1 case, 2.59x stock]
+
+topk_short:
+  - {when: {length: {min: 1025, max: 2048}, lines: {min: 1025}, dtype: [float16, bfloat16]}, use: {PER_THREAD: 32}}  # gains 1.17x [1 case, 5.08x stock]
