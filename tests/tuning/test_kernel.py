@@ -118,9 +118,9 @@ def test_an_unsupported_architecture_is_refused_by_name(monkeypatch):
 
 
 def test_an_op_of_ours_shares_its_yaml_and_its_store(install, restart, monkeypatch, device):
-    tuning = install({"tune_configs.yaml": "elementwise: [{META: {BLOCK: 65536}}]"})
+    tuning = install({"tune_configs.yaml": "elementwise: [{META: {BLOCK: 4096}}]"})
     x = torch.randn(100_000, device=device)
-    kernel = OpKernel("neg", x, config={"BLOCK": 32768})
+    kernel = OpKernel("neg", x, config={"BLOCK": 2048})
     assert kernel.name == "elementwise" and torch.equal(kernel(x), -x)
     with pytest.raises(ValueError, match="unknown key"):
         OpKernel("neg", x, config={"TILE": 1})
@@ -128,10 +128,10 @@ def test_an_op_of_ours_shares_its_yaml_and_its_store(install, restart, monkeypat
         OpKernel("linear", x)
 
     monkeypatch.setattr(tunable, "_milliseconds", lambda *_: 1 / kernel.config["BLOCK"])
-    assert kernel.autotune()["BLOCK"] == 65536
+    assert kernel.autotune()["BLOCK"] == 4096
     restart()
-    assert OpKernel("neg", x).config["BLOCK"] == 65536
+    assert OpKernel("neg", x).config["BLOCK"] == 4096
     monkeypatch.setattr(get_backend_state().tuning, "consulted", [])
     with flag_gems.use_gems():
         x.neg()
-    assert tuning.consulted[-1][2]["BLOCK"] == 65536
+    assert tuning.consulted[-1][2]["BLOCK"] == 4096

@@ -226,3 +226,12 @@ def test_measurements_of_version_1_can_be_exported(tmp_path):
     shutil.copytree(SAMPLES / "measurements-1", tmp_path / "timings")
     assert cli.main(["tune", "--measurements", str(tmp_path / "timings"), "--export", str(tmp_path)]) == 0
     assert "elementwise_tiled" in (tmp_path / "heuristics.yaml").read_text()
+
+
+def test_export_narrows_a_routing_rule_to_the_sizes_that_need_it(tmp_path, layers):
+    for length, stock in {100: 0.5, 200: 1.0, 3000: 1.3, 9000: 1.4}.items():
+        measured(tmp_path / "timings", length, stock=stock)
+    (tmp_path / "routing.yaml").write_text("k: [{when: {length: {max: 10000}}}]")
+    assert cli.main(["tune", "--measurements", str(tmp_path / "timings"), "--export", str(tmp_path)]) == 0
+    tuning = layers({"routing.yaml": (tmp_path / "routing.yaml").read_text()})
+    assert [tuning.routes_to_stock("k", {"length": n}) for n in (100, 2999, 3000)] == [True, True, False]
