@@ -44,7 +44,7 @@ def try_specialised(
     )
     if not config["SPECIALISED"]:
         return False
-    if (config["BLOCK_M"], config["BLOCK_N"], config["TURNS"]) != shape or not config["SHARES"]:
+    if choice.Shape(config["BLOCK_M"], config["BLOCK_N"], config["TURNS"]) != shape or not config["SHARES"]:
         shape = choice.shape_in(config, promoted)
         sharing = choice.estimate(problem, shape, config["SHARES"])[1]
     # With 4 rows, neighbouring processors read the same lines, which gains up to 15%. With 16, `b` is read less often.
