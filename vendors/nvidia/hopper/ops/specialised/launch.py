@@ -6,7 +6,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from flag_gems.engines.layout import cdiv
@@ -54,7 +53,7 @@ class _Constants:
     """A tiling as one compile-time argument, whose fields can be shapes and bounds of unrolled loops."""
 
     def __init__(self, tiling: Tiling) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in tiling._asdict().items()})
+        vars(self).update(zip(tiling._fields, map(gl.constexpr, tiling)))
 
     def __repr__(self) -> str:
         return "_".join(str(int(each.value)) for each in vars(self).values())  # part of the key of Triton's cache
