@@ -210,9 +210,3 @@ def time_on_device(contenders: Mapping[Any, Contender], least_calls: int = 2, ro
     """Each contender's device seconds for a call. An even number of rounds balances the order."""
     timings = take_turns(contenders, on_device(least_calls), Effort(rounds=rounds, patience=0))
     return {name: each.seconds for name, each in timings.items()}
-
-
-def time_on_wall(contenders: Mapping[Any, Contender], calls: int, rounds: int) -> dict[Any, float]:
-    """The same by the wall clock."""
-    timings = take_turns(contenders, on_wall(calls), Effort(rounds=rounds, patience=0))
-    return {name: each.seconds for name, each in timings.items()}
