@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from flag_gems.runtime.declare import op
@@ -61,8 +63,11 @@ def _of_slices(x: torch.Tensor, dim: int, sorts: bool, wants_inverse: bool, want
 
 
 @op("_unique2", composed=True)
-def unique(x: torch.Tensor, sorted: bool, return_inverse: bool, return_counts: bool) -> Results:
+def unique(x: torch.Tensor, sorted: bool, return_inverse: bool, return_counts: bool) -> tuple[Any, ...]:
     _screen(x)
+    if x.dtype is torch.bool and not x.is_cpu and x.numel():  # stock always counts, and leaves no empty inverse
+        values, inverse, counts = _of_elements(x, True, return_inverse, True)
+        return values, inverse if return_inverse else None, counts
     return _of_elements(x, True, return_inverse, return_counts)
 
 

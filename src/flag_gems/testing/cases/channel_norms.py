@@ -13,7 +13,7 @@ from flag_gems.ops.normalization import batch_norm, group_norm, weight_norm
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.testing.calls import backward, call
 from flag_gems.testing.cases.layer_norm import large_mean
-from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases
+from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, reference
 from flag_gems.testing.tensors import Tensors
 
 EXPECTED_DECLINES.update(
@@ -119,6 +119,13 @@ def batch_norm_backwards(t: Tensors) -> Cases:
     for mask in ([True, True, True], [True, False, False], [False, True, True]):
         yield from case(t(3, 4, 5, 7), False, mask)
     yield from case(t(3, 4, 5, 7), True, [True, False, False])
+
+
+@reference("_weight_norm_interface")
+def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stock's GPU kernel is only as exact as float32, even in float64."""
+    norms = torch.linalg.vector_norm(v.movedim(dim, 0).reshape(v.shape[dim], -1), dim=1).view(g.shape)
+    return v * (g / norms), norms
 
 
 @cases("weight_norm_interface", "weight_norm_interface_backward")

@@ -174,10 +174,18 @@ def _allowing(names: tuple[str, ...], floor: float, tolerance: float = 1) -> Non
         compare.assert_accurate(ours, stock, exact, floor, tolerance)
 
 
-# Stock's own errors in float64, which make it no reference. tests/ops/test_special.py has a better one.
+# Stock's own error in float64, which makes it no reference. tests/ops/test_special.py has a better one.
 _allowing(("special_airy_ai",), 4e-6)
-_allowing(("igamma", "igammac"), 1e-9)
-_allowing(("special_hermite_polynomial_he", "special_laguerre_polynomial_l"), 0, 8)  # cancellation near the zeros
+# Near a zero, the recurrence's terms cancel.
+_allowing(("special_hermite_polynomial_h", "special_hermite_polynomial_he", "special_laguerre_polynomial_l"), 1e-11, 8)
+
+
+@comparison(*pointwise_overloads("igamma"), *pointwise_overloads("igammac"))
+def _incomplete_gamma(call: AtenCall, *results: list[torch.Tensor]) -> None:
+    """Stock is off by up to 1e-9. Where the logarithm of gamma(a) overflows, its GPU kernel gives NaN for the limit."""
+    ours, stock, exact = (each[0] for each in results)
+    overflows = (call.arguments[0].double() > 1e305) & stock.isnan() & ((ours == 0) | (ours == 1))
+    compare.assert_accurate(ours.masked_fill(overflows, math.nan), stock, exact, floor=1e-9)
 
 
 @comparison(*pointwise_overloads("special_zeta"))
