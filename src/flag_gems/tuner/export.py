@@ -63,15 +63,15 @@ def export(measurements: Path, folder: Path) -> None:
     points = _read(measurements)
     heuristics, routing = RuleFile(folder, "heuristics.yaml"), RuleFile(folder, "routing.yaml")
     stale = {each.case for name in points for each in points[name] if _predates_its_rule(heuristics, name, each)}
-    points = {name: [each for each in found if each.case not in stale] for name, found in points.items()}
-    for name, found in points.items():
+    current = {name: [each for each in found if each.case not in stale] for name, found in points.items()}
+    for name, found in current.items():
         _choose_configs(heuristics, name, [each for each in found if each.config])
-    _drop_routes(routing, points)
-    _add_routes(routing, points)
+    _drop_routes(routing, points)  # a case that has not been timed again still counts against leaving stock
+    _add_routes(routing, current)
     for file in (heuristics, routing):
-        _note_evidence(file, points)
+        _note_evidence(file, points, stale)
         file.save()
-    cases = {each.case for found in points.values() for each in found}
+    cases = {each.case for found in current.values() for each in found}
     older = f"; {len(stale)} more were timed under other rules" * bool(stale)
     print(f"updated {heuristics.path} and {routing.path.name} from {len(cases)} cases{older}")
 
@@ -239,10 +239,13 @@ def _add_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
         print(f"{name}: left to stock, at {max(case.ratios):.2f}x, where {when}")
 
 
-def _note_evidence(file: RuleFile, points: dict[str, list[Point]]) -> None:
+def _note_evidence(file: RuleFile, points: dict[str, list[Point]], stale: set[Timed]) -> None:
     for name, section in file.sections.items():
         for rule in section.rules:
             cases = _cases_of(file, name, rule, points)
+            if stale.intersection(cases) and rule.evidence not in ("", "unmeasured"):
+                continue
+            cases = [each for each in cases if each not in stale]
             cases = [each for each in cases if each.record["single"]] or cases
             ratios = [geometric_mean(each.ratios) for each in cases if each.ratios]
             if cases:

@@ -178,7 +178,7 @@ class Session:
                 subjects, again[:] = again[:], []
 
     def _conclude(self, subjects: Sequence[Subject]) -> None:
-        verdicts = [each for each in self._verdicts(subjects) if each.is_final or each.stock_is_faster]
+        verdicts = [each for each in self._verdicts(subjects) if each.is_final or each.stock_is_faster is not None]
         for verdict in verdicts:
             self.store.add(verdict.winners())
             if not verdict.searched:
