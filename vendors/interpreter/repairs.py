@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -52,9 +53,16 @@ def _repair_memory(patch: Patch) -> None:
         InterpreterBuilder.create_atomic_rmw,
     )
 
+    lower_load, has_other = TritonSemantic.load, False
+
+    def note_other(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+        nonlocal has_other
+        has_other = other is not None  # the builder is given None for a single zero too, which is false here
+        return lower_load(self, pointers, mask, other, *rest, **named)
+
     def checked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         _check_access(pointers, mask, 15)
-        if other is None:  # undefined on a GPU, so not zero here
+        if other is None and not has_other:  # undefined on a GPU, so not zero here
             dtype = pointers.get_element_ty()
             filler = np.array(-1, np.int64).reshape(1).view(interpreter._get_np_dtype(dtype))[0]
             other = TensorHandle(np.full(pointers.data.shape, filler), dtype)
@@ -80,6 +88,7 @@ def _repair_memory(patch: Patch) -> None:
         if not condition.data.all():
             raise RuntimeError(f"device-side assert triggered: {message}")
 
+    patch(TritonSemantic, "load", note_other)
     patch(InterpreterBuilder, "create_masked_load", checked_load)
     patch(InterpreterBuilder, "create_masked_store", checked_store)
     patch(InterpreterBuilder, "create_atomic_rmw", checked_atomic)
