@@ -19,7 +19,7 @@ if "GEMS_VENDOR" not in os.environ:
 import torch  # noqa: E402
 
 import flag_gems  # noqa: E402
-from flag_gems.runtime import store  # noqa: E402
+from flag_gems.runtime.tuning import store  # noqa: E402
 from flag_gems.testing.suite import all_ops  # noqa: E402
 
 torch.set_num_threads(1)

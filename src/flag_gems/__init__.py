@@ -54,10 +54,10 @@ _ELSEWHERE = {
     **dict.fromkeys(("DeviceType", "KernelType", "MetaKernel", "kernel_report"), "models"),
     **dict.fromkeys(("apply_kernel", "apply_kernels", "discover_kernels", "remove_kernels"), "models"),
     **dict.fromkeys(("GemsDeepseekYarnRoPE", "GemsRMSNorm", "GemsRope", "GemsSiluAndMul"), "modules"),
-    **dict.fromkeys(("Kernel", "flagtune"), "runtime.tunable"),
+    **dict.fromkeys(("Kernel", "flagtune"), "runtime.tuning.tunable"),
     **dict.fromkeys(("apply_gems_patches_to_vllm", "patch_empty_vllm"), "patches"),
     "get_vendor_infos": "runtime.backend",
-    "OpKernel": "runtime.op_kernel",
+    "OpKernel": "runtime.tuning.op_kernel",
     "verify": "verification",
 }
 __all__ += ["fused", *_ELSEWHERE]

@@ -2,8 +2,8 @@ import pytest
 
 import flag_gems
 from flag_gems.runtime.backend import BackendState, get_backend_state
+from flag_gems.runtime.devices.probes import visible
 from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.probes import visible
 from flag_gems.runtime.registry import REGISTRY
 
 pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")

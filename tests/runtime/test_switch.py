@@ -8,7 +8,7 @@ from flag_gems.runtime import ambient, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.notices import GemsWarning
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.rules import Rule
+from flag_gems.runtime.tuning.rules import Rule
 
 pytestmark = pytest.mark.filterwarnings("error")
 

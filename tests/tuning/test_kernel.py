@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import tunable
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.op_kernel import OpKernel
+from flag_gems.runtime.tuning import tunable
+from flag_gems.runtime.tuning.op_kernel import OpKernel
 
 
 class AddOne(flag_gems.Kernel):

@@ -13,9 +13,9 @@ from flag_gems import cli
 from flag_gems.engines import elementwise
 from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.journal import Journal
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tunable import current_store
+from flag_gems.runtime.tuning.journal import Journal
+from flag_gems.runtime.tuning.tunable import current_store
 from flag_gems.tuner import choosing, measuring, workload
 
 SAMPLES = Path(__file__).parent / "samples"

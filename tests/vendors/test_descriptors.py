@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import backend, driver, probes, selection, torch_private
+from flag_gems.runtime import backend, driver, selection, torch_private
 from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.devices import probes
 from flag_gems.runtime.vendor import Vendor, known_vendors
 
 pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from flag_gems.runtime import probes
+from flag_gems.runtime.devices import probes
 from flag_gems.runtime.vendor import Detection
 
 NODES = Path("/sys/class/kfd/kfd/topology/nodes")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime.probes import Devices, visible
+from flag_gems.runtime.devices.probes import Devices, visible
 from flag_gems.runtime.vendor import Detection
 
 _OWN_NAMES = (b"NVIDIA", b"Tesla", b"GeForce", b"Quadro", b"GRID")  # other vendors ship an NVML too

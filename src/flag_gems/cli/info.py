@@ -50,7 +50,7 @@ def _launcher() -> str:
 
 
 def _store() -> str:
-    from flag_gems.runtime.tunable import current_store
+    from flag_gems.runtime.tuning.tunable import current_store
 
     store = current_store()
     return f"{store.journal.folder} (results for {store.size} classes of calls)" if store.journal else "none"

@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flag_gems.runtime import notices
-from flag_gems.runtime.detection import choose_arch, choose_vendor, own_arch, prepare_torch
+from flag_gems.runtime.devices.detection import choose_arch, choose_vendor, own_arch, prepare_torch
 from flag_gems.runtime.registry import REGISTRY, split_key
 from flag_gems.runtime.vendor import Vendor, known_vendors, optional_module
 
 if TYPE_CHECKING:
     from flag_gems.runtime.driver import Driver
-    from flag_gems.runtime.tuning import Tuning
+    from flag_gems.runtime.tuning.data import Tuning
 
 __all__ = ["BackendState", "get_backend_state", "get_vendor_infos"]
 
@@ -76,7 +76,7 @@ class BackendState:
 
     @functools.cached_property
     def tuning(self) -> Tuning:
-        from flag_gems.runtime.tuning import Tuning
+        from flag_gems.runtime.tuning.data import Tuning
 
         return Tuning(self.layers)
 

@@ -23,7 +23,7 @@ from flag_gems.runtime.operands import (
 )
 from flag_gems.runtime.plan import Launch, Parameter, Plan, Resize
 from flag_gems.runtime.schema import Schema
-from flag_gems.runtime.tuning import Tuning
+from flag_gems.runtime.tuning.data import Tuning
 from flag_gems.runtime.variants import Variant, constant, lower
 
 STOCK_IS_FASTER = "stock is faster"

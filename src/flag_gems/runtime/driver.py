@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from flag_gems.runtime import notices, torch_private, triton_private
-from flag_gems.runtime.compiling import Compiler
 from flag_gems.runtime.declines import Unsupported
+from flag_gems.runtime.devices.compiling import Compiler
 from flag_gems.runtime.operands import Descriptor
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.variants import Variant

@@ -10,11 +10,11 @@ from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.builder import Call, NeedsResize, PlanBuilder
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.declines import Decline, Invalid, NotOurs, Unsupported
+from flag_gems.runtime.devices.restrictions import restrictions_of
 from flag_gems.runtime.driver import Driver
 from flag_gems.runtime.dtypes import REAL, dtype_name
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Overlap, Plan
-from flag_gems.runtime.restrictions import restrictions_of
 from flag_gems.runtime.schema import Role, Schema
 
 # A replay's cache is emptied when it has this many keys. Replanning what is still in use costs less than tracking use.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from flag_gems.runtime.closeness import deviation, tolerance
+from flag_gems.runtime.tuning.closeness import deviation, tolerance
 
 Results = Sequence[torch.Tensor]
 

@@ -17,10 +17,10 @@ import flag_gems
 from flag_gems.benchmark.timing import Contender, time_on_device
 from flag_gems.runtime import notices, torch_device_fn
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.closeness import poison_free_memory
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.rules import Config
+from flag_gems.runtime.tuning.closeness import poison_free_memory
+from flag_gems.runtime.tuning.rules import Config
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.tensors import seed
 from flag_gems.tuner.checking import Reference, roughly_equal

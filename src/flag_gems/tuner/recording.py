@@ -20,7 +20,7 @@ from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.declines import NotOurs, Routed
 from flag_gems.runtime.describe import describe
-from flag_gems.runtime.dry_driver import DryDriver
+from flag_gems.runtime.devices.dry_driver import DryDriver
 from flag_gems.runtime.handover import HandOver
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from flag_gems.runtime.files import write_whole
-from flag_gems.runtime.rules import Rule, read_rule
-from flag_gems.runtime.tuning import find_file
+from flag_gems.runtime.tuning.data import find_file
+from flag_gems.runtime.tuning.rules import Rule, read_rule
 from flag_gems.runtime.yaml_files import FORMAT_VERSION, Table, read_lists, read_yaml
 from flag_gems.tuner.subjects import plain
 

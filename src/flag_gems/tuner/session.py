@@ -9,9 +9,9 @@ from typing import Any
 
 from flag_gems.benchmark.timing import geometric_mean
 from flag_gems.runtime.driver import LoadedKernel
-from flag_gems.runtime.journal import Journal, Record
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.store import Store
+from flag_gems.runtime.tuning.journal import Journal, Record
+from flag_gems.runtime.tuning.store import Store
 from flag_gems.testing.progress import progress
 from flag_gems.testing.workers import begin_step, try_all
 from flag_gems.tuner import measuring

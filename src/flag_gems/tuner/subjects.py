@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import flag_gems
 from flag_gems.benchmark.case import Case
-from flag_gems.runtime import spaces
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import STOCK_IS_FASTER
 from flag_gems.runtime.declare import DECLARED, is_own
@@ -18,9 +17,10 @@ from flag_gems.runtime.driver import LoadedKernel
 from flag_gems.runtime.names import function_names
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.rules import Config
-from flag_gems.runtime.store import call_class
 from flag_gems.runtime.torch_private import tree_leaves
+from flag_gems.runtime.tuning import spaces
+from flag_gems.runtime.tuning.rules import Config
+from flag_gems.runtime.tuning.store import call_class
 from flag_gems.testing.calls import AtenCall
 from flag_gems.tuner.compiling import Planner, digest, kernels_of, plans_digest
 from flag_gems.tuner.workload import RecordedCall

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from flag_gems.runtime import spaces
-from flag_gems.runtime.journal import Record
-from flag_gems.runtime.store import Winner
+from flag_gems.runtime.tuning import spaces
+from flag_gems.runtime.tuning.journal import Record
+from flag_gems.runtime.tuning.store import Winner
 from flag_gems.tuner.checking import WRONG
 from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.subjects import Subject

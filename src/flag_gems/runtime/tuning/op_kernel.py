@@ -6,21 +6,21 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from flag_gems.runtime import spaces
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declare import DECLARED, NAMESPACE, schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.describe import describe
-from flag_gems.runtime.dry_driver import DryDriver
+from flag_gems.runtime.devices.dry_driver import DryDriver
 from flag_gems.runtime.names import function_names
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import LOCK, Planning
 from flag_gems.runtime.python_replay import PythonReplay
-from flag_gems.runtime.rules import Config
-from flag_gems.runtime.store import Winner, call_class
-from flag_gems.runtime.tunable import Kernel, current_store
+from flag_gems.runtime.tuning import spaces
+from flag_gems.runtime.tuning.rules import Config
+from flag_gems.runtime.tuning.store import Winner, call_class
+from flag_gems.runtime.tuning.tunable import Kernel, current_store
 
 __all__ = ["OpKernel"]
 

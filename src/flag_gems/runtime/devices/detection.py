@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from flag_gems.runtime import notices, probes, torch_private
+from flag_gems.runtime import notices, torch_private
+from flag_gems.runtime.devices import probes
 from flag_gems.runtime.vendor import VENDORS_PACKAGE, Detection, Vendor, known_vendors, optional_module
 
 VENDOR_VARIABLES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.runtime import ambient, notices
-from flag_gems.runtime.journal import Journal, Record
 from flag_gems.runtime.native.build import cache_root
 from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.rules import Config
+from flag_gems.runtime.tuning.journal import Journal, Record
+from flag_gems.runtime.tuning.rules import Config
 
 _EXACT_UP_TO = 8
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flag_gems.runtime import spaces
-from flag_gems.runtime.rules import Computed, Config, Rule, read_rule
-from flag_gems.runtime.store import Store, folder_for, gpu_name
+from flag_gems.runtime.tuning import spaces
+from flag_gems.runtime.tuning.rules import Computed, Config, Rule, read_rule
+from flag_gems.runtime.tuning.store import Store, folder_for, gpu_name
 from flag_gems.runtime.yaml_files import Items, read_lists
 
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 2, "num_ctas": 1, "maxnreg": None}

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import closeness, notices, spaces, torch_private
+from flag_gems.runtime import notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.detection import find_arch, normalise_target
+from flag_gems.runtime.devices.detection import find_arch, normalise_target
 from flag_gems.runtime.driver import TritonDriver
-from flag_gems.runtime.rules import Config
-from flag_gems.runtime.store import Store, Winner
+from flag_gems.runtime.tuning import closeness, spaces
+from flag_gems.runtime.tuning.rules import Config
+from flag_gems.runtime.tuning.store import Store, Winner
 
 __all__ = ["Kernel", "flagtune"]
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from flag_gems.runtime.rules import Config, constants_in
+from flag_gems.runtime.tuning.rules import Config, constants_in
 from flag_gems.runtime.yaml_files import Items, Table
 
 MOST_CONFIGS = 10_000  # in one search space

@@ -8,8 +8,8 @@ from typing import Any
 
 from flag_gems.runtime import triton_private
 from flag_gems.runtime.declines import Unsupported
+from flag_gems.runtime.devices.math_library import MathLibrary
 from flag_gems.runtime.dtypes import FP8, TRITON_NAMES, dtype_name
-from flag_gems.runtime.math_library import MathLibrary
 from flag_gems.runtime.variants import Constant, Variant
 from flag_gems.runtime.vendor import Vendor
 

@@ -1,0 +1,1 @@
+"""Finding the device, and fitting kernels to what it has."""

@@ -1,0 +1,1 @@
+"""Where configs and routing come from: shipped rules, search spaces, stored results, and `Kernel`."""
