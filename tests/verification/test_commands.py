@@ -1,7 +1,9 @@
 """`flag-gems verify` and `flag-gems run`."""
 
 import atexit
+import contextlib
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -131,6 +133,25 @@ def test_adding_to_a_file_keeps_what_it_had(text):
 def test_an_exclusion_holds_while_the_library_is_on():
     with flag_gems.enable(), flag_gems.enable(unused=["embedding_dense_backward"]):
         assert {"embedding", "embedding_dense_backward"} & {*flag_gems.all_registered_keys()} == {"embedding"}
+
+
+def test_a_reader_that_leaves_is_no_error(capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["info"]) == 141
+    assert not capsys.readouterr().err
+
+
+def test_ctrl_c_gives_a_traceback_only_in_a_script(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("flag_gems.verification.installed.choose_ops", interrupt)
+    monkeypatch.setattr("flag_gems.cli.run.Switch.turn_on", interrupt)
+    assert main(["verify"]) == 130
+    with pytest.raises(KeyboardInterrupt):
+        main(["run", "script.py"])
 
 
 def test_every_op_has_names_that_exclude_it_alone():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -22,8 +24,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
+    output = sys.stdout  # a user's script may replace or close it
     try:
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        if output and not output.closed:
+            output.flush()
+        return status
+    except BrokenPipeError:  # the reader has had enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())  # for Python's own flush at exit
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        if getattr(arguments, "shows_interruption", False):
+            raise
+        return 128 + signal.SIGINT
     except (ValueError, OSError) as error:
         print(f"flag-gems: {error}", file=sys.stderr)
         return 2

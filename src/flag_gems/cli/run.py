@@ -22,6 +22,7 @@ def add_selection_arguments(parser: Any) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [args ...]"
     parser.allow_abbrev = False  # or the script's own options could be ambiguous
+    parser.set_defaults(shows_interruption=True)  # Ctrl-C gives the script's traceback
     add_selection_arguments(parser)
     parser.add_argument("--stats", action="store_true", help="at exit, print to stderr where each op's calls ran")
     parser.add_argument("-m", action="store_true", dest="is_module", help="the script is a module's name")
