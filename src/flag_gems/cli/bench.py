@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import shlex
 import sys
@@ -13,27 +12,15 @@ from typing import TYPE_CHECKING
 import torch
 
 import flag_gems
+from flag_gems.cli.options import amount, comma_separated
 
 if TYPE_CHECKING:
     from flag_gems.benchmark.outputs import Outputs
     from flag_gems.benchmark.table import Table
 
 
-def _amount(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number that is not negative, not {text!r}")
-
-
-def _words(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    several: dict = dict(action="extend", type=_words, default=[], metavar="A,B")
+    several: dict = dict(action="extend", type=comma_separated, default=[], metavar="A,B")
     add = parser.add_argument_group("what to time").add_argument
     add("names", nargs="*", help="suites, workloads, or the start of a case's name; default: memory gemm host")
     add("--list", "--query", action="store_true", help="list the names, and time nothing")
@@ -51,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="kernel",
         help="the device's time (default), the wall clock's, the host's, or a CUDA graph's",
     )
-    add("--warmup", type=_amount, default=0, metavar="MS", help="run each contender for this long first")
-    add("--iter", type=_amount, default=0, metavar="MS", help="measure each contender for at least this long")
+    add("--warmup", type=amount, default=0, metavar="MS", help="run each contender for this long first")
+    add("--iter", type=amount, default=0, metavar="MS", help="measure each contender for at least this long")
     add("--parallel", type=int, default=1, metavar="N", help="spread the cases over N devices")
     add("--profile", action="store_true", help="for workloads: record the device's time, kernel by kernel")
 
@@ -69,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--record", choices=("none", "log", "json", "csv"), default="none", help="--output benchmark_result.<this>")
     add("--load", nargs="+", metavar="FILE", help="take the results from these files instead of timing anything")
     add("--compare", nargs=2, metavar=("OLD", "NEW"), help="exit with 1 if NEW has a regression")
-    add("--threshold", type=_amount, default=5, metavar="PERCENT", help="the loss that --compare allows; default: 5")
+    add("--threshold", type=amount, default=5, metavar="PERCENT", help="the loss that --compare allows; default: 5")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
+from flag_gems.runtime.ambient import POLICIES
 
 
 class Outcome(NamedTuple):
@@ -24,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--policy", choices=["fastest", "triton", "strict"], default="triton", help="default: triton")
+    parser.add_argument("--policy", choices=POLICIES, default="triton", help="default: triton")
 
 
 def _timed(job: Callable[[], Any]) -> tuple[Any, float]:

@@ -9,14 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import flag_gems
-from flag_gems.runtime.ambient import POLICIES
-
-
-def add_selection_arguments(parser: Any) -> None:
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--exclude", metavar="OPS", help="leave these to PyTorch: names with commas, or a YAML file")
-    which.add_argument("--include", metavar="OPS", help="enable only these")
-    parser.add_argument("--policy", choices=POLICIES, help="default: GEMS_POLICY, or else fastest")
+from flag_gems.cli.options import add_selection_arguments, comma_separated
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +53,7 @@ class Switch:
 
 
 def _selector(text: str | None) -> str | list[str] | None:
-    return [name for name in text.split(",") if name.strip()] if text and "," in text else text
+    return comma_separated(text) if text and "," in text else text
 
 
 def _print_stats() -> None:

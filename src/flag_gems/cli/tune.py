@@ -7,7 +7,7 @@ import math
 import sys
 from pathlib import Path
 
-from flag_gems.cli.warmup import add_workload_arguments, is_workload, positive, read_workload
+from flag_gems.cli.options import add_workload_arguments, is_workload, positive, read_workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

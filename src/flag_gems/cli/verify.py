@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import flag_gems
-from flag_gems.cli.run import Switch, add_selection_arguments
+from flag_gems.cli.options import add_selection_arguments, comma_separated
+from flag_gems.cli.run import Switch
 
 if TYPE_CHECKING:
     from flag_gems.verification.report import Finding
@@ -145,7 +146,7 @@ def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
     from flag_gems.verification import exclusions, installed
 
     ops, quick = installed.choose_ops(arguments.names), bool(arguments.quick)
-    dtypes = [name.strip() for name in (arguments.dtypes or "").split(",") if name.strip()]
+    dtypes = [name.removeprefix("torch.") for name in comma_separated(arguments.dtypes or "")]
     jobs = installed.plan_jobs(ops, dtypes, quick)
     names = list(dict.fromkeys(job.op.name for job in jobs))
     if missing := missing_packages():
