@@ -118,6 +118,12 @@ def test_an_unwritable_cache_is_reported(command, rigged, cache):
         assert "BLOCK=16384" in command("tune", "neg", SAMPLES / "workload-1.json", status=1)
 
 
+def test_timings_that_cannot_be_kept_are_reported(command, install):
+    install({"tune_configs.yaml": "elementwise: []\nelementwise_tiled: []"})
+    with pytest.warns(notices.GemsWarning, match="cannot keep tuning results in script.py"):
+        command("tune", "triu", "--measurements", "script.py", status=1)
+
+
 def test_recording(command):
     assert "distinct calls need" in command("warmup", "--save", "calls.json", "script.py", "--", "100000")
     calls = workload.load(Path("calls.json"))
@@ -139,6 +145,7 @@ def test_recording(command):
         ("warmup absent.py", "no script absent.py"),
         ("warmup script.py", "script.py failed"),
         ("warmup --save absent/calls.json script.py", "no folder absent"),
+        ("warmup --save script.py script.py -- 100000", "must end in .json"),
         ("warmup cut.json", "cut.json, line 3: not a workload"),
         ("warmup newer.json", "format version 2"),
         ("warmup odd.json", "odd.json: call 1 is malformed"),

@@ -53,6 +53,8 @@ def read_workload(words: Sequence[str], save_to: Path | None) -> list[Any]:
     """The calls in a workload's file, or those that a script makes when it is run with its arguments."""
     from flag_gems.tuner import recording, workload
 
+    if save_to and save_to.suffix.lower() != ".json":  # any other file would later be run as a script, or is one
+        raise ValueError(f"--save {save_to}: a workload's name must end in .json")
     source, *rest = words
     if not source.lower().endswith(".json"):
         return recording.record_script(source, rest, save_to)

@@ -190,6 +190,7 @@ class Session:
             f"tuned {sum(each.is_final for each in verdicts)} of {len(subjects)} cases: {len(gains)} have a faster "
             f"config{mean}, {routed.count(True)} now go to stock and {routed.count(False)} no longer do"
         )
+        self.failures += self.journal.failed
         if self.store.journal and self.store.journal.failed:
             self.failures += 1
         else:
