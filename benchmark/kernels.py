@@ -25,9 +25,9 @@ from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.progress import progress
 from flag_gems.testing.workers import try_all
 
-_BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
+BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48
-_TOLERANCE = 2e-2
+TOLERANCE = 2e-2  # of `error_in_norm`
 
 
 class Options(NamedTuple):
@@ -48,16 +48,22 @@ class Trial:
     relative_error: float | None = None  # against stock, unless the case has a check of its own
 
 
-def seeded(make: Callable[[], Any]) -> Any:
+def _seeded(make: Callable[[], Any]) -> Any:
     torch.manual_seed(0)
     return make()
 
 
-def outcome_of(case: Case, run: Callable[..., Any]) -> Any:
+def _stock_outcome(case: Case) -> Any:
     """The result on fresh inputs, or for a case that works in place, the inputs."""
-    inputs = seeded(case.make)
-    result = run(*inputs)
+    inputs = _seeded(case.make)
+    result = (case.stock or case.run)(*inputs)
     return inputs if result is None else result
+
+
+def error_in_norm(ours: torch.Tensor, stock: torch.Tensor) -> float:
+    a, b = (each.detach().float().nan_to_num(0, 1e4, -1e4) for each in (ours, stock))
+    difference = (a - b).norm()
+    return (difference / b.norm()).nan_to_num(math.inf).item() if difference else 0.0
 
 
 def _relative_error(ours: Any, stock: Any) -> float:
@@ -67,14 +73,8 @@ def _relative_error(ours: Any, stock: Any) -> float:
         if a.shape != b.shape or a.dtype != b.dtype or not (a.is_floating_point() or torch.equal(a, b)):
             return math.inf
         if a.is_floating_point():
-            a, b = a.detach().float().nan_to_num(0, 1e4, -1e4), b.detach().float().nan_to_num(0, 1e4, -1e4)
-            if difference := (a - b).norm():
-                worst = max(worst, (difference / b.norm()).nan_to_num(math.inf).item())
+            worst = max(worst, error_in_norm(a, b))
     return worst
-
-
-def agrees(case: Case, ours: Any, stock: Any) -> bool:
-    return case.check(ours, stock) if case.check else _relative_error(ours, stock) <= _TOLERANCE
 
 
 def enabled(keys: Sequence[str], policy: str) -> Callable[[], Any]:
@@ -82,23 +82,21 @@ def enabled(keys: Sequence[str], policy: str) -> Callable[[], Any]:
     return functools.partial(flag_gems.use_gems, include=names, policy=policy)
 
 
-def try_case(case: Case) -> Trial:
-    """Raises if the result is wrong."""
-    return _trial(case, outcome_of(case, case.stock or case.run))
-
-
 def _trial(case: Case, expected: Any) -> Trial:
     warnings.simplefilter("error", notices.KernelFailureWarning)
     counts = {}
     for policy in ("fastest", "triton"):
-        inputs = seeded(case.make)
+        inputs = _seeded(case.make)
         flag_gems.reset_stats()
         with flag_gems.use_gems(policy=policy):
             result = case.run(*inputs)
         counts[policy] = flag_gems.stats()
         outcome = inputs if result is None else result
-        error = None if case.check else _relative_error(outcome, expected)
-        if not (agrees(case, outcome, expected) if error is None else error <= _TOLERANCE):
+        if case.check:
+            error, is_right = None, case.check(outcome, expected)
+        else:
+            is_right = (error := _relative_error(outcome, expected)) <= TOLERANCE
+        if not is_right:
             raise RuntimeError(f"the result is wrong under the {policy} policy")
     declines = [f"{key}: {reason}" for key, each in counts["triton"].items() for reason in each.reasons]
     is_routed = dict(counts["triton"]) != dict(counts["fastest"])
@@ -110,7 +108,7 @@ def _trial(case: Case, expected: Any) -> Trial:
 def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
     """Text says why it is skipped. Stock need not accept every dtype and shape that a user asks for."""
     try:
-        expected = outcome_of(case, case.stock or case.run)
+        expected = _stock_outcome(case)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         if is_usual or "out of memory" in str(error):
             raise
@@ -134,9 +132,13 @@ def _waits(case: Case) -> bool:
     return False
 
 
-def rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], Callable[[], Any]], int]:
+def input_sets_for(traffic: int) -> int:
+    return min(_MOST_INPUT_SETS, max(1, int(BEYOND_THE_CACHE / max(traffic, 1) + 0.99)))
+
+
+def _rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], Callable[[], Any]], int]:
     """A way to call a function on sets of inputs that are never in the cache, and how many sets there are."""
-    count = min(_MOST_INPUT_SETS, max(1, int(_BEYOND_THE_CACHE / max(traffic, 1) + 0.99)))
+    count = input_sets_for(traffic)
     sets = itertools.cycle([case.make() for _ in range(count)])
     return lambda run: lambda: run(*next(sets)), count
 
@@ -144,7 +146,7 @@ def rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], C
 def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effort) -> Iterator[Result]:
     mode = subjects[0].mode
     floor = ceilings.floor(trial.traffic, case.flops, trial.dtype)
-    on_inputs, sets = rotating(case, trial.traffic)
+    on_inputs, sets = _rotating(case, trial.traffic)
     contenders = {"stock": Contender(on_inputs(case.stock or case.run))}
     contenders["triton"] = Contender(on_inputs(case.run), enabled(trial.keys, "triton"))
     if trial.is_routed:

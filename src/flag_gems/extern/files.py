@@ -15,8 +15,7 @@ from flag_gems.runtime import torch_private
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.registry import join_key
 from flag_gems.runtime.slots import KERNEL_REGISTRY
-
-PathLike = str | os.PathLike[str]
+from flag_gems.runtime.switch import PathLike
 
 
 def load(

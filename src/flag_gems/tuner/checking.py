@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from flag_gems.benchmark.kernels import TOLERANCE, error_in_norm
 from flag_gems.runtime.tuning.closeness import deviation, tolerance
 
 Results = Sequence[torch.Tensor]
@@ -18,8 +19,7 @@ _MOST_TOLERATED = 0.25
 def roughly_equal(ours: torch.Tensor, stock: torch.Tensor) -> bool:
     if ours.shape != stock.shape or not ours.is_floating_point():
         return not deviation(ours, stock)
-    a, b = (each.detach().float().nan_to_num(0, 1e4, -1e4) for each in (ours, stock))
-    return bool((a - b).norm() <= 2e-2 * b.norm())
+    return error_in_norm(ours, stock) <= TOLERANCE
 
 
 class Reference:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 import flag_gems
+from flag_gems.benchmark.kernels import BEYOND_THE_CACHE, enabled, input_sets_for
 from flag_gems.benchmark.timing import Contender, time_on_device
 from flag_gems.runtime import notices, torch_device_fn
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.tuning.closeness import poison_free_memory
 from flag_gems.runtime.tuning.rules import Config
@@ -30,8 +30,6 @@ from flag_gems.tuner.workload import under
 NOISE = 1.03  # a smaller ratio between two timings may be chance
 
 _HOPELESS = 0.92  # after one round, a config this slow is timed no further
-_BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
-_MOST_INPUT_SETS = 48
 _LAUNCH_SECONDS = 2e-6
 _LEAST_LOSS = 0.2e-6  # seconds on the device; a plan saves several times that on the host
 
@@ -65,7 +63,7 @@ def _bytes_per_second() -> float:
 class Bench:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.case = subject, subject.case
-        self._names = [key if "." in key else f"{key}.default" for key in subject.keys if not is_own(key)]
+        self._enabled = enabled(subject.keys, "triton")
         self._stock = self.case.stock or self.case.run
         self.traffic = 0
         self._sets: list[Any] = []
@@ -73,7 +71,7 @@ class Bench:
     @contextlib.contextmanager
     def using(self, forced: Forced) -> Iterator[None]:
         get_overrides().forget_plans()
-        with get_backend_state().tuning.trying(forced), flag_gems.use_gems(include=self._names, policy="triton"):
+        with get_backend_state().tuning.trying(forced), self._enabled():
             yield
 
     def outcome(self, forced: Forced | None, like: Any = ()) -> Any:
@@ -88,8 +86,8 @@ class Bench:
 
     def time(self, configs: Mapping[Any, Forced | None], rounds: int) -> dict[Any, float]:
         if not self._sets:
-            count = min(math.ceil(_BEYOND_THE_CACHE / max(self.traffic, 1)), _MOST_INPUT_SETS)
-            is_cached_anyway = flag_gems.device == "cpu" or self.traffic * count < _BEYOND_THE_CACHE / 10
+            count = input_sets_for(self.traffic)
+            is_cached_anyway = flag_gems.device == "cpu" or self.traffic * count < BEYOND_THE_CACHE / 10
             self._sets = [self.case.make() for _ in range(1 if is_cached_anyway else count)]
         sets = itertools.cycle(self._sets)
         contenders = {
