@@ -75,7 +75,9 @@ def select(
 
     wanted = [each for each in single if each not in (*WORKLOADS, *_FURTHER)]
     if shape_file:
-        kinds = shape_files.read_kinds(shape_file, wanted) if wanted or not names else []
+        if names and not wanted:
+            raise ValueError(f"--shape-file has no effect on {', '.join(names)}. Name ops from the file, or nothing")
+        kinds = shape_files.read_kinds(shape_file, wanted)
     else:
         kinds = case.select_kinds(wanted) if wanted else []
     most = 1 if level == "core" and not shape_file else None  # in FlagGems the file's shapes are the core

@@ -169,8 +169,9 @@ class Table:
         for summary in listed:
             name = f"  {summary.kind}" if summary.kind else summary.suite
             self._write(f"{name:<60}" + "".join(each.rjust(8) for each in summary.cells()))
-        for (variant,), replayed in grouped([r for r in run.results if r.suite == "replay"], "variant").items():
-            mean = geometric_mean(each.speedup for each in replayed if each.speedup)
+        replayed = [each for each in run.results if each.suite == "replay" and each.speedup and not each.error]
+        for (variant,), calls in grouped(replayed, "variant").items():
+            mean = geometric_mean(each.speedup or 1 for each in calls)
             self._write(f"\nhost time, {variant}: {mean:.2f} times as fast as stock in the geometric mean")
         if failed := [row for row in rows(run.results) if any(each.error for each in row)]:
             self._write(f"\n{len(failed)} FAILED: {'; '.join(row[0].title for row in failed[:10])}")

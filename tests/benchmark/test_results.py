@@ -43,6 +43,26 @@ def test_awkward_content_survives(save, name):
     assert found.series["loss"][0] == 1.5 and math.isnan(found.series["loss"][1])
 
 
+def test_failed_calls_are_no_part_of_the_mean(save, capsys):
+    right = Result("host", "replay", "add", variant="native", seconds=1e-6, stock_seconds=2e-6)
+    wrong = replace(right, name="cat", stock_seconds=8e-6, error="the result is wrong")
+    assert main(["bench", "--load", save("r.json", right, wrong, replace(wrong, variant="python", seconds=None))]) == 0
+    means = [line for line in capsys.readouterr().out.splitlines() if "times as fast" in line]
+    assert means == ["host time, native: 2.00 times as fast as stock in the geometric mean"]
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--collect-marks names.yaml --load r.json", "--collect-marks cannot be combined with --load"),
+        ("host --shape-file shapes.yaml", "--shape-file has no effect on host"),
+    ],
+)
+def test_an_option_is_not_ignored(words, message, capsys):
+    assert main(["bench", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_other_programs_can_read_the_files(save):
     result = replace(CASE, name="=1+1", bytes=3e7, flops=1e9, floor_seconds=5e-6, relative_error=math.nan)
     [row] = json.loads(Path(save("r.json", result)).read_text(), parse_constant=pytest.fail)["results"]

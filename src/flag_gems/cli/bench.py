@@ -63,7 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     from flag_gems.benchmark import comparison, results, table
     from flag_gems.benchmark.outputs import Outputs
 
-    tasks = [f"--{name}" for name in ("list", "load", "compare") if getattr(arguments, name)]
+    lists = "collect_marks" if arguments.collect_marks else "list"
+    tasks = [f"--{name.replace('_', '-')}" for name in (lists, "load", "compare") if getattr(arguments, name)]
     if len(tasks) > 1 or (arguments.names and (arguments.load or arguments.compare)):
         raise ValueError(f"{tasks[0]} cannot be combined with {tasks[1] if tasks[1:] else 'names to time'}")
     if arguments.list or arguments.collect_marks:
