@@ -108,6 +108,29 @@ def test_a_space_in_another_letter_case(layers):
     assert layers({"tune_configs.yaml": text}).search_space("k") == [{"M": 1, "num_warps": 8}, {"M": 2}]
 
 
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("k: [{BLOCK: 256, num_warps: 2.0}]", [{"BLOCK": 256, "num_warps": 2}]),
+        ("k: [{NUM_WARPS: 4, num_warps: 2}]", [{"NUM_WARPS": 4, "num_warps": 2}]),
+        ("k: [{gen: true, param_map: {BLOCK: [1, 2]}}]", [{"BLOCK": 2}, {"BLOCK": 1}]),
+        ("k: [{gen: true, param_map: {META: {A: M, B: m}}, M: [1], m: [2]}]", [{"A": 1, "B": 2}]),
+        ("k: [{gen: true, param_map: {META: {A: [1, 2]}, A: [3]}}]", [{"A": 3}]),
+        ("sizes: &sizes [8]\nk: [{gen: true, param_map: {META: {A: *sizes}}}]", [{"A": 8}]),
+        ("K: [{META: {A: 1}}]\nk: [{META: {A: 2}}]", [{"A": 2}]),
+        ("k: [{META: {MODE: '2', TILE: [4, 8]}}]", [{"MODE": "2", "TILE": [4, 8]}]),
+        ("''", []),
+    ],
+)
+def test_rarer_forms_of_a_version_1_space(layers, text, expected):
+    assert layers({"tune_configs.yaml": text}).search_space("k") == expected
+
+
+def test_rarer_forms_of_version_1_rules(layers):
+    tuning = layers({"heuristics.yaml": "k: [{when: {n: 1}, use: []}, {use: {A: 2}}]", "routing.yaml": "false"})
+    assert [tuning.config("k", {"A": 1}, {"n": n}) for n in (1, 2)] == [{"A": 1}, {"A": 2}] and not tuning.routing
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(30))
 ABSURD = f"k:\n  - gen: true\n    param_map: {{META: {dict.fromkeys('ABCDEFGH', 'all')}}}\n    all: {list(range(99))}"

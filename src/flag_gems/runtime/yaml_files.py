@@ -32,6 +32,10 @@ class _Located:
 class Table(dict[Any, Any], _Located):
     """A mapping that knows where it was written."""
 
+    def spelling(self, name: str) -> Any:
+        """The key that is `name`, or else is so in another letter case. None if there is neither."""
+        return name if name in self else next((key for key in self if str(key).strip().lower() == name.lower()), None)
+
     def folded(self, known: Collection[str] | None = None) -> Table:
         """With its keys in lower case. If `known` is given, any other key is an error."""
         table = Table()
@@ -116,10 +120,10 @@ def _check_size(text: bytes) -> int:
     return first_line
 
 
-def read_yaml(path: str | os.PathLike[str]) -> Table | Items | None:
+def read_yaml(path: str | os.PathLike[str], folds: bool = True) -> Table | Items | None:
     """The file's content, or None if it is empty. A lone value comes as a list of one.
 
-    A mapping comes with its own keys in lower case, and without `version`.
+    A mapping comes without `version`, and if `folds` with its own keys in lower case.
     """
     file = Path(path).expanduser()
     with file.open("rb") as stream:
@@ -140,34 +144,40 @@ def read_yaml(path: str | os.PathLike[str]) -> Table | Items | None:
         line = text.count(b"\n", 0, error.position) + 1
         raise ValueError(f"{file}, line {line}: not UTF-8 or UTF-16 text ({error.reason})") from None
     if isinstance(content, Table):
-        content = content.folded()
-        version = content.pop("version", FORMAT_VERSION)
-        if str(version) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
-            raise content.error(
-                f"format version {version!r}, but this release reads version {FORMAT_VERSION}", "version"
-            )
+        content = content.folded() if folds else content
+        key = content.spelling("version") or "version"
+        version = content.pop(key, FORMAT_VERSION)
+        if version != FORMAT_VERSION and version not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+            raise content.error(f"format version {version!r}, but this release reads version {FORMAT_VERSION}", key)
     elif content is not None and not isinstance(content, Items):
         content = Items([content])
         content.file, content.line, content.lines = file, first_line, {}
     return content
 
 
-def read_lists(path: Path) -> dict[str, Items]:
-    """A file of tuning data: a mapping from names to lists of mappings."""
-    content = read_yaml(path)
-    if not content:
-        return {}
-    if not isinstance(content, Table):
+def read_table(path: Path, folds: bool = True) -> Table:
+    """A file of tuning data: a mapping from names to what `entries_of` reads."""
+    content = read_yaml(path, folds)
+    if isinstance(content, Items) and content not in ([], [""], [False]):
         raise content.error("expected a mapping from names to lists. Put a kernel's name and a colon above the list")
-    lists = {}
-    for name, entries in content.items():
-        if entries is None or isinstance(entries, Table):  # a single entry, without its dash
-            entries = Items([entries] if entries else [])
-            entries.file, entries.line, entries.lines = content.file, content.lines[name], {}
-        if not isinstance(entries, Items):
-            raise content.error(f"expected a mapping from names to lists, but {name!r} has {entries!r}", name)
-        for position, entry in enumerate(entries):
-            if not isinstance(entry, Table):
-                raise entries.error(f"an entry of {name!r} must be a mapping, not {entry!r}", position)
-        lists[name] = entries
-    return lists
+    return content if isinstance(content, Table) else Table()
+
+
+def entries_of(content: Table, name: str) -> Items:
+    """The list of mappings that a file of tuning data has for `name`."""
+    entries = content[name]
+    if entries is None or isinstance(entries, Table):  # a single entry, without its dash
+        entries = Items([entries] if entries else [])
+        entries.file, entries.line, entries.lines = content.file, content.lines[name], {}
+    if not isinstance(entries, Items):
+        raise content.error(f"expected a mapping from names to lists, but {name!r} has {entries!r}", name)
+    for position, entry in enumerate(entries):
+        if not isinstance(entry, Table):
+            raise entries.error(f"an entry of {name!r} must be a mapping, not {entry!r}", position)
+    return entries
+
+
+def read_lists(path: Path) -> dict[str, Items]:
+    """Every list in a file of tuning data, by its name in lower case."""
+    content = read_table(path)
+    return {name: entries_of(content, name) for name in content}

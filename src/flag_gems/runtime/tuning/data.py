@@ -12,7 +12,7 @@ from typing import Any
 from flag_gems.runtime.tuning import spaces
 from flag_gems.runtime.tuning.rules import Computed, Config, Rule, read_rule
 from flag_gems.runtime.tuning.store import Store, folder_for, gpu_name
-from flag_gems.runtime.yaml_files import Items, read_lists
+from flag_gems.runtime.yaml_files import Table, entries_of, read_lists, read_table
 
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 2, "num_ctas": 1, "maxnreg": None}
 _NO_STORE = Store(None)
@@ -31,7 +31,7 @@ class Tuning:
             self._read_rules(folder, "heuristics.yaml", self.heuristics)
             self._read_rules(folder, "routing.yaml", self.routing)
             self._read_functions(layer)
-        self._spaces: dict[str, dict[str, Items]] = {}  # by file name
+        self._spaces: dict[str, list[Table]] = {}  # by file name
         self.stores: dict[int, Store] = {}  # by device index
         self._is_trying = False
         self.forced: dict[str, Config] = {}  # by name; see `trying`
@@ -93,12 +93,13 @@ class Tuning:
         return config
 
     def _space_in(self, filename: str, name: str) -> list[Config]:
-        """From the most specific layer that has `name`."""
+        """From the most specific layer that has `name`. Other names are not read: one may only hold a YAML anchor."""
         if filename not in self._spaces:
-            files = reversed(self.find(filename))
-            self._spaces[filename] = {each: entries for file in files for each, entries in read_lists(file).items()}
-        entries = self._spaces[filename].get(name.lower())
-        return spaces.expand_space(entries) if entries else []
+            self._spaces[filename] = [read_table(file, folds=False) for file in self.find(filename)]
+        for table in self._spaces[filename]:
+            if (key := table.spelling(name)) is not None:
+                return spaces.expand_space(entries_of(table, key))
+        return []
 
     def search_space(self, name: str, wide: bool | None = None) -> list[Config]:
         """Unless `wide` says which, `flagtune` chooses between the ordinary space and the wider one."""

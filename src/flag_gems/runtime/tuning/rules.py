@@ -70,15 +70,27 @@ def respelled(config: Config, default: Config) -> Config:
     return {key if key in default else spelling.get(key.lower(), key): value for key, value in config.items()}
 
 
-def constants_in(table: Table) -> Config:
-    """A config as it was written: names, each with one plain value."""
-    config = {key: int(each) if isinstance(each, str) and each.isdecimal() else each for key, each in table.items()}
-    for key, value in config.items():
-        if not isinstance(key, str) or not isinstance(value, (bool, int, float, str, type(None))):
+def _unquoted(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def checked(table: Table, key: Any, value: Any) -> Any:
+    """`value` for the `key` of `table`. A launch option's is a whole number; a kernel's constant is as written."""
+    if not isinstance(key, str):
+        raise table.error(f"a constant's name is a word, not {key!r}", key)
+    if key.lower() not in LAUNCH_OPTIONS or value is None:
+        return value
+    number = int(value) if isinstance(value, float) and value.is_integer() else _unquoted(value)
+    if type(number) is not int:
+        raise table.error(f"{key!r} takes a whole number, not {value!r}", key)
+    return number
+
+
+def _read_use(table: Table) -> Config:
+    for key, value in table.items():
+        if not isinstance(value, (bool, int, float, str, type(None))):
             raise table.error(f"{key!r} takes one number, flag or word, not {value!r}", key)
-        if key.lower() in LAUNCH_OPTIONS and value is not None and type(value) is not int:
-            raise table.error(f"{key!r} takes a whole number, not {value!r}", key)
-    return config
+    return {key: checked(table, key, _unquoted(value)) for key, value in table.items()}
 
 
 def read_rule(entry: Table, has_use: bool) -> Rule:
@@ -86,10 +98,11 @@ def read_rule(entry: Table, has_use: bool) -> Rule:
         raise entry.error(f"a rule is a mapping with `when` and, in heuristics, `use`, not {unknown[0]!r}", unknown[0])
     entry = entry.folded()
     for key, value in entry.items():
-        if value is not None and not isinstance(value, Table):
+        is_empty = value is None or (key == "use" and value in ([], ""))
+        if not is_empty and not isinstance(value, Table):
             raise entry.error(f"`{key}` takes a mapping, not {value!r}", key)
     when = entry["when"].folded() if entry.get("when") else {}
-    use = constants_in(entry["use"]) if has_use and entry.get("use") else {}
+    use = _read_use(entry["use"]) if has_use and entry.get("use") else {}
     return Rule({name: _read_test(when, name) for name in when}, use, entry.line)
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from flag_gems.runtime.tuning.rules import Config, constants_in
+from flag_gems.runtime.tuning.rules import LAUNCH_OPTIONS, Config, checked
 from flag_gems.runtime.yaml_files import Items, Table
 
 MOST_CONFIGS = 10_000  # in one search space
@@ -20,9 +20,8 @@ widened: frozenset[str] | None = None  # set by `flagtune`; until then the envir
 def expand_space(entries: Items) -> list[Config]:
     """The configs of one name, each flat: kernel constants beside launch options."""
     configs: list[Config] = []
-    for written in entries:
-        entry = written.folded()
-        axes = _axes(entry) if "gen" in entry else [[_flat(entry)]]
+    for entry in entries:
+        axes = _axes(entry) if entry.spelling("gen") else [[_flat(entry)]]
         count = len(configs) + math.prod(map(len, axes))
         if count > MOST_CONFIGS:
             raise entry.error(f"{count} configs, which is more than the limit of {MOST_CONFIGS} for a search space")
@@ -31,11 +30,22 @@ def expand_space(entries: Items) -> list[Config]:
     return configs
 
 
+def _constants(table: Table) -> Config:
+    return {key: checked(table, key, value) for key, value in table.items()}
+
+
+def _beside_meta(table: Table) -> dict[Any, Any]:
+    """By key, what it sets: a launch option, in any letter case, or else the kernel's constant of just that name."""
+    options = {table.spelling(option): option for option in LAUNCH_OPTIONS}
+    return {key: options.get(key, key) for key in table if key != table.spelling("META")}
+
+
 def _flat(entry: Table) -> Config:
-    meta = entry.pop("meta", None)
+    meta = entry.get(entry.spelling("META"))
     if meta is not None and not isinstance(meta, Table):
-        raise entry.error(f"`META` takes a mapping, not {meta!r}", "meta")
-    return {**(constants_in(meta) if meta else {}), **constants_in(entry)}
+        raise entry.error(f"`META` takes a mapping, not {meta!r}", entry.spelling("META"))
+    others = {name: checked(entry, key, entry[key]) for key, name in _beside_meta(entry).items()}
+    return {**(_constants(meta) if meta else {}), **others}
 
 
 def _axes(entry: Table) -> list[list[Config]]:
@@ -44,28 +54,24 @@ def _axes(entry: Table) -> list[list[Config]]:
     def choices(table: Table, key: str) -> list[Any]:
         value = table[key]
         if isinstance(value, str):
-            if value.lower() not in entry:
+            if entry.spelling(value) is None:
                 raise table.error(f"param_map names the list {value!r}, which is missing", key)
-            value = entry[value.lower()]
+            value = entry[entry.spelling(value)]
         return value if isinstance(value, list) else [value]
 
-    def one(table: Table, key: str, choice: Any) -> Config:
-        single = Table({key: choice})
-        single.file, single.line, single.lines = table.file, table.line, table.lines
-        return constants_in(single)
-
-    if not isinstance(entry.get("param_map"), Table):
-        raise entry.error("an entry with `gen` needs a `param_map` mapping", "gen")
-    parameters = entry["param_map"].folded()
-    meta, axes = parameters.get("meta"), []
+    parameters = entry.get(entry.spelling("param_map"))
+    if not isinstance(parameters, Table):
+        raise entry.error("an entry with `gen` needs a `param_map` mapping", entry.spelling("gen"))
+    meta_key = parameters.spelling("META")
+    meta, axes, sources = parameters.get(meta_key), [], {}
     if isinstance(meta, Table):
-        axes += [[one(meta, key, choice) for choice in choices(meta, key)] for key in meta]
+        sources = {key: (meta, key) for key in meta}
     elif meta is not None:
-        if not all(isinstance(each, Table) for each in choices(parameters, "meta")):
-            raise parameters.error("`META` takes a mapping, or a list of mappings", "meta")
-        axes.append([constants_in(each) for each in choices(parameters, "meta")])
-    options = [key for key in parameters if key != "meta"]
-    return axes + [[one(parameters, key, choice) for choice in choices(parameters, key)] for key in options]
+        if not all(isinstance(each, Table) for each in choices(parameters, meta_key)):
+            raise parameters.error("`META` takes a mapping, or a list of mappings", meta_key)
+        axes.append([_constants(each) for each in choices(parameters, meta_key)])
+    sources |= {name: (parameters, key) for key, name in _beside_meta(parameters).items()}
+    return axes + [[{name: checked(*source, each)} for each in choices(*source)] for name, source in sources.items()]
 
 
 def distinct(configs: Iterable[Config]) -> list[Config]:
