@@ -61,7 +61,11 @@ def _stock_outcome(case: Case) -> Any:
 
 
 def error_in_norm(ours: torch.Tensor, stock: torch.Tensor) -> float:
-    a, b = (each.detach().float().nan_to_num(0, 1e4, -1e4) for each in (ours, stock))
+    """Infinite if we have a NaN where stock has none."""
+    a, b = (each.detach().float() for each in (ours, stock))
+    if (a.isnan() & ~b.isnan()).any():
+        return math.inf
+    a, b = (each.nan_to_num(0, 1e4, -1e4) for each in (a, b))
     difference = (a - b).norm()
     return (difference / b.norm()).nan_to_num(math.inf).item() if difference else 0.0
 

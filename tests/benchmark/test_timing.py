@@ -1,9 +1,12 @@
 """Taking turns, on a simulated device."""
 
 import itertools
+import math
 
 import pytest
+import torch
 
+from flag_gems.benchmark import kernels
 from flag_gems.benchmark.timing import Contender, Effort, take_turns
 
 
@@ -51,3 +54,10 @@ def test_noise_adds_rounds_where_it_could_decide():
 def test_a_duration_is_measured_in_whole_pairs_of_rounds():
     rounds = play(dict(a=1, b=1), itertools.repeat(1), Effort(duration=1e-3))[0]["a"].rounds
     assert rounds > 4 and rounds % 2 == 0
+
+
+def test_one_stray_nan_is_an_error():
+    stock = torch.ones(100_000)
+    ours = stock.index_fill(0, torch.tensor(7), math.nan)
+    assert kernels.error_in_norm(ours, stock) > kernels.TOLERANCE
+    assert kernels.error_in_norm(ours, ours) == 0

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from flag_gems.runtime import torch_private
+from flag_gems.runtime.files import write_whole
 
 Make = Callable[[Path], None]  # writes a library to the path, or raises `BuildError`
 
@@ -90,12 +91,7 @@ def _build_once(folder: Path, stem: str, make: Make) -> Path:
             make(output)
             content = output.read_bytes()
         library = folder / f"{stem}-{_digest(content)}.so"
-        partial = library.with_suffix(f".{platform.node()}.{os.getpid()}")
-        try:
-            partial.write_bytes(content)
-            partial.replace(library)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(library, content)
         return library
 
 
