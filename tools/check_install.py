@@ -43,9 +43,8 @@ def build_wheel(scratch: Path) -> Path:
     for name in names:
         (scratch / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, scratch / "source" / name)
-    run(
-        sys.executable, "-m", "build", "--quiet", "--outdir", "dist", "source", cwd=scratch
-    )  # the sdist, then its wheel
+    # This builds the sdist, and then the wheel from it.
+    run(sys.executable, "-m", "build", "--quiet", "--outdir", "dist", "source", cwd=scratch)
     (wheel,) = (scratch / "dist").glob("*.whl")
     wanted = {to + name.removeprefix(at) for name in names for at, to in MOUNTS.items() if name.startswith(at)}
     if missing := sorted(wanted - set(zipfile.ZipFile(wheel).namelist())):

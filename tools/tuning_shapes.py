@@ -53,7 +53,7 @@ for height, width in ((12289, 4099), (2048, 30523), (30523, 2048)):
     turned = normal(width, height).t()
     turned.contiguous(), turned + normal(height, width)
 
-# From here on: either side of the routing rules that no benchmark reaches.
+# The shapes below lie on either side of the routing rules that no benchmark reaches.
 for rows, length in ((8, 768), (256, 512), (512, 1024), (4096, 384), (8192, 1024), (128, 2048), (1024, 2048)):
     x, weight = normal(rows, length).requires_grad_(), normal(length).requires_grad_()
     for y in (F.layer_norm(x, [length], weight, weight), F.rms_norm(x, [length], weight)):

@@ -14,13 +14,6 @@ VENDOR = Vendor(
     support_fp64=False,
     support_int64=False,
     limits=Limits(warps=4, processors=12),
-    unused_ops=(
-        "to_copy",
-        "copy_",
-        "cat",
-        "addmm",
-        "bmm",
-        "gelu",
-        "gelu_backward",
-    ),  # all but the copies are for gcu300
+    # All but the copies are for gcu300.
+    unused_ops=("to_copy", "copy_", "cat", "addmm", "bmm", "gelu", "gelu_backward"),
 )

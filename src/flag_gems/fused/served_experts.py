@@ -22,6 +22,11 @@ from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.variants import constant
 
 Spec = TensorSpec
+# What `outplace_fused_experts` takes by position, after its five tensors.
+_OPTIONS = """
+    activation apply_router_weight_on_input use_fp8_w8a8 use_int8_w8a8 use_int8_w8a16 use_int4_w4a16 per_channel_quant
+    global_num_experts w1_scale w2_scale a1_scale a2_scale block_shape w1_bias w2_bias
+""".split()
 
 
 def _quantised(p: PlanBuilder, x: Spec, dtype: torch.dtype, span: int, fixed_scale: Spec | None) -> Scaled:
@@ -117,9 +122,3 @@ def outplace_fused_experts(
 def inplace_fused_experts(hidden_states: Tensor, *args: Any, **kwargs: Any) -> None:
     """`outplace_fused_experts`, written over the hidden states."""
     hidden_states.copy_(outplace_fused_experts(hidden_states, *args, **kwargs))
-
-
-_OPTIONS = """
-    activation apply_router_weight_on_input use_fp8_w8a8 use_int8_w8a8 use_int8_w8a16 use_int4_w4a16 per_channel_quant
-    global_num_experts w1_scale w2_scale a1_scale a2_scale block_shape w1_bias w2_bias
-""".split()

@@ -35,9 +35,8 @@ EXPECTED_DECLINES["avg_pool_backward"] = {STRIDED_RESULT, PADDED_CHANNELS_LAST}
 EXPECTED_DECLINES["max_unpool"] = {STRIDED_RESULT}
 for _dims in (2, 3):
     NONDETERMINISTIC.update(overloads(f"fractional_max_pool{_dims}d_backward", f"max_unpool{_dims}d"))
-    NOT_SCATTERED.update(
-        overloads(f"fractional_max_pool{_dims}d_backward")
-    )  # stock's CPU kernel ignores the indices' strides
+    # Stock's CPU kernel ignores the indices' strides.
+    NOT_SCATTERED.update(overloads(f"fractional_max_pool{_dims}d_backward"))
 
 
 def _both_ways(function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Callable[[], None]:
