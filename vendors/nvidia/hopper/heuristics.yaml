@@ -52,6 +52,8 @@ index_segments:
       {TILE: 512, UNROLL: 4, num_warps: 2}}  # gains 1.11x [8 cases, 1.92x to 7.08x stock]
 
 norm_rows_backward:
+  - {when: {length: [896, 1664, 1792]}, use: {per_thread: 16}}  # keep: a row of seven pieces spills with 32
+  - {when: {length: {min: 3073, max: 3584}}, use: {per_thread: 16}}  # keep: the same, which took 1.5x the time
   - {when: {length: {min: 257, max: 4096}, rows: {min: 257, max: 65536}, dtype: [float16, bfloat16], sums: [2], ragged:
       [false]}, use: {per_thread: 32, resident: 5120, stages: 5}}  # gains 1.05x [11 cases, 1.18x to 3.53x stock]
   - {when: {length: {min: 257, max: 1024}, rows: {min: 1025, max: 16384}, dtype: [float16, bfloat16], sums: [1], ragged:
