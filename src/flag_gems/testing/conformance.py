@@ -106,7 +106,8 @@ def _check(call: AtenCall, reference_device: str | None) -> Outcome:
         assert ours.error is not None or lacks_dtype, f"we returned a result, but stock raises {stock.error!r}"
         return Outcome(False, decline)
     if ours.error is not None:
-        if call.declined and not has_stock:
+        is_documented = decline in hooks.EXPECTED_DECLINES.get(DECLARED[call.key].name, ())
+        if (call.declined or is_documented) and not has_stock:
             return Outcome(True, decline)
         raise AssertionError(f"we raised {ours.error!r}") from ours.error
     _check_effects(call, ours, stock, has_stock)

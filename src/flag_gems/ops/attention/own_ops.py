@@ -83,6 +83,7 @@ def attention(
     name="scaled_dot_product_attention_backward",
     dtypes=(*HALVES, torch.float32),
     checks_own_dtypes=True,  # it also takes float64 in the interpreter, for gradient checks
+    declines="float64 on a GPU",
     opinfos=(),
 )
 def attention_backward(

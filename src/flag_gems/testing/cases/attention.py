@@ -26,6 +26,7 @@ hooks.NOT_SCATTERED.update((CUDNN, f"{CUDNN}_backward"))
 hooks.EXPECTED_DECLINES.update(
     {f"{key[1:]}{half}": {DROPOUT, STRIDED_HEAD} for key in _BACKENDS for half in ("", "_backward")}
 )
+hooks.EXPECTED_DECLINES["scaled_dot_product_attention_backward"] = {"dtype float64"}
 
 
 def _scores(
