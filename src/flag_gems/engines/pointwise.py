@@ -151,7 +151,7 @@ def pointwise_overloads(name: str, arity: int | None = None) -> list[str]:
     return overloads(name, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", where=matches)
 
 
-POINTWISE: dict[str, Pointwise] = {}  # by aten name, for the foreach engine
+POINTWISE: dict[str, Pointwise] = {}  # by aten name, for the foreach ops
 
 
 def pointwise(

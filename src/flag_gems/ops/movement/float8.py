@@ -1,6 +1,6 @@
 """Casts to and from the 8-bit floats, held as uint8.
 
-A GPU's own conversion, where it has one, saturates. Stock's gives infinity, or NaN in a format that has none.
+A GPU's own conversion, where it has one, saturates. Stock's gives infinity in e5m2, and NaN or 448 in e4m3fn.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Repeats, chunks, and the gradient of sliding windows."""
+"""Repeats, narrowed copies, chunks, and the gradient of sliding windows."""
 
 from __future__ import annotations
 

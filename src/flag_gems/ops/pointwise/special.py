@@ -1,4 +1,4 @@
-"""Error and gamma functions."""
+"""Error, gamma and zeta functions, and the entropy."""
 
 from __future__ import annotations
 

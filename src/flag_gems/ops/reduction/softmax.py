@@ -31,7 +31,7 @@ _SMALL = 65536  # elements, up to which every layout shares a few variants
 _LONGEST_SMALL = 4096
 _HELD = 16384  # float32 values in one program, such that a processor still has room for a second
 _SHORTEST_WITH_EDGES = 128
-_FEWEST_TO_LAG = 1 << 23  # elements. On an H100 it costs 16% at 3 million, and gains 26% at 50 million.
+_FEWEST_TO_LAG = 1 << 23  # elements. On an H100 lagging costs 16% at 3 million, and gains 26% at 50 million.
 
 
 @triton.jit

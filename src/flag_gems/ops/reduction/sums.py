@@ -1,4 +1,4 @@
-"""Sums, means, products and counts."""
+"""Sums, means, products, counts and the trace."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _NAN_SUM = Reducer(add, (0,), map=_nan_as_zero)
 
 
 def _result(p: PlanBuilder, x: TensorSpec, dims: Shape, keepdim: bool, dtype: torch.dtype | None) -> TensorSpec:
-    """Its dtype, which the input is rounded to as well, is `dtype`, or the destination's, or else the input's own."""
+    """Its dtype, which the input is rounded to, is `dtype`, or the destination's, or a float input's, or int64."""
     given = p.destination()
     dtype = dtype or (given.dtype if given else x.dtype if x.dtype.is_floating_point else torch.int64)
     supported(dtype in REAL, "a result of an unusual dtype")

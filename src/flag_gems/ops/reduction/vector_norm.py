@@ -91,7 +91,7 @@ def linalg_vector_norm(
     is_magnitude = length == 1 and (order is None or not order.equals(0))  # which must not overflow on the way
     norm = Norm.of_order(1 if is_magnitude else 2 if order is None else order)
     if norm.reducer.is_long:
-        p.config("norm_of_any_order", {}, numel=x.numel, dtype=x.dtype)
+        p.config("norm_of_any_order", {}, numel=x.numel, dtype=x.dtype)  # only for its routing
     norm.launch(p, out, (x,), dims, "norm")
     return out
 
