@@ -15,6 +15,7 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import scores, tiles
 from flag_gems.ops.attention.problem import Attention, Gradients, bias_tile_bytes, fit_stages, statistic
 from flag_gems.ops.attention.schedule import locate, schedule
+from flag_gems.ops.products.product import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
@@ -150,7 +151,7 @@ def plan_backward(
         gems_attention_backward_queries,
         order.tiles * order.total,
         tiles.matrices(into.q, described * rows),
-        into.bias is not None and tiles.Statistic._make((into.bias, *tiles.strides_of(into.bias)[:3], keys)),
+        into.bias is not None and tiles.Statistic._make((into.bias, *strides_of(into.bias)[:3], keys)),
         terms,
         tiles.matrices(grad, described * rows),
         tiles.matrices(out),

@@ -24,7 +24,7 @@ _MERGE_BLOCKS = (16, 128)  # the numbers of splits that a variant of the merging
 
 
 class Ragged(NamedTuple):
-    """Sequences whose lengths are data, in int32 tensors. With `starts` they lie end to end in a batch of one."""
+    """Sequences whose lengths are data, in int32 tensors. With `query_starts` they lie end to end in one batch."""
 
     sequences: int
     most_queries: int

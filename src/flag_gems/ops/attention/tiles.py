@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import next_power_of_2
+from flag_gems.ops.products.product import strides_of
 from flag_gems.runtime.operands import Descriptor, Int64, TensorSpec
 from flag_gems.runtime.variants import constant
 
@@ -41,11 +42,6 @@ class Statistic(NamedTuple):
 
 def padded(width: int) -> int:
     return max(16, next_power_of_2(width))
-
-
-def strides_of(x: TensorSpec) -> tuple[int, ...]:
-    """With 0 for a dim of size 1, whose stride is arbitrary and must not select a variant."""
-    return tuple([stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)])
 
 
 def describable(x: TensorSpec) -> bool:

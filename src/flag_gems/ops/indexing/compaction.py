@@ -21,9 +21,8 @@ from flag_gems.runtime.operands import Opaque, TensorSpec
 RESIZED = "the output has to be resized"
 
 BLOCK = tl.constexpr(1024)
-STRETCHES = tl.constexpr(
-    2048
-)  # at most. Each program adds up the counts before its own, so no launch has to scan them.
+# At most. Each program adds up the counts before its own, so no launch has to scan them.
+STRETCHES = tl.constexpr(2048)
 
 
 class _Flat(NamedTuple):

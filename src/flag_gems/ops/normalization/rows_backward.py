@@ -13,7 +13,8 @@ from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import TensorSpec
 
-_LONGEST = 16384  # bytes of a row. A program also keeps the weight and two running sums for each column.
+# A row fits up to 8,192 elements, or 4,096 of float64. A program also keeps each column's weight and two running sums.
+_LONGEST = 16384
 
 
 @triton.jit(do_not_specialize=["count", "mean", "rstd"])
@@ -163,7 +164,7 @@ def differentiate(
 ) -> None:
     """Fill those of the contiguous dx, dweight and dbias that are given. `saved` are the forward's mean and rstd.
 
-    Unless the rows `fits`, dx needs `row_sums`: see `rows_backward`.
+    For rows that `fits` rejects, dx needs `row_sums`: see `rows_backward`.
     """
     dx, *totals = gradients
     count, dtype = saved[1].numel, x.data.dtype

@@ -141,7 +141,7 @@ def differentiate(
     eps: Number | None = None,
     training: bool = True,
 ) -> None:
-    """Fill those of dx, dweight and dbias that are given. `saved` and `eps` are as for `normalize`."""
+    """Fill those of dx, dweight and dbias that are given. With `eps`, `saved` holds a variance and not rstd."""
     dx, dweight, dbias = gradients
     sums = gradient_sums(p, lines, (training and dx is not None, dweight, dbias), dy, x, saved, weight, eps)
     if dx is not None:

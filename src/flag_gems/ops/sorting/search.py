@@ -103,7 +103,10 @@ def search_into(
     right: bool,
     sorter: TensorSpec | None = None,
 ) -> None:
-    """Fills the contiguous `out` with insertion points, or if it is bool with whether each query is in the table."""
+    """Fills the contiguous `out` with insertion points, or if it is bool with whether each query is in the table.
+
+    For a bool `out`, `right` inverts the answer.
+    """
     tables = [table] if sorter is None else [table, sorter]
     passed, sizes, *walks = _walks(out, queries, *tables)
     rows = [(each, walk, each.strides[-1]) for each, walk in zip(tables, walks)]

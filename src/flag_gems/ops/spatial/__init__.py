@@ -1,1 +1,1 @@
-"""Pooling, upsampling and padding over one to three dims. Each op is a rule for the kernels in `stencil`."""
+"""Pooling, upsampling, padding and patches over one to three dims. Most ops are rules for the kernels in `stencil`."""
