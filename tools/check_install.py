@@ -15,6 +15,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import urllib.parse
 import venv
 import zipfile
 from pathlib import Path
@@ -77,7 +78,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="flag_gems_install_") as folder:
         scratch, target = Path(folder), Path(folder, "venv")
-        url = f"git+{ROOT.as_uri()}" if arguments.git else build_wheel(scratch).as_uri()
+        url = f"git+file://localhost{urllib.parse.quote(str(ROOT))}" if arguments.git else build_wheel(scratch).as_uri()
         venv.create(target, symlinks=True)
         pip = (sys.executable, "-m", "pip", "--python", str(target / "bin/python"), "install", "--quiet")
         run(*pip, *(() if arguments.download else ("--no-deps",)), f"flag-gems[{EXTRA}] @ {url}", cwd=scratch)

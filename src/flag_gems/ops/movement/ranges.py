@@ -98,7 +98,8 @@ def _spaced(p: PlanBuilder, start: Number, end: Number, steps: int, base: Number
     wide = torch.float64 if in_double else torch.float32
     bound = (wide if steps == 1 else dtype, wide)
     count = torch.int32 if steps < 2**31 else torch.int64
-    inputs = [Position((1,)), start.as_float(), end.as_float(), steps, *([] if base is None else [base.as_float()])]
+    last = start if steps == 1 else end  # an infinite end must not reach the only element
+    inputs = [Position((1,)), start.as_float(), last.as_float(), steps, *([] if base is None else [base.as_float()])]
     casts = [(None, None), bound, bound, (count, count), (wide, wide)][: len(inputs)]
     map_elements(p, _interpolate if base is None else _power, (out,), inputs, label="linspace", casts=casts)
     return out

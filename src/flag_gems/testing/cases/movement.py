@@ -144,3 +144,5 @@ def spaced(t: Tensors) -> Cases:
     yield call("linspace.out", 0, 1, -1, out=t(0))
     for steps in (1, 4, 30):
         yield call("logspace.out", 1, 3, steps, 2.5, out=t(0))
+    if t.dtype.is_floating_point:
+        yield call("logspace.out", 1, float("inf"), 1, 2.5, out=t(0))

@@ -133,6 +133,9 @@ def memberships(t: Tensors) -> Cases:
         yield call("isin.Tensor_Scalar", elements, 2, invert=invert)
         yield call("isin.Scalar_Tensor", 2, elements, invert=invert)
     yield from (call("isin.Tensor_Tensor", t(4, 3).t(), tests) for tests in (t(), t(0)))
+    for count in (9, 10, 300):  # numbers that the tensor's dtype rounds or wraps
+        for number, value in ((2**32, 0), (0.1, 0.1)):
+            yield call("isin.Scalar_Tensor", number, torch.full([count], value, device=t.device).to(t.dtype))
 
 
 @cases("unique", "unique_consecutive")
