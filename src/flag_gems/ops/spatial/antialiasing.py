@@ -15,10 +15,12 @@ from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.ops.spatial.upsampling import Scale
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
+from flag_gems.runtime.declines import supported
 from flag_gems.runtime.dtypes import FLOATS, compute_type
 from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
 from flag_gems.runtime.variants import constant
 
+SIZES_KEPT = "scale factors that change no size"
 _NAMES = ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 _INFOS = ["_upsample_bilinear2d_aa"]
 
@@ -95,11 +97,18 @@ def upsample_antialiased(p: PlanBuilder, x: TensorSpec, lengths: Shape, corners:
     return y
 
 
-@op(*overloads(*(f"{name}_backward" for name in _NAMES)), dtypes=FLOATS, declines=STRIDED_RESULT, opinfos=_INFOS)
+@op(
+    *overloads(*(f"{name}_backward" for name in _NAMES)),
+    dtypes=FLOATS,
+    declines=f"{STRIDED_RESULT}; {SIZES_KEPT}",
+    opinfos=_INFOS,
+)
 def upsample_antialiased_backward(
     p: PlanBuilder, dy: TensorSpec, lengths: Shape, shape: Shape, corners: bool, *scales: Scale
 ) -> TensorSpec:
     dx, taps = upsampling.gradient(p, dy, lengths, shape, scales), []
+    # Stock's GPU kernel then copies the gradient, although its forward filters.
+    supported(dx.shape != dy.shape or all(each is None for each in scales), SIZES_KEPT)
     for each, size, length in zip(_filters(p, shape[2:], lengths, corners, scales), shape[2:], lengths):
         reciprocals, inverse = p.empty((length,), compute_type(dy.dtype)), 1 / each[0] if each[0] else 0.0
         p.launch(gems_antialiasing_totals, cdiv(length, 128), reciprocals, Opaque(each), size, length, 128)

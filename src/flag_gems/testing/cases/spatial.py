@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from flag_gems.ops.spatial.antialiasing import SIZES_KEPT
 from flag_gems.ops.spatial.pooling import PADDED_CHANNELS_LAST
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT
 from flag_gems.runtime.declare import overloads
@@ -32,6 +33,7 @@ _RESIZINGS = ("upsample_nearest", "upsample_linear", "upsample_bicubic", "upsamp
 for _name in (*_POOLS, *_RESIZINGS, "reflection_pad", "replication_pad"):
     EXPECTED_DECLINES[_name] = EXPECTED_DECLINES[f"{_name}_backward"] = {STRIDED_RESULT}
 EXPECTED_DECLINES["avg_pool_backward"] = {STRIDED_RESULT, PADDED_CHANNELS_LAST}
+EXPECTED_DECLINES["upsample_antialiased_backward"] = {STRIDED_RESULT, SIZES_KEPT}
 EXPECTED_DECLINES["max_unpool"] = {STRIDED_RESULT}
 for _dims in (2, 3):
     NONDETERMINISTIC.update(overloads(f"fractional_max_pool{_dims}d_backward", f"max_unpool{_dims}d"))
