@@ -99,12 +99,12 @@ def test_without_a_compiler_the_python_replay_runs(python, tmp_path):
 def test_an_untested_launch_convention_is_refused(monkeypatch):
     from flag_gems.runtime import triton_private
     from flag_gems.runtime.backend import get_backend_state
-    from flag_gems.runtime.native.launcher import NativeLauncher
+    from flag_gems.runtime.native.launcher import native_library
 
     monkeypatch.setattr(get_backend_state().driver, "native_table", lambda: None)
     monkeypatch.setattr(triton_private, "VERSION", (9, 1))
     with pytest.raises(build.BuildError, match="Triton 9.1"):
-        NativeLauncher(get_backend_state())
+        native_library(get_backend_state().driver)
 
 
 @pytest.mark.interpreter

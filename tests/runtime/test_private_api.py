@@ -13,6 +13,7 @@ from flag_gems.runtime import torch_private, triton_private
 ONLY_WITH_CUDA = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
 TRITON_PIECES = [
     "triton.runtime._allocation:_allocator.set",
+    "triton.runtime.cache:triton_key",
     "triton.runtime.jit:JITFunction.is_gluon",
     "triton.runtime.jit:JITFunction.cache_key",
     "triton.experimental.gluon._runtime:GluonASTSource",

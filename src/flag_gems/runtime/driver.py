@@ -68,6 +68,9 @@ class Driver:
         if not (vendor.support_fp64 and vendor.support_int64):
             self.native_source = None  # the native replay passes numbers in 64 bits
 
+    def prepare_compiler(self) -> None:
+        """Called when there is time to spare: does what the first compilation would, but leaves the device alone."""
+
     def hardware(self, index: int) -> Hardware:
         raise NotImplementedError
 
@@ -133,6 +136,10 @@ class TritonDriver(Driver):
     def _properties(self, index: int) -> Any:
         read = getattr(self.device_module, "get_device_properties", None)
         return read(index) if read else None
+
+    def prepare_compiler(self) -> None:
+        if self.has_stock_triton:
+            triton_private.hash_installation()
 
     def compiler(self, index: int) -> Compiler:
         if index not in self._compilers:

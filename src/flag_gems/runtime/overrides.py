@@ -8,6 +8,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +20,7 @@ from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, NAMESPACE, is_own, schema_for
 from flag_gems.runtime.declines import Decline, Unsupported
 from flag_gems.runtime.native.build import BuildError
-from flag_gems.runtime.native.launcher import NativeLauncher
+from flag_gems.runtime.native.launcher import NativeLauncher, native_library
 from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.python_replay import Fallback, PythonReplay
 from flag_gems.runtime.registry import REGISTRY, Implementation, join_key
@@ -107,11 +109,11 @@ class Overrides:
 
     def __init__(self, state: BackendState) -> None:
         assert state.vendor is not None
-        state.load()
+        native = _load_beside_the_build(state)
         torch_private.spend_override_warning()
         self.dispatch_key = state.vendor.dispatch_key
         self._python = PythonLauncher(state)
-        self.launcher: Launcher = _choose_launcher(state) or self._python
+        self.launcher: Launcher = native or self._python
         self.keys: frozenset[str] = frozenset()
         self._own: set[str] = set()
         self._lock = threading.RLock()
@@ -181,14 +183,32 @@ class Overrides:
         return [(self._python, in_python), (self.launcher, planned)]
 
 
-def _choose_launcher(state: BackendState) -> Launcher | None:
+def _load_beside_the_build(state: BackendState) -> Launcher | None:
+    """Loads the ops, and returns the native replay if it is wanted and can be had. Another thread waits for C++."""
     wanted = os.environ.get("GEMS_LAUNCHER", "").strip().lower()
     if wanted and wanted not in LAUNCHERS:
         raise ValueError(f"GEMS_LAUNCHER={wanted!r} is no launcher. Choose from: {', '.join(LAUNCHERS)}")
     if wanted == "python" or (not wanted and not (state.driver.native_source and state.driver.prefers_native)):
+        state.load()
         return None
+    driver, built = state.driver, Future[Path]()
+
+    def build() -> None:
+        try:
+            built.set_result(native_library(driver))
+        except BaseException as error:
+            built.set_exception(error)
+
+    builder = threading.Thread(target=build)
+    builder.start()
     try:
-        return NativeLauncher(state)
+        state.load()
+        if not built.done():
+            driver.prepare_compiler()
+    finally:
+        builder.join()  # the caller may fork next
+    try:
+        return NativeLauncher(state, built.result())
     except BuildError as error:
         if wanted:
             raise RuntimeError(f"GEMS_LAUNCHER=native, but the native replay is unavailable: {error}") from None

@@ -16,7 +16,7 @@ from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime import _allocation, driver
+from triton.runtime import _allocation, cache, driver
 from triton.runtime.jit import JITFunction
 
 from flag_gems.runtime.dtypes import TRITON_NAMES
@@ -158,6 +158,11 @@ def cache_directory(path: str) -> Iterator[None]:
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = path
         yield
+
+
+def hash_installation() -> None:
+    """Every cache key includes this hash, which Triton keeps, and which takes most of a second."""
+    cache.triton_key()
 
 
 def has_backend(name: str) -> bool:

@@ -6,11 +6,13 @@ import atexit
 import ctypes
 from array import array
 from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from flag_gems.runtime import ambient, planning, record, torch_private, triton_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.counters import tally, tally_at
+from flag_gems.runtime.driver import Driver
 from flag_gems.runtime.native import build, wire
 from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.stock import OVERLAP, refusal_message
@@ -46,26 +48,33 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the argument
 }
 
 
+def native_library(driver: Driver) -> Path:
+    """Builds it if it is not cached. Raises `BuildError` if the native replay cannot be had."""
+    if driver.native_source is None:
+        raise build.BuildError(f"the vendor {driver.vendor and driver.vendor.name} supplies no launch function")
+    if driver.native_table() is None and triton_private.VERSION not in triton_private.KNOWN_CONVENTIONS:
+        raise build.BuildError("it is not tested with how Triton {}.{} launches".format(*triton_private.VERSION))
+    try:
+        return build.library_for(driver.native_source)
+    except (OSError, ImportError) as error:
+        raise build.BuildError(str(error)) from error
+
+
 class NativeLauncher:
-    """One for a process. Creating it raises `BuildError` if the native replay cannot be had."""
+    """One for a process. Creating it raises `BuildError` if the library does not load."""
 
     name = "native"
 
-    def __init__(self, state: BackendState) -> None:
+    def __init__(self, state: BackendState, path: Path) -> None:
         assert state.vendor is not None
-        table = state.driver.native_table()
-        if state.driver.native_source is None:
-            raise build.BuildError(f"the vendor {state.vendor_name} supplies no launch function")
-        if table is None and triton_private.VERSION not in triton_private.KNOWN_CONVENTIONS:
-            raise build.BuildError("it is not tested with how Triton {}.{} launches".format(*triton_private.VERSION))
+        self.path = path
         self._state = state
         self._plannings: list[Planning] = []
         self._handles: dict[str, int] = {}
         self._exiting = False
         try:
-            self.path = build.library_for(state.driver.native_source)
-            self._library = ctypes.PyDLL(str(self.path))  # these calls are short, so they keep the GIL
-        except (OSError, ImportError) as error:
+            self._library = ctypes.PyDLL(str(path))  # these calls are short, so they keep the GIL
+        except OSError as error:
             raise build.BuildError(str(error)) from error
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self._library, name)
@@ -73,6 +82,7 @@ class NativeLauncher:
         hooks = (_PlanHook(self._plan), _ExplainHook(self._explain), _LogHook(self._log))
         interrupt = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, c_void_p)
         limits = (planning.MOST_KEYS, planning.MOST_PLANS_PER_KEY)
+        table = state.driver.native_table()
         self._setup = _Setup(table, *hooks, interrupt, state.vendor.dispatch_key.encode(), *limits)
         if error_text := self._library.gems_start(ctypes.addressof(self._setup)):
             raise build.BuildError(error_text.decode())
