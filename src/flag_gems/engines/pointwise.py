@@ -78,6 +78,8 @@ class Pointwise:
         applied = self.apply(p, args)
         operands = [each for each, aside in zip(applied.inputs, self.is_parameter) if not aside]
         out = pointwise_output(p, operands, applied.result, self.casts, strides)
+        if out.dtype is not applied.result and torch.float32 not in self.dtypes:
+            valid(not out.dtype.is_floating_point, "an op on integers has a float output")  # stock's GPU kernels refuse
         label, results = self.fn.__name__.strip("_"), (applied.result,)
         map_elements(p, applied.fn, (out,), applied.inputs, label=label, casts=applied.casts, results=results)
         return out

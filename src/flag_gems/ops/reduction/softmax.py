@@ -29,6 +29,7 @@ _LABELS = ("softmax", "safe_softmax", "log_softmax", "softmax_backward", "log_so
 
 _SMALL = 65536  # elements, up to which every layout shares a few variants
 _LONGEST_SMALL = 4096
+_LONGEST_NARROW = 1024
 _HELD = 16384  # float32 values in one program, such that a processor still has room for a second
 _SHORTEST_WITH_EDGES = 128
 _FEWEST_TO_LAG = 1 << 23  # elements. On an H100 lagging costs 16% at 3 million, and gains 26% at 50 million.
@@ -67,7 +68,7 @@ class _Rows:
     def plan(self) -> None:
         out, *ins = self.tensors
         held = _HELD * 4 // (len(ins) * self.compute.itemsize)
-        if out.numel <= _SMALL and self.length <= _LONGEST_SMALL:
+        if out.numel <= _SMALL and self.length <= _LONGEST_SMALL and not self._is_long_and_plain():
             self._small()
         elif self.steps[0] > 1 and self.length * 2 * self.vector <= held:
             self._side_by_side()
@@ -77,6 +78,10 @@ class _Rows:
             self._whole()
         else:
             self._shared()
+
+    def _is_long_and_plain(self) -> bool:
+        """Such rows, however few, are worth a variant with wide accesses."""
+        return self.length > _LONGEST_NARROW and self.length % self.vector == 0 and set(self.steps) == {1}
 
     def _fills_a_processor(self) -> bool:
         """Half types move too few bytes to hide an exchange: for them one program of twice the size is worth it."""

@@ -22,6 +22,7 @@ def _layouts(t: Tensors) -> Layouts:
 
 def _more_layouts(t: Tensors) -> Layouts:
     yield t(3, 300), 1
+    yield t(3, 1032), 1
     yield t(130, 509), 1
     yield t(2, 4104), 1
     yield t.unaligned(2, 4200), 1
