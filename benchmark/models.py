@@ -63,9 +63,6 @@ def triton_share() -> float:
 
 
 def _checked(subject: Result, results: torch.Tensor, expected: torch.Tensor, tolerance: float) -> Result:
-    if not results.is_floating_point():  # random weights give near ties, so the texts may part
-        same = int((results[0] == expected[0]).cumprod(0).sum())
-        return replace(subject, notes=f"first {same} of {len(results[0])} tokens as stock")
     results, expected = results.float(), expected.float()
     if results.ndim == 1:
         error = ((results - expected) / expected).abs().max().item()
@@ -97,11 +94,13 @@ def _first_calls(workload: Workload, subject: Result) -> tuple[Contender, torch.
     gc.collect()  # the last variant's model
     timing.accelerator.reset_peak_memory_stats()
     others = timing.accelerator.memory_allocated()
-    run = workload.prepare(change(workload.model.build()))
+    model = change(workload.model.build())
+    run = workload.prepare(model)
     flag_gems.reset_stats()
     with setting():
         results = [run() for _ in range(workload.checked_calls)]
-    peak = timing.accelerator.max_memory_allocated() - others
+        peak = timing.accelerator.max_memory_allocated() - others
+        results = [workload.probe(model)] if workload.probe else results
     return Contender(run, setting), torch.stack(results), replace(subject, peak_bytes=peak, triton_share=triton_share())
 
 

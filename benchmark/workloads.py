@@ -45,6 +45,7 @@ WHISPER_SMALL = dict(
 )
 T5_BASE = dict(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
 IMAGENET = dict(num_labels=1000)  # the configs' defaults are ResNet-50 and ViT-B/16
+_PROMPT, _NEW_TOKENS = 128, 32
 
 
 class Model(NamedTuple):
@@ -133,10 +134,20 @@ def _scaled_training(model: Any) -> Step:
     return step
 
 
+def _generate(model: Any, prompt: torch.Tensor, **options: Any) -> Any:
+    options |= dict(max_new_tokens=_NEW_TOKENS, min_new_tokens=_NEW_TOKENS, do_sample=False, pad_token_id=0)
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+
 def _decoding(model: Any) -> Step:
-    prompt = _integers(model.eval().config.vocab_size, 1, 128)
-    options = dict(max_new_tokens=32, min_new_tokens=32, do_sample=False, pad_token_id=0)
-    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, 128:]
+    return functools.partial(_generate, model.eval(), _integers(model.config.vocab_size, 1, _PROMPT))
+
+
+def _dictated_logits(model: Any) -> torch.Tensor:
+    """Of each step in decoding a given text. Left to choose, variants part at one of random weights' near ties."""
+    text = _integers(model.config.vocab_size - 3, 1, _PROMPT + _NEW_TOKENS) + 3  # without the special tokens
+    options = dict(prefix_allowed_tokens_fn=lambda _, so_far: [int(text[0, len(so_far)])], output_logits=True)
+    return torch.cat(_generate(model, text[:, :_PROMPT], return_dict_in_generate=True, **options).logits)
 
 
 def _inference(model: Any) -> Step:
@@ -152,6 +163,7 @@ class Workload(NamedTuple):
     checked_calls: int = 4
     has_model_kernels: bool = False
     tolerance: float = 2**-7  # of a loss, or of a result's norm
+    probe: Callable[[Any], torch.Tensor] | None = None  # gives what to check, if the step's own result will not do
 
 
 _llama = Model("llama", "AutoModelForCausalLM", LLAMA_1B)
@@ -164,7 +176,9 @@ _t5 = Model("t5", "AutoModelForSeq2SeqLM", T5_BASE)
 _LOOSE = 2**-6
 WORKLOADS = {
     "llama-train": Workload("Llama-1B training", _llama, _training(_text), has_model_kernels=True),
-    "llama-decode": Workload("Llama-1B decoding", _llama, _decoding, 1, 1, has_model_kernels=True),
+    "llama-decode": Workload(
+        "Llama-1B decoding", _llama, _decoding, 1, 1, has_model_kernels=True, tolerance=3e-2, probe=_dictated_logits
+    ),
     "bert": Workload("BERT-base inference", Model("bert", "AutoModel", {}), _inference, 10, 1, tolerance=3e-2),
     "moe-train": Workload("Qwen3-MoE training", _moe, _training(_text), has_model_kernels=True),
     "resnet-train": Workload("ResNet-50 training", _resnet, _training(_images, _sgd), tolerance=_LOOSE),

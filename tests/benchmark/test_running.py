@@ -139,6 +139,22 @@ def test_a_workload_is_checked_against_stock(pretend_device, monkeypatch):
     assert outcomes == [("stock", "", 0), ("enable", "it is slower than stock", 1), ("compile", "it is wrong", 0)]
 
 
+def test_decoding_is_checked_by_the_logits_of_one_text(monkeypatch):
+    monkeypatch.setattr(workloads, "_NEW_TOKENS", 3)
+    sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model = workloads.Model("llama", "AutoModelForCausalLM", sizes, torch.float32).build().eval()
+    fed = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0]))
+    probe = workloads.WORKLOADS["llama-decode"].probe
+    logits = probe(model)
+    text = torch.cat(fed, 1)
+    torch.testing.assert_close(logits, model(text).logits[0, -3:])
+    fed.clear()
+    model.lm_head.weight.data.neg_()  # it would now choose other tokens
+    torch.testing.assert_close(probe(model), -logits)
+    assert torch.equal(torch.cat(fed, 1), text)
+
+
 @pytest.mark.parametrize("leak", [0, 2**20])
 def test_the_soak_finds_a_leak(pretend_device, monkeypatch, leak):
     kept = []
