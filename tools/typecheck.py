@@ -22,7 +22,7 @@ def main() -> int:
             # Device code is not Python. Without its only annotations, mypy passes over it.
             file.write_text(re.sub(r": [tg]l\.constexpr\b", "", file.read_text()))
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
-        tools = [str(file) for file in (ROOT / "tools").glob("*.py")]
+        tools = [str(file) for file in (ROOT / "tools").rglob("*.py")]
         return subprocess.run([sys.executable, "-m", "mypy", *options, "flag_gems", *tools], cwd=folder).returncode
 
 

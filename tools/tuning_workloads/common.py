@@ -1,7 +1,4 @@
-"""A workload for `flag-gems tune --export`: common ops at shapes between the benchmarks', so that rules rest on more.
-
-flag-gems tune tools/tuning_shapes.py --measurements FOLDER
-"""
+"""For `flag-gems tune`: common ops at shapes between the benchmarks', so that rules rest on more."""
 
 import torch
 import torch.nn.functional as F
@@ -82,10 +79,23 @@ normal(8192, 1024).scatter_reduce_(
     0, torch.randint(8192, (8192, 1024), device=flag_gems.device), normal(8192, 1024), "amax"
 )
 
-for batch, m, n, k in ((32, 1, 1024, 128), (64, 1, 128, 2048), (32, 16, 1024, 128), (8, 32, 4096, 1024)):
-    normal(batch, m, k) @ normal(batch, n, k).mT
-for m, n, k in ((1, 32768, 256), (16, 4096, 4096), (64, 11008, 4096), (250, 251, 253), (1001, 1003, 999)):
-    F.linear(normal(m, k), normal(n, k)), normal(m, k) @ normal(k, n)
-torch.backends.cuda.matmul.fp32_precision = "tf32"
-for m, n, k in ((16, 4096, 4096), (512, 768, 768), (4096, 4096, 4096)):
-    F.linear(normal(m, k, dtype=torch.float32), normal(n, k, dtype=torch.float32))
+for shape, dtype in (
+    *((shape, torch.float16) for shape in ((512, 256, 7, 7), (1024, 512, 7, 7), (4096, 512, 3, 3))),
+    *((shape, torch.float64) for shape in ((32, 64, 56, 56), (16, 128, 112, 112), (128, 512, 14, 14))),
+):
+    x = normal(*shape, dtype=dtype).requires_grad_()
+    mean, variance, weight = (normal(shape[1], dtype=torch.promote_types(dtype, torch.float32)).abs() for _ in range(3))
+    y = F.batch_norm(x, mean, variance, weight.requires_grad_(), weight, training=True)
+    torch.autograd.grad(y, (x, weight), torch.randn_like(y))
+for shape in ((8, 64, 56, 56), (8, 256, 56, 56), (16, 1024, 14, 14)):  # frozen, as in a detector's backbone
+    x, mean, weight = normal(*shape).requires_grad_(), normal(shape[1]), normal(shape[1]).requires_grad_()
+    y = F.batch_norm(x, mean, mean.abs(), weight, weight)
+    torch.autograd.grad(y, (x, weight), torch.randn_like(y))
+
+for count, slots in ((100_000, 1001), (4_000_000, 1_000_001)):
+    indices = torch.randint(slots, (count,), device=flag_gems.device)
+    normal(slots).scatter_add_(0, indices, normal(count))
+for rows, width in ((4096, 256), (100_000, 64), (20_000, 2048)):
+    indices = torch.randint(5000, (rows,), device=flag_gems.device)
+    table, added = (normal(count, width).abs().to(torch.uint8) for count in (5000, rows))
+    table.index_add_(0, indices, added), table.index_put_((indices,), added, accumulate=True)
