@@ -174,10 +174,18 @@ _whisper = Model("whisper", "AutoModelForSpeechSeq2Seq", WHISPER_SMALL)
 _t5 = Model("t5", "AutoModelForSeq2SeqLM", T5_BASE)
 # These compute their loss in bfloat16. And a change of 1e-5 to one layer moves ResNet's fourth loss by 0.6% in stock.
 _LOOSE = 2**-6
+_DECODING = 5e-2  # stock's own logits are 2.7% from those of the same weights in float32
 WORKLOADS = {
     "llama-train": Workload("Llama-1B training", _llama, _training(_text), has_model_kernels=True),
     "llama-decode": Workload(
-        "Llama-1B decoding", _llama, _decoding, 1, 1, has_model_kernels=True, tolerance=3e-2, probe=_dictated_logits
+        "Llama-1B decoding",
+        _llama,
+        _decoding,
+        1,
+        1,
+        has_model_kernels=True,
+        tolerance=_DECODING,
+        probe=_dictated_logits,
     ),
     "bert": Workload("BERT-base inference", Model("bert", "AutoModel", {}), _inference, 10, 1, tolerance=3e-2),
     "moe-train": Workload("Qwen3-MoE training", _moe, _training(_text), has_model_kernels=True),

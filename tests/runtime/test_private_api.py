@@ -18,6 +18,7 @@ TRITON_PIECES = [
     "triton.runtime.jit:JITFunction.cache_key",
     "triton.experimental.gluon._runtime:GluonASTSource",
     "triton.backends.nvidia.driver:CudaLauncher",
+    "triton.backends.nvidia.driver:CudaUtils",
     "triton.runtime.interpreter:_patch_lang",
     "triton.runtime.interpreter:InterpreterBuilder.create_masked_load",
     "triton.runtime.interpreter:ScanOps.generic_scan",

@@ -8,7 +8,7 @@ import torch
 
 from flag_gems.runtime.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
 from flag_gems.runtime.operands import Descriptor
-from flag_gems.runtime.triton_private import GPUTarget
+from flag_gems.runtime.triton_private import GPUTarget, build_cuda_utilities
 from flag_gems.vendors.nvidia import VENDOR
 
 # By default Triton has libdevice flush denormals, which stock does not.
@@ -27,6 +27,10 @@ _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}
 class CudaDriver(TorchCudaDriver):
     compile_options = COMPILE_OPTIONS
     native_source = Path(__file__).with_name("launch.cpp")
+
+    def prepare_compiler(self) -> None:
+        super().prepare_compiler()
+        build_cuda_utilities()
 
     def target(self, index: int) -> str:
         return "sm_{}{}".format(*torch.cuda.get_device_capability(index))

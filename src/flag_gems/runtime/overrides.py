@@ -204,7 +204,8 @@ def _load_beside_the_build(state: BackendState) -> Launcher | None:
     try:
         state.load()
         if not built.done():
-            driver.prepare_compiler()
+            with contextlib.suppress(Exception):  # the first compilation does it again, and reports the failure
+                driver.prepare_compiler()
     finally:
         builder.join()  # the caller may fork next
     try:

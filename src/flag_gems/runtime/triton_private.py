@@ -165,6 +165,13 @@ def hash_installation() -> None:
     cache.triton_key()
 
 
+def build_cuda_utilities() -> None:
+    """Triton's own C module for NVIDIA's driver, into its cache. Loading it does not initialise the GPU."""
+    from triton.backends.nvidia.driver import CudaUtils
+
+    CudaUtils()
+
+
 def has_backend(name: str) -> bool:
     return any(each.compiler.supports_target(GPUTarget(name, "", 0)) for each in backends.values())
 

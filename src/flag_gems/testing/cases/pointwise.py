@@ -167,17 +167,27 @@ def _to_stocks_precision(call: AtenCall, *results: list[torch.Tensor]) -> None:
     compare.assert_accurate(ours, stock, exact, floor=1e-6)
 
 
-def _allowing(names: tuple[str, ...], floor: float, tolerance: float = 1) -> None:
-    @comparison(*(key for name in names for key in pointwise_overloads(name)))
-    def check(call: AtenCall, *results: list[torch.Tensor]) -> None:
-        ours, stock, exact = (each[0] for each in results)
-        compare.assert_accurate(ours, stock, exact, floor, tolerance)
+_RECURRENCES = ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l")
 
 
-# Stock's own error in float64, which makes it no reference. tests/ops/test_special.py has a better one.
-_allowing(("special_airy_ai",), 4e-6)
-# Near a zero, the recurrence's terms cancel.
-_allowing(("special_hermite_polynomial_h", "special_hermite_polynomial_he", "special_laguerre_polynomial_l"), 1e-11, 8)
+@comparison(*(key for name in _RECURRENCES for key in pointwise_overloads(f"special_{name}")))
+def _recurrence(call: AtenCall, *results: list[torch.Tensor]) -> None:
+    """Near a zero, its terms cancel."""
+    ours, stock, exact = (each[0] for each in results)
+    compare.assert_accurate(ours, stock, exact, floor=1e-11, tolerance=8)
+
+
+@comparison(*pointwise_overloads("special_airy_ai"))
+def _airy(call: AtenCall, *results: list[torch.Tensor]) -> None:
+    """Stock is off by up to 4e-6 in float64, so tests/ops/test_special.py has a better reference.
+
+    Integers have none in float64. Far below 0, both results then carry the rounding of a large phase.
+    """
+    ours, stock, exact = (each[0] for each in results)
+    if not (x := call.arguments[0]).is_floating_point():
+        rounding = torch.finfo(torch.float32).eps * x.double().clamp(max=0).abs() ** 1.25
+        ours = torch.where((ours - stock).abs() <= rounding, stock, ours)
+    compare.assert_accurate(ours, stock, exact, floor=4e-6)
 
 
 @comparison(*pointwise_overloads("igamma"), *pointwise_overloads("igammac"))
