@@ -1,6 +1,7 @@
 """For `flag-gems tune`: attention in the classes that no benchmark reaches, against each of stock's backends."""
 
 import itertools
+import random
 
 import torch
 import torch.nn.functional as F
@@ -66,3 +67,21 @@ attend(CUDNN, 1, 32, 262144, 128, group=4, queries=1)
 for backend, (batch, keys, size) in itertools.product((CUDNN, FLASH), ((1, 4096, 128), (4, 1024, 64))):
     attend(backend, batch, 32, keys, size, group=8, queries=16)
 attend(EFFICIENT, 8, 16, 1500, 64, queries=1, dtype=torch.float32)
+
+# Draws from the whole space, so that no rule takes one feature's effect for another's.
+draw = random.Random(0)
+for _ in range(110):
+    backend = draw.choice((CUDNN, CUDNN, CUDNN, FLASH, EFFICIENT))
+    keys, size = draw.choice((64, 128, 197, 384, 1024, 2048, 4096)), draw.choice((32, 48, 64, 64, 72, 96, 128, 128))
+    kind = draw.choice(("causal", "plain") if backend is FLASH else ("causal", "plain", "bias"))
+    attend(
+        backend, max(draw.choice((1024, 8192, 32768)) // keys, 1), 16, keys, size,
+        group=1 if backend is EFFICIENT else draw.choice((1, 1, 4)), causal=kind == "causal",
+        bias_rows=keys * (kind == "bias"), backward=True,
+    )  # fmt: skip
+for _ in range(70):
+    keys, queries = draw.choice((100, 512, 2000, 8192, 32768)), draw.choice((1, 1, 1, 4, 16))
+    attend(
+        CUDNN, min(draw.choice((1, 4, 16, 64)), 2**18 // keys), 32, keys, draw.choice((64, 128, 128, 256)),
+        group=draw.choice((1, 4, 4, 8)), queries=queries, bias_rows=queries * draw.choice((0, 0, 1)),
+    )  # fmt: skip
