@@ -188,9 +188,9 @@ def test_warmup_compiles_what_a_later_run_needs(python, tmp_path):
     assert "2 kernels: all are in Triton's cache" in done.stdout
 
 
-def measured(folder, length, gain=1.0, stock=2.0, name="k", config=None):
+def measured(folder, length, gain=1.0, stock=2.0, name="k", config=None, dtype="bfloat16"):
     label = f"{name} {length}"
-    consulted = [[[name, {"length": length, "dtype": "bfloat16"}, config or {"BLOCK": 1}]]]
+    consulted = [[[name, {"length": length, "dtype": dtype}, config or {"BLOCK": 1}]]]
     baseline = {"kind": "baseline", "digest": label, "machine": "GPU", "case": label, "suite": None, "classes": ""}
     baseline |= {"consulted": consulted, "preferred": False, "single": True, "right": True}
     tried = {"name": name, "use": {"BLOCK": 2}} | ({"gains": [gain] * 3} if gain else {"rejected": "wrong result"})
@@ -242,3 +242,13 @@ def test_export_narrows_a_routing_rule_to_the_sizes_that_need_it(tmp_path, layer
     assert cli.main(["tune", "--measurements", str(tmp_path / "timings"), "--export", str(tmp_path)]) == 0
     tuning = layers({"routing.yaml": (tmp_path / "routing.yaml").read_text()})
     assert [tuning.routes_to_stock("k", {"length": n}) for n in (100, 2999, 3000)] == [True, True, False]
+
+
+def test_export_keeps_a_routing_rule_if_the_wins_are_of_another_kind(tmp_path, layers):
+    measured(tmp_path / "timings", 100, stock=0.5, dtype="float32")
+    for length in (3000, 9000):
+        measured(tmp_path / "timings", length, stock=1.4)
+    (tmp_path / "routing.yaml").write_text("k: [{when: {length: {max: 10000}}}]")
+    assert cli.main(["tune", "--measurements", str(tmp_path / "timings"), "--export", str(tmp_path)]) == 0
+    tuning = layers({"routing.yaml": (tmp_path / "routing.yaml").read_text()})
+    assert tuning.routes_to_stock("k", {"length": 9000, "dtype": torch.float32})

@@ -185,6 +185,11 @@ def _win_clearly(points: Sequence[Point]) -> bool:
     return any(len(ratios) >= count and min(ratios) >= least for count, least in _CLEAR_WINS)
 
 
+def _has_kinds(points: Sequence[Point], needy: Sequence[classes.Features]) -> bool:
+    """A win at another size says nothing for a dtype or a layout that was only seen to lose."""
+    return all(_inside(classes.kind_of(each), points) for each in needy)
+
+
 def _drop_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
     """Or narrow them, where all the cases at one end of a size win."""
     for name, section in file.sections.items():
@@ -199,7 +204,7 @@ def _drop_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
                 (when, [each for each in inside if each not in _inside(when, inside)])
                 for when in classes.narrowed(rule.when, needy, [each.features for each in inside])
             ]
-            if options := [each for each in options if _win_clearly(each[1])]:
+            if options := [each for each in options if _win_clearly(each[1]) and _has_kinds(each[1], needy)]:
                 rule.when = max(options, key=lambda each: len(each[1]))[0]
                 print(f"{name}: now left to stock only where {rule.when}")
 

@@ -9,8 +9,8 @@ norm_rows:
   - {when: {length: {min: 2049, max: 32768}, rows: {min: 513, max: 1024}, dtype: [float16, bfloat16], ragged: [false]},
       use: {per_thread: 16, least_warps: 4}}  # gains 1.11x [3 cases, 1.75x to 3.00x stock]
 norm_planes:
-  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}  # [unmeasured]
-  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64 [14 cases, 0.79x to 15.42x stock]
+  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}  # [2 cases, 3.50x to 8.10x stock]
+  - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64 [12 cases, 0.79x to 15.42x stock]
 
 sort_items:
   - {when: {}, use: {DOUBLES: 1}}  # float64 runs at half the rate of float32 [36 cases, 1.40x to 12.53x stock]
@@ -18,34 +18,52 @@ sort_items:
 # Stock computes float32 attention from three TF32 products as well.
 # Keeping denormal weights would triple the cost of exp2.
 attention_forward:
-  - {when: {backend: [efficient], dtype: [float32], head: [64], queries: {min: 513, max: 1024}, keys: {min: 513, max:
-      1024}, rows: {min: 32769}, key_rows: {min: 32769}, group: [1], causal: [true], bias: [none]}, use: {PRECISION:
-      tf32x3, enable_reflect_ftz: true, BLOCK_M: 128, BLOCK_N: 64, num_warps: 8, num_stages: 3}}  # gains 1.26x [1 case, 1.67x stock]
-  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float32], head: {max: 128}}, use: {PRECISION: tf32x3, enable_reflect_ftz: true, BLOCK_M: 128,
+      BLOCK_N: 64, num_warps: 8, num_stages: 3}}  # gains 1.59x [4 cases, 0.83x to 1.59x stock]
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}
+  - {when: {dtype: [float16, bfloat16], head: {min: 65, max: 128}, bias: [vector, matrix], queries: {min: 129}}, use:
+      {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # gains 1.29x [2 cases, 0.98x to 1.05x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}, bias: [vector, matrix]}, use: {BLOCK_M: 64, BLOCK_N: 64,
-      DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [2 cases, 1.23x to 2.73x stock]
+      DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [4 cases, 1.12x to 2.73x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 32}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.16x [2 cases, 1.41x to 1.43x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 128, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [1 case, 1.36x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [2 cases, 0.87x to 1.36x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 128, BLOCK_N: 128, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [unmeasured]
+      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [1 case, 0.85x stock]
   - {when: {dtype: [float16, bfloat16]}, use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true,
-      num_warps: 8, num_stages: 2}}  # [1 case, 1.10x stock]
+      num_warps: 8, num_stages: 2}}  # [11 cases, 0.74x to 3.79x stock]
 attention_backward_queries:
-  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float32], head: {min: 33, max: 64}, bias: [none], queries: {min: 129}}, use: {PRECISION: tf32x3,
+      enable_reflect_ftz: true, BLOCK_M: 128, BLOCK_N: 128, num_warps: 8, num_stages: 2}}  # gains 1.19x [2 cases, 0.93x to 0.98x stock]
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [2 cases, 0.40x to 0.43x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [1 case, 2.05x stock]
-  - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [unmeasured]
-attention_backward_keys:
-  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [6 cases, 0.78x to 1.47x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [1 case, 2.05x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # gains 1.05x [4 cases, 0.85x to 1.48x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 256}}, use: {BLOCK_M: 64, BLOCK_N: 64, num_warps: 4, num_stages: 2}}  # gains 1.15x [2 cases, 0.63x to 0.93x stock]
+attention_backward_keys:
+  - {when: {dtype: [float32], head: {min: 33, max: 64}, bias: [none], queries: {min: 129}}, use: {PRECISION: tf32x3,
+      enable_reflect_ftz: true, BLOCK_M: 64, BLOCK_N: 128, num_warps: 8, num_stages: 3}}  # gains 1.18x [2 cases, 0.93x to 0.98x stock]
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [2 cases, 0.40x to 0.43x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 32}}, use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.10x [2 cases, 1.22x to 1.47x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 64}, keys: {max: 128}}, use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS:
+      true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.07x [2 cases, 1.24x to 1.42x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [6 cases, 0.78x to 1.48x stock]
 attention_packed:
-  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [1 case, 4.10x stock]
   - {when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}, keys: {min: 1025}, bias: none}, use:
       {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}}  # [6 cases, 1.00x to 1.19x stock]
-  - {when: {streams: {min: 64}, head: {max: 128}}, use: {enable_reflect_ftz: true, num_stages: 4}}  # [unmeasured]
-  - {when: {}, use: {enable_reflect_ftz: true}}  # [1 case, 1.24x stock]
+  - {when: {streams: {min: 64, max: 132}, head: {min: 65, max: 128}, packed: {min: 33, max: 64}, keys: {min: 1025},
+      bias: [none]}, use: {enable_reflect_ftz: true, num_stages: 5, BLOCK_N: 64, PER_PROCESSOR: 1, num_warps: 4}}  # gains 1.46x [1 case, 2.05x stock]
+  - {when: {streams: {min: 129}, head: {max: 64}, packed: {max: 32}, keys: {min: 2049}, bias: [vector]}, use:
+      {enable_reflect_ftz: true, num_stages: 4, BLOCK_N: 64, PER_PROCESSOR: 2, num_warps: 4}}  # gains 1.15x [1 case, 0.97x stock]
+  - {when: {streams: {min: 64}, head: {max: 128}}, use: {enable_reflect_ftz: true, num_stages: 4}}  # [5 cases, 0.90x to 2.87x stock]
+  - {when: {streams: {min: 17}, head: {max: 64}, packed: {max: 32}, keys: {min: 16385}, bias: [vector]}, use:
+      {enable_reflect_ftz: true, BLOCK_N: 64, PER_PROCESSOR: 3, num_warps: 4, num_stages: 3}}  # gains 1.21x [1 case, 0.98x stock]
+  - {when: {}, use: {enable_reflect_ftz: true}}  # [15 cases, 0.99x to 3.91x stock]
 
 index_segments:
   - {when: {rows: {min: 513}, columns: {min: 9, max: 1024}, slots: {max: 131072}, dtype: [float16, bfloat16]}, use:
@@ -106,7 +124,7 @@ upsample_repeat:
 
 fused_optimizer:
   - {when: {numel: {min: 524289, max: 4194304}, tensors: {min: 129, max: 256}, itemsize: [4], operands: [4]}, use:
-      {BLOCK: 512, steps: 16}}  # gains 1.15x [1 case, 2.28x stock]
+      {BLOCK: 512, steps: 16}}  # gains 1.15x [1 case, 2.27x stock]
 
 index_atomic:
   - {when: {numel: {min: 4194305}, columns: [1], itemsize: [4], pairs: [false]}, use: {TILE: 2048, num_warps: 8}}  # gains 1.12x [2 cases, 1.70x to 2.92x stock]
@@ -130,3 +148,23 @@ matvec:
 
 topk_short:
   - {when: {length: {min: 1025, max: 2048}, lines: {min: 1025}, dtype: [float16, bfloat16]}, use: {PER_THREAD: 32}}  # gains 1.17x [1 case, 5.08x stock]
+
+attention_forward_specialised:
+  - {when: {backend: [cudnn], dtype: [float16, bfloat16], head: [64], queries: {min: 2049, max: 4096}, keys: {min: 65,
+      max: 256}, rows: {min: 65537}, key_rows: {min: 2049, max: 32768}, group: [1], causal: [false], bias: [none]}, use:
+      {CONSUMERS: 2}}  # gains 1.10x [2 cases, 0.92x to 1.14x stock]
+
+matmul:
+  - {when: {precision: [ieee], terms: [1], dtype: [float32], batch: [1], m: {min: 65, max: 512}, n: {min: 513, max:
+      2048}, k: {min: 513, max: 1024}, gflop: {min: 0.0625, max: 8.0}, layout: [nt], addend: [false]}, use: {BLOCK_M:
+      128, BLOCK_N: 64, num_warps: 4, num_stages: 3}}  # gains 1.68x [2 cases, 0.60x to 0.78x stock]
+  - {when: {precision: [native], terms: [1], dtype: [float16, bfloat16], batch: [1], m: {min: 129, max: 256}, n: {min:
+      129, max: 256}, k: {min: 129, max: 256}, gflop: {min: 0.01562, max: 0.125}, layout: [nt], addend: [false]}, use:
+      {BLOCK_M: 32, BLOCK_N: 64, num_warps: 4, num_stages: 3}}  # gains 1.71x [1 case, 1.68x stock]
+  - {when: {precision: [ieee], terms: [1], dtype: [float32], batch: [1], m: {min: 1025, max: 8192}, n: {min: 1025, max:
+      4096}, k: {min: 2, max: 4}, gflop: {min: 0.007812}, layout: [nn], addend: [false]}, use: {BLOCK_M: 64, BLOCK_N:
+      64, num_warps: 4, num_stages: 4}}  # gains 1.23x [2 cases, 0.97x to 0.98x stock]
+
+matvec_across:
+  - {when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 16385, max: 32768}, k: {min: 129, max: 256}, gflop:
+      {min: 0.007812, max: 0.0625}, layout: [nn], addend: [false]}, use: {BLOCK_N: 64, BLOCK_K: 128, num_warps: 8}}  # gains 1.18x [1 case, 0.98x stock]
