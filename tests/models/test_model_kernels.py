@@ -116,7 +116,7 @@ def test_logits_are_withheld_only_in_training(monkeypatch):
         outputs = ours(**tiny.batch(), output_hidden_states=True)
     assert outputs.logits is None and len(outputs.hidden_states) == 2
     assert ours.eval()(**tiny.batch()).logits is not None
-    assert flag_gems.apply_kernels(eager, exclude=[KernelType.LOSS])(**tiny.batch()).logits is not None
+    assert flag_gems.apply_kernels(eager, exclude=KernelType.LOSS)(**tiny.batch()).logits is not None
 
 
 def test_eager_attention_returns_its_weights():
@@ -194,6 +194,44 @@ def test_hooks_that_are_added_later_still_run():
             module.register_forward_hook(lambda module, args, output: output * 1.5)
     assert_same_step(*models)
     assert reasons(models[0]).keys() == {("model.layers.0.mlp", KernelType.SWIGLU), ("", KernelType.LOSS)}
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3"])
+def test_a_hook_on_the_norm_of_the_heads_sees_the_models_own_layout(family):
+    models = pair(family, layer_types=["full_attention"])
+    for model in models:
+        model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda module, args, output: output.cumsum(1))
+    assert_same_step(*models)
+
+
+def test_removal_reaches_the_methods_that_accelerate_keeps(device):
+    hooks = pytest.importorskip("accelerate.hooks")
+    ours, eager = pair()
+    hooks.attach_align_device_hook(ours, execution_device=device)
+    assert_same_step(flag_gems.remove_kernels(ours), eager)
+    assert not tiny.ops_run()
+
+
+def test_an_experts_implementation_of_ones_own_is_left_alone(monkeypatch):
+    from transformers.integrations.moe import ExpertsInterface
+
+    monkeypatch.setitem(ExpertsInterface._global_mapping, "doubling", lambda experts, x, ids, weights: 2 * x)
+    models = pair("mixtral")
+    for model in models:
+        model.set_experts_implementation("doubling")
+    torch.testing.assert_close(*[model(**tiny.batch()).loss for model in models])
+    assert "experts_implementation" in reasons(models[0])["model.layers.0.mlp.experts", KernelType.MOE]
+
+
+def test_gemma3_with_its_vision_tower(device):
+    eager = tiny.make_multimodal()
+    ours = flag_gems.apply_kernels(copy.deepcopy(eager))
+    tokens = torch.tensor([[2, *[tiny.VOCABULARY - 1] * 4, 5, 9]], device=device)
+    is_image = tokens == tiny.VOCABULARY - 1
+    inputs = dict(input_ids=tokens, labels=tokens.masked_fill(is_image, -100), token_type_ids=is_image.long())
+    image = torch.randn(1, 3, 8, 8, device=device)
+    assert_same_step(ours, eager, **inputs, attention_mask=None, pixel_values=image, num_items_in_batch=5)
+    assert "linear_cross_entropy" in tiny.ops_run()
 
 
 def test_unknown_maths_is_left_alone(monkeypatch):

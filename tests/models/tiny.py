@@ -48,6 +48,21 @@ def make(family="llama", dtype=torch.float32, **changes):
     return model.to(flag_gems.device, dtype)
 
 
+def make_multimodal():
+    """Gemma 3 with a vision tower. An image stands for four of the last token."""
+    torch.manual_seed(0)
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.Gemma3Config(
+        text_config={**_SIZES, "num_hidden_layers": 1, "final_logit_softcapping": 0.5},
+        vision_config=dict(image_size=8, patch_size=4, vision_use_head=False, **vision),
+        mm_tokens_per_image=4,
+        image_token_index=VOCABULARY - 1,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    return model.to(flag_gems.device)
+
+
 def pair(family="llama", dtype=torch.float32, **changes):
     """A model with the kernels, and its twin without."""
     eager = make(family, dtype, **changes)

@@ -17,7 +17,7 @@ from flag_gems.models.projections import project
 from flag_gems.ops.attention.own_ops import ATTENTION
 from flag_gems.ops.attention.problem import LARGEST_HEAD
 from flag_gems.runtime.declare import schema_for
-from flag_gems.runtime.torch_private import below_autograd
+from flag_gems.runtime.torch_private import below_autograd, has_hooks
 
 _NAMES = """
     shape head_dim q_proj k_proj v_proj o_proj q_norm k_norm view transpose reshape contiguous apply_rotary_pos_emb
@@ -38,6 +38,13 @@ def _is_plain(attend: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, An
     return is_uniform and is_ours(q) and is_ours(k) and not needs_grad(q, k, v)
 
 
+def _norm_heads(attention: Any, norm: nn.Module, x: Tensor) -> Tensor:
+    """`x` has tokens before heads. A hook, or a norm that is not ours, gets the order that the model would give it."""
+    if hasattr(attention.__class__, "gems_heads_first") and (has_hooks(norm) or not hasattr(norm, "gems_style")):
+        return norm(x.transpose(1, 2)).transpose(1, 2)
+    return norm(x)
+
+
 def _forward(
     self: Any,
     hidden_states: Tensor,
@@ -52,7 +59,7 @@ def _forward(
     q, k, v = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)
     q, k, v = q.view(by_head), k.view(by_head), v.view(by_head).transpose(1, 2)
     if self.gems_norms_heads:
-        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = _norm_heads(self, self.q_norm, q), _norm_heads(self, self.k_norm, k)
     cos, sin = position_embeddings
     fuses = hasattr(self.__class__, "gems_rotates") and is_ours(q) and not (cos.requires_grad or sin.requires_grad)
     q, k = (model_rotary_pos_emb if fuses else home.apply_rotary_pos_emb)(
@@ -83,6 +90,8 @@ def _examine(module: nn.Module, **feature: bool) -> Patch | str:
     family = recognise(module, _NAMES)
     if isinstance(family, str):
         return family
+    if family.norms_heads_first:
+        feature["gems_heads_first"] = True
     return dict(
         forward=_forward,
         gems_options=family.attention_options,

@@ -18,6 +18,7 @@ class Family(NamedTuple):
     sandwich: bool = False  # a norm after attention and after the MLP, as well as before
     attention_options: tuple[str, ...] = ()  # further keywords of the attention function
     softcaps: bool = False
+    norms_heads_first: bool = False  # q_norm and k_norm receive (batch, head, token, feature)
 
 
 _WINDOWED = Family(attention_options=("sliding_window",))
@@ -30,7 +31,7 @@ FAMILIES = {
     "qwen3": _WINDOWED,
     "qwen3_moe": _WINDOWED,
     "gemma2": Family("gemma", True, ("sliding_window", "softcap"), True),
-    "gemma3": Family("gemma", True, ("sliding_window",), True),
+    "gemma3": Family("gemma", True, ("sliding_window",), True, True),
 }
 _BY_MODULE = {f"transformers.models.{name}.modeling_{name}": family for name, family in FAMILIES.items()}
 
@@ -74,11 +75,11 @@ def cache_name(module: nn.Module) -> str:
     return "cache" if "cache" in _parameters_of(module) else "past_key_values"
 
 
-def recognise(module: nn.Module, vocabulary: Iterable[str]) -> Family | str:
+def recognise(module: nn.Module, vocabulary: Iterable[str], parameters: Iterable[str] = ()) -> Family | str:
     """The module's family, or why we do not know what it computes.
 
     `vocabulary` holds every attribute and global that its `forward` may use. Another one means that a later release of
-    transformers has added a step, which our replacement would leave out.
+    transformers has added a step, which our replacement would leave out. `parameters` adds to the usual ones.
     """
     cls = original_class(module)
     family = _BY_MODULE.get(cls.__module__)
@@ -87,7 +88,7 @@ def recognise(module: nn.Module, vocabulary: Iterable[str]) -> Family | str:
     if "forward" in vars(module) or not is_stock(cls.forward):
         return "something else has replaced its forward"
     unknown = sorted(_names_in(inspect.unwrap(cls.forward).__code__).difference(vocabulary))
-    unknown += sorted(_parameters_of(module).difference(_PARAMETERS))
+    unknown += sorted(_parameters_of(module).difference(_PARAMETERS, parameters))
     return f"its forward does more than we know of: it uses {', '.join(unknown)}" if unknown else family
 
 

@@ -155,12 +155,12 @@ def apply_kernel(model: Model, kernel: type[MetaKernel]) -> Model:
     return result
 
 
-def apply_kernels(model: Model, exclude: Iterable[KernelType] = ()) -> Model:
+def apply_kernels(model: Model, exclude: KernelType | Iterable[KernelType] = ()) -> Model:
     """Apply every kernel that `discover_kernels` finds, and return the model. Move the model to its device first.
 
     A training step with `labels` then returns no logits, unless `KernelType.LOSS` is excluded.
     """
-    excluded = set(map(KernelType, exclude))
+    excluded = set(map(KernelType, [exclude] if isinstance(exclude, (KernelType, str)) else exclude))
     kernels = discover_kernels(model)
     if not kernels:
         notices.warn("no model kernel fits this model on its present device; kernel_report(model) tells why")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import Tensor
 
 from flag_gems.fused.experts import DTYPES, MOST_EXPERTS, moe_experts
-from flag_gems.models.families import activation_of, recognise
+from flag_gems.models.families import activation_of, is_stock, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import UNKNOWN_ACTIVATION
 from flag_gems.models.patching import Patch, is_ours
@@ -16,11 +17,20 @@ _NAMES = """
     torch zeros_like no_grad nn functional one_hot num_experts permute greater sum nonzero where linear gate_up_proj
     chunk act_fn down_proj index_add_ to dtype
 """.split()
+_INTEGRATION = "transformers.integrations.moe"
+_STOCK = (None, "eager", "grouped_mm", "batched_mm")
+
+
+def _has_foreign_function(experts: Any) -> bool:
+    """Whether the config selects a function that someone has added to transformers' `ExpertsInterface`."""
+    name, functions = experts.config._experts_implementation, sys.modules[_INTEGRATION].ALL_EXPERTS_FUNCTIONS
+    return name not in _STOCK and name in functions and not is_stock(functions[name])
 
 
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     w1, w2, activation = self.gate_up_proj, self.down_proj, activation_of(self.act_fn)
-    if activation is None or w1.dtype not in DTYPES or not (is_ours(hidden_states) and is_ours(w1) and is_ours(w2)):
+    takes = w1.dtype in DTYPES and is_ours(hidden_states) and is_ours(w1) and is_ours(w2)
+    if activation is None or not takes or _has_foreign_function(self):
         return self.gems_eager(hidden_states, top_k_index, top_k_weights)
     return moe_experts(hidden_states, w1, w2, top_k_weights, top_k_index, activation)
 
@@ -34,6 +44,8 @@ class MoEKernel(ModuleKernel):
         family = recognise(module, _NAMES)
         if isinstance(family, str):
             return family
+        if _has_foreign_function(module):
+            return "its experts_implementation is not one of transformers' own"
         if module.has_bias or module.is_transposed or not (module.has_gate and module.is_concatenated):
             return "its weights are not laid out as (experts, gate and up, hidden)"
         if module.gate_up_proj.dtype not in DTYPES or len(module.gate_up_proj) > MOST_EXPERTS:

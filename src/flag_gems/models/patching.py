@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -48,11 +49,16 @@ def patch(module: nn.Module, owner: Hashable, attributes: Patch) -> None:
 
 def unpatch(module: nn.Module) -> None:
     cls: Any = type(module)
+    if not hasattr(cls, "gems_patches"):
+        return
     if _patches(module):
         module.__class__ = original_class(module)
     elif any("gems_base" in vars(base) for base in cls.__bases__):  # `fully_shard` has subclassed our class
         bases = tuple(vars(base).get("gems_base", base) for base in cls.__bases__)
         module.__class__ = type(cls)(cls.__name__, bases, dict(vars(cls)))
+    for name, value in list(vars(module).items()):  # a wrapper such as Accelerate's keeps the method that it found
+        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is cls.forward:
+            vars(module)[name] = MethodType(type(module).forward, module)
 
 
 @functools.cache
