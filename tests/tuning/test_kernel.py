@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -75,6 +77,17 @@ def test_wrong_and_failing_configs_are_rejected(clock, monkeypatch, capsys):
     with pytest.warns(GemsWarning, match="rejecting {'BLOCK': 3"):
         kernel = variant(autotune_configs=[{"BLOCK": each} for each in (2, 3, 5)])(tune=True)
     assert kernel.config["BLOCK"] == 2 and "out of resources" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrap", [float, int, dataclasses.make_dataclass("Result", ["total"])])
+def test_a_result_that_is_no_tensor_is_checked_too(clock, wrap):
+    def forward(self, x):
+        AddOne.running = self.config
+        return wrap(x.sum() + (self.config["BLOCK"] == 3))
+
+    with pytest.warns(GemsWarning, match="rejecting {'BLOCK': 3"):
+        kernel = variant(forward=forward, autotune_configs=[{"BLOCK": 2}, {"BLOCK": 3}])(tune=True)
+    assert kernel.config["BLOCK"] == 2
 
 
 def test_tuning_leaves_inputs_and_generators_alone(device):

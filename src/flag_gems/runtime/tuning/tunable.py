@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import dataclasses
 import difflib
 import functools
 import re
@@ -145,13 +146,13 @@ class Kernel(abc.ABC):
             closeness.poison_free_memory(expected)
             generator.manual_seed(0)
             try:
-                leaves = torch_private.tree_leaves((self.forward(*inputs), inputs))
+                returned = self.forward(*inputs)
             except Exception as error:
                 if not position:
                     raise
                 outcome = f"cannot run ({type(error).__name__}: {str(error)[-200:]})"
             else:
-                results = [each for each in leaves if isinstance(each, torch.Tensor)]
+                results = _values_in((returned, inputs))
                 expected = expected or [each.clone() for each in results]
                 if closeness.all_close(results, expected):
                     times[position] = _milliseconds(functools.partial(self.forward, *inputs), warmup, rep)
@@ -233,6 +234,21 @@ class Kernel(abc.ABC):
             current_store().add([Winner(*self._stored_under(), {}, {self.name: changes} if changes else {})])
         else:
             notices.warn(f"{type(self).__name__}: not storing {changes}: only numbers, flags, words and tuples are")
+
+
+def _values_in(results: Any) -> list[torch.Tensor]:
+    """What two configs must agree on: tensors and numbers, also those in a dataclass."""
+    values = []
+    for leaf in torch_private.tree_leaves(results):
+        if isinstance(leaf, torch.Tensor):
+            values.append(leaf)
+        elif isinstance(leaf, float):  # as a rule it comes from a kernel, and has float32's precision
+            values.append(torch.tensor(leaf, dtype=torch.float32, device="cpu"))
+        elif isinstance(leaf, int) and abs(leaf) < 2**63:
+            values.append(torch.tensor(leaf, device="cpu"))
+        elif dataclasses.is_dataclass(leaf):
+            values += _values_in([getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)])
+    return values
 
 
 def _is_storable(value: Any) -> bool:
