@@ -7,6 +7,8 @@ import torch
 
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, OpSlot
+from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.devices.detection import Arch
 from flag_gems.runtime.registry import REGISTRY
 
 
@@ -52,6 +54,21 @@ def test_registration_is_checked(registered):
         KERNEL_REGISTRY.register("double", "standard", "eager", print)
     with pytest.raises(ValueError, match="planners"):
         KERNEL_REGISTRY.register("add", "Tensor", "triton", torch.add)
+
+
+def test_spellings_of_devices_and_architectures(registered, device, monkeypatch):
+    state = get_backend_state()
+    monkeypatch.setattr(state, "_arch", Arch("ampere", state.vendor))
+    monkeypatch.setattr(state, "arch_source", "ARCH")
+    monkeypatch.setenv("ARCH", "sm_86")
+    usable = [dict(devices=each) for each in (None, flag_gems.DeviceType(device), [torch.device(device)])]
+    usable += [dict(archs=each) for each in ("Ampere", "sm_86", [90, 86])]
+    for number, limits in enumerate(usable):
+        KERNEL_REGISTRY.register("double", "standard", str(number), abs, **limits)
+        assert KERNEL_REGISTRY.resolve("double", "standard", str(number)) is abs
+    KERNEL_REGISTRY.register("double", "standard", "ada", abs, archs=89)
+    with pytest.raises(RuntimeError, match="needs the architecture sm_89"):
+        KERNEL_REGISTRY.resolve("double", "standard", "ada")
 
 
 def test_slot(registered, monkeypatch):

@@ -13,11 +13,13 @@ from flag_gems.runtime import direct, external, notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.composed import always_routed
 from flag_gems.runtime.declare import DECLARED
+from flag_gems.runtime.devices.detection import normalise_target
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.registry import REGISTRY, Implementation, join_key
 
 Kernel = Callable[..., Any]
-Names = str | Iterable[str]
+Name = str | int | enum.Enum | torch.device
+Names = Name | Iterable[Name] | None
 
 EAGER, AUTO = "eager", "auto"
 MODEL_KERNEL = "model_kernel"  # an op whose variants are the kernel types, and whose names are the device types
@@ -31,8 +33,21 @@ def load_kernels() -> None:
         get_overrides().install_own()
 
 
+def _as_text(name: Name) -> str:
+    return name.type if isinstance(name, torch.device) else str(name.value if isinstance(name, enum.Enum) else name)
+
+
 def _as_set(names: Names) -> frozenset[str]:
-    return frozenset([names] if isinstance(names, str) else names)
+    listed = () if names is None else [names] if isinstance(names, Name) else names
+    return frozenset(_as_text(each).lower() for each in listed)
+
+
+def _as_archs(names: Names) -> frozenset[str]:
+    """The registry matches architectures by name, so a target that is this machine's brings its name along."""
+    archs = frozenset(map(normalise_target, _as_set(names)))
+    state = get_backend_state()
+    target = normalise_target(os.environ.get("ARCH", "")) if state.arch_source == "ARCH" else None
+    return archs | {state.arch} if state.arch and (target or (state.found and state.found.target)) in archs else archs
 
 
 def _declared_key(op: str, variant: str) -> str | None:
@@ -84,6 +99,8 @@ class KernelRegistry:
     ) -> None:
         """Add `fn`, for the device types, vendors and architectures given, or for any. Warns if it replaces one.
 
+        A device may be a `DeviceType`, and an architecture a target such as `"sm_90"`, `90` or `"gfx942"`.
+
         An `external` kernel runs only when it is named or preferred, and may raise `flag_gems.extern.Decline` before
         it writes. The kernel of a dispatcher op, such as `("add", "Tensor")`, is always external, and receives all the
         arguments of the op's schema by position.
@@ -99,7 +116,7 @@ class KernelRegistry:
                 raise ValueError(f"{name!r} is one of the planners of {key}: choose another name")
             if each.name == name:
                 notices.warn(f"the kernel {name!r} of ({op!r}, {variant!r}) is replaced")
-        limits = _as_set(vendors), _as_set(archs), _as_set(devices)
+        limits = _as_set(vendors), _as_archs(archs), _as_set(devices)
         REGISTRY.add(op, variant, Implementation(name, fn, *limits, external=external or bool(key)))
 
     def unregister(self, op: str, variant: str, name: str) -> None:
@@ -168,10 +185,10 @@ class KernelRegistry:
             raise RuntimeError(f"{key} is a dispatcher op, which always tries {usual[0].name!r} first. {choices}")
         return named[name]
 
-    def get_kernel(self, kernel_type: enum.Enum, device_type: enum.Enum) -> Any:
+    def get_kernel(self, kernel_type: enum.Enum | str, device_type: enum.Enum | str) -> Any:
         """The `MetaKernel` class that is registered for a `KernelType` and a `DeviceType`, or None."""
-        registered = REGISTRY.implementations(MODEL_KERNEL, kernel_type.value)
-        return next((each.fn for each in registered if each.name == device_type.value), None)
+        registered = REGISTRY.implementations(MODEL_KERNEL, _as_text(kernel_type))
+        return next((each.fn for each in registered if each.name == _as_text(device_type)), None)
 
 
 KERNEL_REGISTRY = KernelRegistry()
