@@ -102,6 +102,15 @@ def test_a_build_is_kept_until_something_changes(source, cache):
     assert filled(source) == 5 and len(list(cache.glob("*.so"))) == 3
 
 
+def test_a_build_systems_output_flags_hide_no_header_and_overwrite_no_file(source):
+    theirs = source.with_suffix(".so")
+    theirs.write_text("built elsewhere")
+    flags = ["-MD", "-MF", source.with_suffix(".d"), "-DFACTOR=1", "-o", theirs]
+    assert filled(source, flags) == 3
+    source.with_name("value.h").write_text("#define VALUE 5")
+    assert filled(source, flags) == 5 and theirs.read_text() == "built elsewhere"
+
+
 def test_processes_share_a_build_and_mend_a_damaged_one(source, cache):
     arguments = [source], ["-DFACTOR=1"], None
     with warnings.catch_warnings():
@@ -126,6 +135,8 @@ def test_failures_name_the_cause(source, cache, monkeypatch):
         extern.load(source, "typo", flags="-DFACTOR=1")
     with pytest.raises(extern.BuildError, match="version 2 of gems_extern.h"):
         extern.load(PROBE, "probe", flags="-DCLAIMED=2")
+    with pytest.raises(TypeError, match="`outputs` must return tensors, not int"):
+        extern.load(source, "fill", flags="-DFACTOR=1", outputs=lambda x: x.shape)(torch.zeros(1))
     source.with_name("value.h").write_text("float absent();\n#define VALUE absent()")
     with pytest.raises(extern.BuildError, match="undefined symbol.*absent"):
         filled(source)

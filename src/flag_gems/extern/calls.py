@@ -76,6 +76,9 @@ class CompiledKernel:
         values = [_pack(each, strings) for each in args]
         result = self.outputs(*args)
         written = () if result is None else result if isinstance(result, (tuple, list)) else (result,)
+        for each in written:
+            if each is not None and not isinstance(each, Tensor):
+                raise TypeError(f"{self.__name__}: `outputs` must return tensors, not {type(each).__name__}")
         values += [_pack(each, strings) for each in written]
         devices = {each.device for each in (*args, *written) if isinstance(each, Tensor)}
         supported(len(devices) == 1 and (device := devices.pop()).type == self.device_type, "an operand's device")

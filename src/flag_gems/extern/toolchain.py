@@ -19,6 +19,8 @@ INCLUDE_DIR = Path(__file__).parent  # holds gems_extern.h
 _SUFFIXES = (".cu", ".cc", ".cpp", ".cxx", ".o")
 _DEFAULTS = {"-O": "-O3", "-std": "-std=c++17"}
 _NAMES_AN_ARCH = re.compile(r"(-arch|--gpu-architecture|-gencode|--generate-code)\b")
+_OUTPUT_OPTIONS = ("-o", "-MF", "-MT", "-MQ")  # each takes the next word
+_WRITES_A_RULE = re.compile(r"-(MM?D|MP|M[FTQ].+|Wp,-MM?D,.+)")
 
 
 def needs_nvcc(file: Path) -> bool:
@@ -37,6 +39,7 @@ def check_files(files: Sequence[Path]) -> None:
 
 def build(files: Sequence[Path], flags: Sequence[str], target: str | None) -> Path:
     """The library of `files`, cached by them, their headers, the flags, the files in those, and the compiler."""
+    flags = _without_outputs(flags)
     if any(map(needs_nvcc, files)):
         compiler, defaults = _nvcc(), ["-Xcompiler=-fPIC", *_arch_flags(flags, target)]
     else:
@@ -57,6 +60,17 @@ def build(files: Sequence[Path], flags: Sequence[str], target: str | None) -> Pa
             raise BuildError(f"{files[0]}: {compiler[0]} wrote no library. Do the flags stop it before linking?")
 
     return cached_library("extern", re.sub(r"\W", "_", files[0].stem, flags=re.ASCII)[:40], identity, inputs, make)
+
+
+def _without_outputs(flags: Sequence[str]) -> list[str]:
+    """Flags from a build system would send the list of headers to a file, and the cache would miss a change in one."""
+    kept, words = [], iter(flags)
+    for word in words:
+        if word in _OUTPUT_OPTIONS:
+            next(words, None)
+        elif not _WRITES_A_RULE.fullmatch(word):
+            kept.append(word)
+    return kept
 
 
 def _nvcc() -> list[str]:
