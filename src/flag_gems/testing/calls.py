@@ -6,13 +6,15 @@ import contextlib
 import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime import notices, torch_private
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.schema import Schema
+
+T = TypeVar("T")
 
 # These ops update their running statistics, although their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), (3, 4))
@@ -120,6 +122,24 @@ def _show(value: Any) -> str:
     return repr(value)
 
 
+def quietly(code: Callable[[], T]) -> T:
+    """`code()` without warnings, which the suite's odd inputs draw from stock. A failure of our kernel is raised.
+
+    Under `torch.ops`, PyTorch's C++ prints its warnings itself. While a tensor's method runs, it hands them to Python.
+    """
+    results = []
+
+    def body(element: float) -> float:
+        results.append(code())
+        return element
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", notices.KernelFailureWarning)
+        torch.empty(1, dtype=torch.float32, device="cpu").apply_(body)
+    return results.pop()
+
+
 class _Collector(torch_private.TorchDispatchMode):
     def __init__(self, keys: Container[str]) -> None:
         super().__init__()
@@ -136,9 +156,13 @@ class _Collector(torch_private.TorchDispatchMode):
 def collect(code: Callable[[], Any], keys: Container[str], may_fail: bool = False) -> list[AtenCall]:
     """The calls of `keys` that `code` makes, backward ones included. Calls inside a stock kernel are not seen."""
     failures = contextlib.suppress(Exception) if may_fail else contextlib.nullcontext()
-    with warnings.catch_warnings(), failures, _Collector(keys) as collector:
-        warnings.simplefilter("ignore")
-        code()
+    collector = _Collector(keys)
+
+    def collecting() -> None:
+        with failures, collector:
+            code()
+
+    quietly(collecting)
     return collector.calls
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from flag_gems.runtime import direct, notices, torch_private
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing import compare, hooks
-from flag_gems.testing.calls import AtenCall, tensors_in
+from flag_gems.testing.calls import AtenCall, quietly, tensors_in
 from flag_gems.testing.tensors import seed
 
 _LARGEST_TO_REPEAT = 2048  # elements, in the interpreter
@@ -44,13 +43,10 @@ def _run(call: AtenCall, how: Callable[[AtenCall], Any]) -> _Run:
     for each in call.arguments:
         if isinstance(each, torch.Generator):
             each.manual_seed(1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("error", notices.KernelFailureWarning)
-        try:
-            run.returned = how(run.call)
-        except Exception as error:
-            run.error = error
+    try:
+        run.returned = quietly(lambda: how(run.call))
+    except Exception as error:
+        run.error = error
     run.bumped = tuple(torch_private.version_of(each) != was for each, was in zip(run.call.written, versions))
     return run
 

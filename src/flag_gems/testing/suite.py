@@ -14,7 +14,7 @@ from flag_gems.runtime.declare import DECLARATIONS, Declaration, schema_for
 from flag_gems.runtime.dtypes import REAL
 from flag_gems.runtime.schema import Role
 from flag_gems.testing import hooks, opinfo
-from flag_gems.testing.calls import AtenCall, collect
+from flag_gems.testing.calls import AtenCall, collect, quietly
 from flag_gems.testing.conformance import check_call
 from flag_gems.testing.tensors import Tensors, scattered
 from flag_gems.testing.workers import begin_step
@@ -88,7 +88,7 @@ def other_forms(op: Op, call: AtenCall) -> Iterator[AtenCall]:
                 yield call.but(key=key)
         elif all(other.roles[position] is Role.TENSOR for position in other.destinations):
             try:
-                returned = call.copy()()
+                returned = quietly(call.copy())
             except Exception:
                 continue
             results = returned if isinstance(returned, tuple) else (returned,)
