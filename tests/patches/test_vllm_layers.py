@@ -1,5 +1,6 @@
 """`apply_gems_patches_to_vllm()`, against a mock package and, if it is installed, against vLLM."""
 
+import contextlib
 import importlib.util
 import sys
 import textwrap
@@ -51,24 +52,43 @@ MOCK = {
 }
 
 
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    """The outcomes of patching it, by target."""
-    root = tmp_path_factory.mktemp("site")
+def take_vllm_out():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "vllm"}
+
+
+@contextlib.contextmanager
+def as_vllm(modules):
+    """Those that are imported meanwhile join `modules`."""
+    renamed = [each._replace(schema=f"mock{each.schema}") for each in vllm_ops.PATCHES]
+    real = take_vllm_out()
+    sys.modules.update(modules)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(vllm_ops, "PATCHES", renamed)
+            yield patch
+    finally:
+        modules.update(take_vllm_out())
+        sys.modules.update(real)
+
+
+@pytest.fixture(scope="session")
+def patched_package(tmp_path_factory):
+    """Once a process, since its ops can be defined and patched only once."""
+    root, modules = tmp_path_factory.mktemp("site"), {}
     for name, source in {"__init__.py": "", **MOCK}.items():
         (root / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "vllm" / name).write_text(textwrap.dedent(source))
-    renamed = [each._replace(schema=f"mock{each.schema}") for each in vllm_ops.PATCHES]
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
-            patch.delitem(sys.modules, name)
+    with as_vllm(modules) as patch, pytest.warns(UserWarning, match="vLLM keeps its own kernels.*mock_C::rms_norm"):
         patch.syspath_prepend(root)
-        patch.setattr(vllm_ops, "PATCHES", renamed)
-        with pytest.warns(UserWarning, match="vLLM keeps its own kernels.*mock_C::rms_norm"):
-            outcomes = flag_gems.apply_gems_patches_to_vllm(verbose=False)
+        return modules, flag_gems.apply_gems_patches_to_vllm(verbose=False)
+
+
+@pytest.fixture
+def mock(patched_package):
+    """The outcomes of patching it, by target."""
+    modules, outcomes = patched_package
+    with as_vllm(modules):
         yield {each.target.rpartition("layers.")[2].removeprefix("vllm.v1.attention."): each for each in outcomes}
-        for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
-            del sys.modules[name]
 
 
 def test_what_has_moved_is_skipped_and_reported(mock, capsys):
