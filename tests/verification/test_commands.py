@@ -12,11 +12,12 @@ from pathlib import Path
 
 import faulty
 import pytest
+import torch
 import yaml
 
 import flag_gems
 from flag_gems.cli import main
-from flag_gems.testing import hooks, opinfo, suite, workers
+from flag_gems.testing import calls, hooks, opinfo, suite, workers
 from flag_gems.verification import exclusions, reproducer
 from flag_gems.verification.script import run_script
 
@@ -85,6 +86,15 @@ def test_a_suite_that_passes_writes_an_empty_list_and_removes_nothing(capsys, mo
     assert Path("old.yaml").read_text() == SAMPLE.read_text() and left_to_stock(SAMPLE) == keys_of("neg")
 
 
+def test_the_suite_shows_none_of_stocks_warnings(capfd, device, recwarn):
+    op, x = suite.all_ops()["var"], torch.ones(1, device=device)
+    [call] = calls.collect(lambda: torch.ops.aten.var.correction(x), op.keys)  # no degree of freedom is left
+    report = suite.Report()
+    for each in suite.other_forms(op, call):
+        report.add(op, each, None)
+    assert not report.failures and not capfd.readouterr().err and not recwarn.list
+
+
 @pytest.mark.gpu
 def test_the_suite_survives_a_fault_of_the_device(python):
     done = python(f"""
@@ -151,7 +161,7 @@ def test_ctrl_c_gives_a_traceback_only_in_a_script(monkeypatch):
     monkeypatch.setattr("flag_gems.cli.run.Switch.turn_on", interrupt)
     assert main(["verify"]) == 130
     with pytest.raises(KeyboardInterrupt):
-        main(["run", "script.py"])
+        main(["run", script("")])
 
 
 def test_every_op_has_names_that_exclude_it_alone():
@@ -164,6 +174,7 @@ def test_every_op_has_names_that_exclude_it_alone():
     "arguments, message",
     [
         (["verify", "sofmax"], "The nearest match is 'softmax'"),
+        (["verify", "neg,sofmax"], "no op or family is called 'sofmax'"),
         (["verify", "train.py"], "flag-gems verify -- train.py"),
         (["verify", "--dtypes", "float33"], "no op has the dtype 'float33'"),
         (["verify", "sin", "-j", "0"], "--jobs must be positive"),
@@ -174,12 +185,15 @@ def test_every_op_has_names_that_exclude_it_alone():
         (["verify", "--"], "a script must follow"),
         (["verify", "--", "absent.py"], "absent.py"),
         (["run"], "run needs a script"),
-        (["run", "absent.py"], "absent.py"),
+        (["run", "absent.py"], "there is no script absent.py"),
+        (["run", "sh", "train.sh"], "is a Python script: flag-gems run /"),
+        (["run", "python3", "script.py"], "leave out 'python3': flag-gems run script.py"),
+        (["verify", "--", "torchrun", "script.py"], "torchrun [its options] -m flag_gems verify -- script.py"),
         (["run", "--exclude", "absent.yaml", "script.py"], "absent.yaml"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
-    script("other: 1", "broken.yaml")
+    script("other: 1", "broken.yaml"), script("")
     assert main(arguments) == 2
     assert message in capsys.readouterr().err and not Path("flag_gems_exclude.yaml").exists()
 

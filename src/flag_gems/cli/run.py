@@ -5,6 +5,9 @@ from __future__ import annotations
 import argparse
 import atexit
 import multiprocessing
+import os
+import re
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +55,21 @@ class Switch:
         self.turn_on()
 
 
+def check_script(script: str, subcommand: str) -> None:
+    """Raises for a program in the place of the script. `subcommand` is the words before it."""
+    name = os.path.basename(script)
+    if name == "torchrun":
+        raise ValueError(f"torchrun comes first: torchrun [its options] -m flag_gems {subcommand} script.py")
+    if os.path.isdir(script):
+        return
+    if re.fullmatch(r"python[\d.]*", name):
+        raise ValueError(f"leave out {script!r}: flag-gems {subcommand} script.py")
+    if not os.path.exists(script):
+        found = shutil.which(script)
+        hint = f". If the command of that name is a Python script: flag-gems {subcommand} {found}" if found else ""
+        raise FileNotFoundError(f"there is no script {script}{hint}")
+
+
 def _selector(text: str | None) -> str | list[str] | None:
     return comma_separated(text) if text and "," in text else text
 
@@ -68,6 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         raise ValueError("run needs a script: flag-gems run script.py [args ...]")
+    if not arguments.is_module:
+        check_script(command[0], "run")
     switch = Switch(arguments.include, arguments.exclude, arguments.policy, arguments.stats)
     switch.turn_on()
     return switch.run(["-m", *command] if arguments.is_module else command)

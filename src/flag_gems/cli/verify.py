@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import flag_gems
 from flag_gems.cli.options import add_selection_arguments, comma_separated
-from flag_gems.cli.run import Switch
+from flag_gems.cli.run import Switch, check_script
 
 if TYPE_CHECKING:
     from flag_gems.verification.report import Finding
@@ -123,6 +123,8 @@ def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
 
     if not arguments.command:
         raise ValueError("a script must follow --")
+    if arguments.command[0] != "-m":
+        check_script(arguments.command[0], "verify --")
     with tempfile.TemporaryDirectory(prefix="flag_gems_") as notes:
         selection = arguments.include, arguments.exclude, arguments.policy
         watch = _Watch(*selection, times=arguments.times or 1, output=output, notes=Path(notes))
@@ -145,7 +147,7 @@ def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
     from flag_gems.testing.opinfo import missing_packages
     from flag_gems.verification import exclusions, installed
 
-    ops, quick = installed.choose_ops(arguments.names), bool(arguments.quick)
+    ops, quick = installed.choose_ops(comma_separated(",".join(arguments.names))), bool(arguments.quick)
     dtypes = [name.removeprefix("torch.") for name in comma_separated(arguments.dtypes or "")]
     jobs = installed.plan_jobs(ops, dtypes, quick)
     names = list(dict.fromkeys(job.op.name for job in jobs))
