@@ -23,7 +23,7 @@ from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.dtypes import dtype_name
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.progress import progress
-from flag_gems.testing.workers import try_all
+from flag_gems.testing.workers import is_out_of_memory, try_all
 
 BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48
@@ -114,7 +114,7 @@ def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
     try:
         expected = _stock_outcome(case)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        if is_usual or "out of memory" in str(error):
+        if is_usual or is_out_of_memory(error):
             raise
         return "stock raises: " + " ".join(str(error).split())[:200]
     trial = _trial(case, expected)

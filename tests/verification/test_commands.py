@@ -86,6 +86,18 @@ def test_a_suite_that_passes_writes_an_empty_list_and_removes_nothing(capsys, mo
     assert Path("old.yaml").read_text() == SAMPLE.read_text() and left_to_stock(SAMPLE) == keys_of("neg")
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+def test_a_host_without_memory_excludes_no_op(error, capsys, monkeypatch):
+    def check_call(*arguments):
+        raise AssertionError(f"we raised {error!r}")
+
+    monkeypatch.setattr(opinfo, "all_opinfos", dict)
+    monkeypatch.setattr(suite, "check_call", check_call)
+    assert main(["verify", "neg", "--quick", "--dtypes", "float32", "-j", "1"]) == 1
+    assert "NOT CHECKED neg" in capsys.readouterr().out and not exclusions.read(Path("flag_gems_exclude.yaml"))
+
+
 def test_the_suite_shows_none_of_stocks_warnings(capfd, device, recwarn):
     op, x = suite.all_ops()["var"], torch.ones(1, device=device)
     [call] = calls.collect(lambda: torch.ops.aten.var.correction(x), op.keys)  # no degree of freedom is left
@@ -115,7 +127,7 @@ def test_a_step_restarts_the_clock_and_a_crowded_job_runs_again_alone(tmp_path):
         multiprocessing.Event().wait(0.3)
         if index and not (tmp_path / "tried").exists():
             (tmp_path / "tried").touch()
-            raise MemoryError("out of memory")
+            raise MemoryError
         return index
 
     heard = []

@@ -50,6 +50,12 @@ def begin_step(name: str | None, extra_seconds: float = 0) -> None:
         _to_parent.send((_Step(name, extra_seconds), True))
 
 
+def is_out_of_memory(failure: BaseException | str) -> bool:
+    """On the device or on the host. It goes by the text, which is all that is left of a worker's error."""
+    signs = ("out of memory", "can't allocate", "MemoryError")
+    return isinstance(failure, MemoryError) or any(sign in str(failure) for sign in signs)
+
+
 def try_all(
     job: Callable[[int], Any],
     count: int,
@@ -74,7 +80,7 @@ def try_all(
             on_outcome(index, outcome)
 
     def finish_or_defer(index: int, outcome: Any) -> None:
-        if workers > 1 and isinstance(outcome, Exception) and "out of memory" in str(outcome):
+        if workers > 1 and isinstance(outcome, Exception) and is_out_of_memory(outcome):
             crowded_out.append(index)
         else:
             finish(index, outcome)

@@ -17,7 +17,7 @@ from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing import opinfo, suite, workers
 from flag_gems.testing.progress import progress
-from flag_gems.verification.shadow import first_line, is_out_of_memory
+from flag_gems.verification.shadow import first_line
 
 OnFailure = Callable[[str, dict[str, str]], object]
 
@@ -91,7 +91,7 @@ def run_jobs(jobs: Sequence[Job], quick: bool, processes: int | None, seconds: f
             failures = outcome.failures
             results.calls += outcome.ran.total()
             results.ran.update([job.op.name] if outcome.ran else [])
-        elif outcome.step is None or is_out_of_memory(outcome):
+        elif outcome.step is None or workers.is_out_of_memory(outcome):
             results.unchecked.add(job.op.name)
             on_failure(f"NOT CHECKED {job}: {first_line(outcome)}", results.wrong)
         elif isinstance(outcome, workers.TimedOut):
@@ -125,6 +125,6 @@ def _run(job: Job, quick: bool) -> suite.Report:
             report = suite.check_op(job.op, device.name, job.dtype, quick, None if device.support_fp64 else "cpu")
     except AssertionError as failure:  # our kernel raised, and this process may be unusable
         raise failure.__cause__ or failure from None
-    if any("out of memory" in each for each in report.failures):
+    if any(map(workers.is_out_of_memory, report.failures)):
         raise MemoryError("out of memory")
     return report

@@ -16,6 +16,7 @@ from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.dtypes import HALVES
 from flag_gems.testing import compare, hooks
 from flag_gems.testing.calls import AtenCall, tensors_in
+from flag_gems.testing.workers import is_out_of_memory
 from flag_gems.verification import agreement, copies
 from flag_gems.verification.agreement import Allowance
 
@@ -236,10 +237,6 @@ def _in_float32(value: float) -> float:
 
 def _eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate"))
 
 
 def first_line(error: BaseException) -> str:

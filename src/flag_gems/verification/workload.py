@@ -19,11 +19,12 @@ from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.registry import REGISTRY, split_key
 from flag_gems.runtime.schema import Role
 from flag_gems.testing.calls import AtenCall
+from flag_gems.testing.workers import is_out_of_memory
 from flag_gems.verification import copies
 from flag_gems.verification.exclusions import names_to_exclude
 from flag_gems.verification.report import Finding, Report, announce, announce_finding
 from flag_gems.verification.reproducer import reproducer
-from flag_gems.verification.shadow import Shadow, Unchecked, first_line, is_out_of_memory
+from flag_gems.verification.shadow import Shadow, Unchecked, first_line
 
 T = TypeVar("T")
 
