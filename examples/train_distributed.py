@@ -77,6 +77,8 @@ def main(argv=None):
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args(argv)
     if not dist.is_initialized():
+        if "RANK" not in os.environ:
+            parser.error("start it with torchrun, as --help shows")
         join_the_others()
 
     model = make_model()
