@@ -22,9 +22,9 @@ def builds(tmp_path, monkeypatch):
     compiler = tmp_path / "compiler.py"
     compiler.write_text(
         "import os, sys, time\n"
-        f"open({str(tmp_path / 'count')!r}, 'a').write('x')\n"
+        f"open({str(tmp_path / 'count')!r}, 'a').write('x' * ('-shared' in sys.argv))\n"
         "open(sys.argv[sys.argv.index('-o') + 1], 'w').write('library')\n"
-        "time.sleep(0.3)\n"
+        "time.sleep(0.15)\n"
         "if os.environ.get('DIE'): os.kill(os.getpid(), 9)\n"
     )
     monkeypatch.setenv("CXX", f"{sys.executable} {compiler}")

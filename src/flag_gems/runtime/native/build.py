@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,9 +24,11 @@ from flag_gems.runtime.files import write_whole
 Make = Callable[[Path], None]  # writes a library to the path, or raises `BuildError`
 
 _HERE = Path(__file__).parent
+_SOURCES = sorted(_HERE.glob("*.cpp"))
 _TORCH = Path(torch.__file__).parent
 _FLAGS = (
-    *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+    *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-w", "-pipe"),
+    "--param=ggc-min-heapsize=1048576",  # GCC then never stops to collect garbage, at 15% more memory
     "-fno-access-control",  # for `current_kernel` in replay.cpp
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_abi())}",
 )
@@ -41,7 +44,7 @@ def cache_root() -> Path:
 
 def library_for(driver_source: Path) -> Path:
     """The path of the native replay, built against the installed PyTorch."""
-    sources = [*sorted(_HERE.glob("*.cpp")), *sorted(_HERE.glob("*.h")), driver_source]
+    sources = [*_SOURCES, *sorted(_HERE.glob("*.h")), driver_source]
     identity = [torch.__version__, torch.version.git_version, platform.machine(), *platform.libc_ver(), *_FLAGS]
     return cached_library("native", "replay", identity, sources, lambda output: _compile(driver_source, output))
 
@@ -104,13 +107,24 @@ def cxx_compiler() -> list[str]:
 
 
 def _compile(driver_source: Path, output: Path) -> None:
-    compiler = cxx_compiler()
-    print("flag_gems: building the native replay for this PyTorch, once (about 15 s)", file=sys.stderr, flush=True)
-    # One translation unit, since most of the time goes into PyTorch's headers.
-    driver = ["-include", str(driver_source)]
-    paths = [f"-I{_HERE}", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
-    command = [*compiler, *_FLAGS, *paths, *driver, str(_HERE / "replay.cpp"), "-o", str(output)]
-    done = subprocess.run([*command, "-ltorch_cpu", "-lc10", "-ldl"], capture_output=True, text=True)
-    if done.returncode or not output.exists():
-        errors = [line for line in done.stderr.splitlines() if "error" in line] or [f"exit status {done.returncode}"]
-        raise BuildError(f"{compiler[0]} failed, and has to support C++20: {errors[0].strip()}")
+    """The sources side by side. Each includes as few of PyTorch's headers as it can, since those take most time."""
+    compiler = [*cxx_compiler(), *_FLAGS]
+    print("flag_gems: building the native replay for this PyTorch, once (about 10 s)", file=sys.stderr, flush=True)
+    objects = {source: output.with_name(f"{at}.o") for at, source in enumerate([*_SOURCES, driver_source])}
+    headers = [f"-I{_HERE}", f"-I{_TORCH / 'include'}"]
+    _run_all([*compiler, *headers, "-xc++", "-c", source, "-o", made] for source, made in objects.items())
+    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
+    _run_all([[*compiler, "-shared", *objects.values(), "-o", output, *libraries]])
+    if not output.exists():
+        raise BuildError(f"{compiler[0]} wrote no library")
+
+
+def _run_all(commands: Iterable[list[Any]]) -> None:
+    started = [
+        (each[0], subprocess.Popen(each, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)) for each in commands
+    ]
+    for name, messages, status in [(name, each.communicate()[1], each.returncode) for name, each in started]:
+        if status:
+            errors = [line for line in messages.decode(errors="replace").splitlines() if "error" in line]
+            cause = errors[0].strip() if errors else f"exit status {status}"
+            raise BuildError(f"{name} failed, and has to support C++20: {cause}")

@@ -2,8 +2,6 @@
 //
 // Nothing here is ever freed, and the kernel has no state of its own, so that another thread may be inside it while
 // it is unregistered or while the process exits. No lock is held during a call into Python.
-#include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <array>
@@ -11,14 +9,11 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "driver.h"
-#include "key.h"
-#include "plan.h"
+#include "ambient.h"
+#include "run.h"
 
 namespace gems {
 namespace {
-
-using Stack = std::vector<c10::IValue>;
 
 // Filled by the `plan` hook through gems_answer and gems_fail. Left empty if the user interrupted planning.
 struct Answer {
@@ -50,9 +45,6 @@ struct Op {
 enum Policy { kFastest, kTriton, kStrict };
 
 Setup setup;
-GemsDriver driver;
-c10::DispatchKey dispatch_key;
-c10::DeviceType device_type;
 std::array<std::atomic<Op*>, 16384> ops;  // open addressing, by the operator's entry in the dispatcher
 std::atomic<int64_t> cached_keys;
 std::atomic<int> policy;
@@ -75,21 +67,6 @@ const c10::KernelFunction* current_kernel(const Op& op) {
   return is_same ? before : new c10::KernelFunction(now);
 }
 
-// The settings named by `mask`, packed. The order is that of ambient.READERS.
-int64_t read_ambient(int64_t mask) {
-  const at::Context& context = at::globalContext();
-  const auto allows_tf32 = [&](at::Float32Op op) {
-    return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
-  };
-  int64_t packed = 0;
-  if (mask & 1) packed |= policy == kFastest;
-  if (mask & 2) packed |= static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 8;
-  if (mask & 4) packed |= context.deterministicAlgorithms() << 2;
-  if (mask & 8) packed |= allows_tf32(at::Float32Op::MATMUL) << 3;
-  if (mask & 16) packed |= allows_tf32(at::Float32Op::CONV) << 4;
-  return packed;
-}
-
 bool holds(const Plan& plan, const Call& call) {
   for (const Guard& guard : plan.guards) {
     const Slot& slot = call.slots[guard.slot];
@@ -97,7 +74,7 @@ bool holds(const Plan& plan, const Call& call) {
                                       : guard.integer_low <= slot.number && slot.number <= guard.integer_high;
     if (inside != static_cast<bool>(guard.inside)) return false;
   }
-  return !plan.ambient_mask || read_ambient(plan.ambient_mask) == plan.ambient;
+  return !plan.ambient_mask || read_ambient(plan.ambient_mask, policy == kFastest) == plan.ambient;
 }
 
 void forget_plans() {
@@ -131,7 +108,7 @@ std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
     setup.interrupt();
     return nullptr;
   }
-  answer.plan->ambient = read_ambient(answer.plan->ambient_mask);
+  answer.plan->ambient = read_ambient(answer.plan->ambient_mask, policy == kFastest);
   if (cached_keys >= setup.most_keys) forget_plans();
   const std::lock_guard lock(op.mutex);
   auto& plans = op.plans[call.key];
@@ -179,83 +156,6 @@ bool operands_overlap(const Plan& plan, const Call& call) {
   return false;
 }
 
-at::Tensor allocate(const Buffer& buffer) {
-  if (buffer.on_host) return at::detail::empty_strided_cpu(buffer.sizes, buffer.strides, buffer.dtype);
-  const auto own = driver.allocator;
-  c10::Allocator* allocator = own ? static_cast<c10::Allocator*>(own()) : c10::GetAllocator(device_type);
-  const c10::DispatchKeySet keys(dispatch_key);
-  return at::detail::empty_strided_generic(buffer.sizes, buffer.strides, allocator, keys, buffer.dtype);
-}
-
-void launch(const Launch& step, const Call& call, const int64_t* random, void* stream) {
-  struct alignas(128) TensorMap {
-    char bytes[128];
-  };
-  std::array<TensorMap, 16> maps;  // wire.py admits no more
-  c10::SmallVector<int64_t, 64> values(step.parameters.size());
-  c10::SmallVector<void*, 64> pointers(step.parameters.size());
-  size_t described = 0;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const auto [source, slot, value] = step.parameters[i];
-    pointers[i] = &values[i];  // a 32-bit parameter reads the low half
-    switch (source) {
-      case kPointer: values[i] = reinterpret_cast<int64_t>(call.slots[slot].address) + value; break;
-      case kNumberAsInteger: values[i] = call.slots[slot].number; break;
-      case kNumberAsFloat: values[i] = std::bit_cast<int64_t>(call.slots[slot].as_float()); break;
-      case kRandom: values[i] = random[value]; break;
-      case kDescriptor: {
-        pointers[i] = &maps[described];
-        const int64_t* words = step.descriptors[described++].words.data();
-        const char* error = driver.encode_descriptor(words, call.slots[slot].address + value, pointers[i]);
-        TORCH_CHECK(!error, "flag_gems could not encode a tensor descriptor: ", error);
-        break;
-      }
-      default: values[i] = value;
-    }
-  }
-  const char* error = driver.launch(step.kernel.data(), step.grid.data(), stream, pointers.data());
-  TORCH_CHECK(!error, "flag_gems could not launch a kernel: ", error);
-}
-
-c10::IValue result_of(const Result& result, const Call& call) {
-  if (result.kind == Result::kTensor) return *call.slots[result.values[0]].tensor;
-  if (result.kind == Result::kInteger) return result.values[0];
-  if (result.kind == Result::kUndefined) return at::Tensor();
-  c10::List<at::Tensor> tensors;
-  for (const int64_t slot : result.values) tensors.push_back(*call.slots[slot].tensor);
-  return tensors;
-}
-
-void run(const Plan& plan, Call& call, Stack* stack, size_t arguments) {
-  struct DeviceGuard {
-    int wanted, before = driver.exchange_device(wanted);
-    ~DeviceGuard() {
-      if (before != wanted) driver.exchange_device(before);
-    }
-  } const guard{plan.device};
-  c10::SmallVector<at::Tensor, 6> buffers;
-  buffers.reserve(plan.buffers.size());  // slots point into it
-  for (const Buffer& buffer : plan.buffers) {
-    const at::Tensor& tensor = buffers.emplace_back(allocate(buffer));
-    call.slots.push_back({.tensor = &tensor, .address = static_cast<char*>(tensor.mutable_data_ptr())});
-  }
-  int64_t random[4] = {};
-  if (!plan.random.empty()) {
-    void* generator = plan.random[0] < 0 ? reinterpret_cast<void*>(plan.random[1]) : call.slots[plan.random[0]].address;
-    driver.reserve_random(generator, plan.random[2], random);
-  }
-  void* stream = driver.current_stream(plan.device);
-  for (const Launch& step : plan.launches) launch(step, call, random, stream);
-  for (const int64_t slot : plan.bumps) {
-    if (const at::Tensor& tensor = *call.slots[slot].tensor; !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-  }
-  count(plan.tally);
-  c10::SmallVector<c10::IValue, 4> results;
-  for (const Result& result : plan.results) results.push_back(result_of(result, call));
-  stack->resize(stack->size() - arguments);
-  for (c10::IValue& result : results) stack->push_back(std::move(result));
-}
-
 void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   Op& op = *entry_for(handle);
   const size_t arguments = op.roles.size();
@@ -274,6 +174,7 @@ void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* 
   }
   if (operands_overlap(*plan, call)) return call_stock(op, keys, stack, op.overlap_tally, false);
   run(*plan, call, stack, arguments);
+  count(plan->tally);
 }
 
 // Exceptions must not reach ctypes. Returns the message, or null.
@@ -339,7 +240,7 @@ void gems_configure(int new_policy, int recording, int exiting) {
 
 void gems_forget_plans() { forget_plans(); }
 
-void gems_answer(Answer* answer, const int64_t* words) { answer->plan = std::make_shared<Plan>(Reader(words)); }
+void gems_answer(Answer* answer, const int64_t* words) { answer->plan = read_plan(words); }
 
 void gems_fail(Answer* answer, const char* message) { answer->error = message; }
 }
