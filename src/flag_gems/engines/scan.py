@@ -43,7 +43,7 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     features: dict[str, Any] = dict(length=length, lines=count, dtype=dtype, op=rule.name)
     if across:
         default = _across_default(p, rule, count, run, length, x.itemsize)
-        config = p.config("scan_across", default, ragged=run % 8 != 0, **features)
+        config = p.config("scan_across", default, ragged=run % 8 != 0, turned=targets[0].step == 1, **features)
     else:
         config = p.config("scan_along", _along_default(count, length, compute.itemsize * len(outs)), **features)
     lanes, block, depth = config["LANES"], config["BLOCK"], config["DEPTH"] if across and rule.paired else 1

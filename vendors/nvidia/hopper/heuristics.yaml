@@ -9,7 +9,7 @@ norm_rows:
   - {when: {length: {min: 2049, max: 32768}, rows: {min: 513, max: 1024}, dtype: [float16, bfloat16], ragged: [false]},
       use: {per_thread: 16, least_warps: 4}}  # gains 1.11x [3 cases, 1.75x to 3.00x stock]
 norm_planes:
-  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}  # [2 cases, 3.50x to 8.10x stock]
+  - {when: {dtype: [float16, bfloat16], ragged: false}, use: {maxnreg: 64}}  # [4 cases, 2.38x to 8.10x stock]
   - {when: {dtype: [float16, bfloat16]}, use: {maxnreg: 72}}  # ragged planes spill at 64 [12 cases, 0.79x to 15.42x stock]
 
 sort_items:
@@ -20,50 +20,50 @@ sort_items:
 attention_forward:
   - {when: {dtype: [float32], head: {max: 128}}, use: {PRECISION: tf32x3, enable_reflect_ftz: true, BLOCK_M: 128,
       BLOCK_N: 64, num_warps: 8, num_stages: 3}}  # gains 1.59x [4 cases, 0.83x to 1.59x stock]
-  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}
+  - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [unmeasured]
   - {when: {dtype: [float16, bfloat16], head: {min: 65, max: 128}, bias: [vector, matrix], queries: {min: 129}}, use:
-      {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # gains 1.29x [2 cases, 0.98x to 1.05x stock]
+      {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # gains 1.29x [13 cases, 0.39x to 3.01x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}, bias: [vector, matrix]}, use: {BLOCK_M: 64, BLOCK_N: 64,
-      DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [4 cases, 1.12x to 2.73x stock]
+      DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [19 cases, 0.51x to 3.42x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 32}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.16x [2 cases, 1.41x to 1.43x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.16x [13 cases, 1.03x to 4.05x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 128, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [2 cases, 0.87x to 1.36x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [8 cases, 0.83x to 1.48x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 128, BLOCK_N: 128, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [1 case, 0.85x stock]
+      enable_reflect_ftz: true, num_warps: 8, num_stages: 3}}  # [7 cases, 0.54x to 1.41x stock]
   - {when: {dtype: [float16, bfloat16]}, use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true,
       num_warps: 8, num_stages: 2}}  # [11 cases, 0.74x to 3.79x stock]
 attention_backward_queries:
   - {when: {dtype: [float32], head: {min: 33, max: 64}, bias: [none], queries: {min: 129}}, use: {PRECISION: tf32x3,
-      enable_reflect_ftz: true, BLOCK_M: 128, BLOCK_N: 128, num_warps: 8, num_stages: 2}}  # gains 1.19x [2 cases, 0.93x to 0.98x stock]
+      enable_reflect_ftz: true, BLOCK_M: 128, BLOCK_N: 128, num_warps: 8, num_stages: 2}}  # gains 1.19x [2 cases, 0.96x to 1.03x stock]
   - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [2 cases, 0.40x to 0.43x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 64}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [6 cases, 0.78x to 1.47x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # [37 cases, 0.71x to 5.55x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # gains 1.05x [4 cases, 0.85x to 1.48x stock]
-  - {when: {dtype: [float16, bfloat16], head: {max: 256}}, use: {BLOCK_M: 64, BLOCK_N: 64, num_warps: 4, num_stages: 2}}  # gains 1.15x [2 cases, 0.63x to 0.93x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # gains 1.05x [22 cases, 0.85x to 2.01x stock]
+  - {when: {dtype: [float16, bfloat16], head: {max: 256}}, use: {BLOCK_M: 64, BLOCK_N: 64, num_warps: 4, num_stages: 2}}  # gains 1.15x [4 cases, 0.63x to 7.82x stock]
 attention_backward_keys:
   - {when: {dtype: [float32], head: {min: 33, max: 64}, bias: [none], queries: {min: 129}}, use: {PRECISION: tf32x3,
-      enable_reflect_ftz: true, BLOCK_M: 64, BLOCK_N: 128, num_warps: 8, num_stages: 3}}  # gains 1.18x [2 cases, 0.93x to 0.98x stock]
+      enable_reflect_ftz: true, BLOCK_M: 64, BLOCK_N: 128, num_warps: 8, num_stages: 3}}  # gains 1.18x [2 cases, 0.96x to 1.03x stock]
   - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [2 cases, 0.40x to 0.43x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 32}}, use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.10x [2 cases, 1.22x to 1.47x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.10x [16 cases, 0.85x to 5.55x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 64}, keys: {max: 128}}, use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS:
-      true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.07x [2 cases, 1.24x to 1.42x stock]
+      true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}}  # gains 1.07x [11 cases, 1.02x to 2.79x stock]
   - {when: {dtype: [float16, bfloat16], head: {max: 128}}, use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true,
-      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [6 cases, 0.78x to 1.48x stock]
+      enable_reflect_ftz: true, num_warps: 4, num_stages: 2}}  # [32 cases, 0.71x to 2.90x stock]
 attention_packed:
   - {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}  # [1 case, 4.10x stock]
   - {when: {streams: {min: 32}, head: {max: 128}, packed: {max: 32}, keys: {min: 1025}, bias: none}, use:
-      {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}}  # [6 cases, 1.00x to 1.19x stock]
+      {enable_reflect_ftz: true, BLOCK_N: 128, PER_PROCESSOR: 1, num_warps: 4, num_stages: 3}}  # [16 cases, 0.91x to 5.26x stock]
   - {when: {streams: {min: 64, max: 132}, head: {min: 65, max: 128}, packed: {min: 33, max: 64}, keys: {min: 1025},
-      bias: [none]}, use: {enable_reflect_ftz: true, num_stages: 5, BLOCK_N: 64, PER_PROCESSOR: 1, num_warps: 4}}  # gains 1.46x [1 case, 2.05x stock]
+      bias: [none]}, use: {enable_reflect_ftz: true, num_stages: 5, BLOCK_N: 64, PER_PROCESSOR: 1, num_warps: 4}}  # gains 1.46x [2 cases, 2.08x stock]
   - {when: {streams: {min: 129}, head: {max: 64}, packed: {max: 32}, keys: {min: 2049}, bias: [vector]}, use:
-      {enable_reflect_ftz: true, num_stages: 4, BLOCK_N: 64, PER_PROCESSOR: 2, num_warps: 4}}  # gains 1.15x [1 case, 0.97x stock]
+      {enable_reflect_ftz: true, num_stages: 4, BLOCK_N: 64, PER_PROCESSOR: 2, num_warps: 4}}  # gains 1.15x [2 cases, 0.99x stock]
   - {when: {streams: {min: 64}, head: {max: 128}}, use: {enable_reflect_ftz: true, num_stages: 4}}  # [5 cases, 0.90x to 2.87x stock]
   - {when: {streams: {min: 17}, head: {max: 64}, packed: {max: 32}, keys: {min: 16385}, bias: [vector]}, use:
-      {enable_reflect_ftz: true, BLOCK_N: 64, PER_PROCESSOR: 3, num_warps: 4, num_stages: 3}}  # gains 1.21x [1 case, 0.98x stock]
-  - {when: {}, use: {enable_reflect_ftz: true}}  # [15 cases, 0.99x to 3.91x stock]
+      {enable_reflect_ftz: true, BLOCK_N: 64, PER_PROCESSOR: 3, num_warps: 4, num_stages: 3}}  # gains 1.21x [1 case, 1.00x stock]
+  - {when: {}, use: {enable_reflect_ftz: true}}  # [45 cases, 0.81x to 6.40x stock]
 
 index_segments:
   - {when: {rows: {min: 513}, columns: {min: 9, max: 1024}, slots: {max: 131072}, dtype: [float16, bfloat16]}, use:
@@ -152,7 +152,7 @@ topk_short:
 attention_forward_specialised:
   - {when: {backend: [cudnn], dtype: [float16, bfloat16], head: [64], queries: {min: 2049, max: 4096}, keys: {min: 65,
       max: 256}, rows: {min: 65537}, key_rows: {min: 2049, max: 32768}, group: [1], causal: [false], bias: [none]}, use:
-      {CONSUMERS: 2}}  # gains 1.10x [2 cases, 0.92x to 1.14x stock]
+      {CONSUMERS: 2}}  # gains 1.10x [2 cases, 0.93x to 1.14x stock]
 
 matmul:
   - {when: {precision: [ieee], terms: [1], dtype: [float32], batch: [1], m: {min: 65, max: 512}, n: {min: 513, max:

@@ -80,6 +80,7 @@ class Attention:
             keys=self.k.shape[2],
             rows=batch * heads * queries,
             key_rows=math.prod(self.k.shape[:3]),
+            ragged=self.k.shape[2] % 8 != 0,
             group=self.group,
             causal=self.after is not None,
             bias="none" if self.bias is None else "matrix" if strides_of(self.bias)[2] else "vector",

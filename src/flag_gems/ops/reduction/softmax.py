@@ -124,7 +124,7 @@ class _Rows:
     def _whole(self) -> None:
         """A thread loads THREAD_BYTES, and a program has at least `num_warps`."""
         default = dict(THREAD_BYTES=64 if self.length > 2048 else 32, num_warps=4)
-        config = self.p.config("softmax_rows", default, **self.features)
+        config = self.p.config("softmax_rows", default, ragged=self.length % self.vector != 0, **self.features)
         per_warp = 32 * max(config["THREAD_BYTES"] // sum([each.itemsize for each in self.tensors[1:]]), 1)
         block = next_power_of_2(self.length)
         rows = max(config["num_warps"] * per_warp // block, 1)
