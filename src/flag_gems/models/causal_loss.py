@@ -20,11 +20,6 @@ _NAMES = """
     load_balancing_loss_func router_logits num_experts num_experts_per_tok router_aux_loss_coef to device
     cache slice_logits_to_keep
 """.split()
-_MULTIMODAL_NAMES = """
-    model isinstance int slice lm_head loss_function config text_config vocab_size Gemma3CausalLMOutputWithPast
-    past_key_values hidden_states attentions image_hidden_states cache slice_logits_to_keep
-""".split()
-_MULTIMODAL_PARAMETERS = ("pixel_values", "token_type_ids", "lm_kwargs")
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "labels", "use_cache")
 _LOSSES = "transformers.loss.loss_utils"
 _NO_LOGITS = (
@@ -55,32 +50,19 @@ def _next_token_loss(model: Any, hidden: Tensor, labels: Tensor, cap: float | No
     return loss if items is None else loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _training_step(
-    self: Any, positional: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[dict[str, Any], Tensor] | None:
-    """The inner model's arguments and the labels, or None if the call takes the model's own code."""
-    if not (self.training and torch.is_grad_enabled() and hasattr(self, "gems_softcaps")) or len(args) > len(
-        positional
-    ):
-        return None
-    inputs = {**dict(zip(positional, args)), **kwargs}
+def _forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (self.training and torch.is_grad_enabled()) or len(args) > len(_POSITIONAL):
+        return eager(self, *args, **kwargs)
+    inputs = {**dict(zip(_POSITIONAL, args)), **kwargs}
     if "past_key_values" in inputs:
         inputs[self.gems_cache] = inputs.pop("past_key_values")
     labels, kept, as_dict = inputs.pop("labels", None), inputs.pop("logits_to_keep", 0), inputs.pop("return_dict", None)
     # In a tuple, the results after the missing logits would move up.
     wants_logits = isinstance(kept, Tensor) or kept or not (self.config.return_dict if as_dict is None else as_dict)
-    if labels is None or wants_logits or _obstacle(self):
-        return None
+    if labels is None or wants_logits or not hasattr(self, "gems_softcaps") or _obstacle(self):
+        return eager(self, *args, **kwargs)
     if not torch.compiler.is_compiling():
         notices.warn_once("no logits", _NO_LOGITS)
-    return inputs, labels
-
-
-def _forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
-    step = _training_step(self, _POSITIONAL, args, kwargs)
-    if step is None:
-        return eager(self, *args, **kwargs)
-    inputs, labels = step
     home, has_router = sys.modules[self.gems_home], hasattr(self, "router_aux_loss_coef")
     if has_router and inputs.get("output_router_logits") is None:
         inputs["output_router_logits"] = self.config.output_router_logits
@@ -98,34 +80,18 @@ def _forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
     return home.MoeCausalLMOutputWithPast(loss=loss, aux_loss=balance, router_logits=outputs.router_logits, **passed_on)
 
 
-def _multimodal_forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of Gemma 3 with its vision tower, as which all but the smallest checkpoints load. It never caps its logits."""
-    step = _training_step(self, ("input_ids", "pixel_values"), args, kwargs)
-    if step is None:
-        return eager(self, *args, **kwargs)
-    inputs, labels = step
-    outputs = self.model(**inputs, labels=labels, return_dict=True)
-    loss = _next_token_loss(self, outputs.last_hidden_state, labels, None, inputs)
-    names = (self.gems_cache, "hidden_states", "attentions", "image_hidden_states")
-    result = sys.modules[self.gems_home].Gemma3CausalLMOutputWithPast
-    return result(loss=loss, **{name: getattr(outputs, name) for name in names})
-
-
 class LossKernel(ModuleKernel):
     type = KernelType.LOSS
-    suffixes = ("ForCausalLM", "ForConditionalGeneration")
+    suffixes = ("ForCausalLM",)
 
     @classmethod
     def examine(cls, module: nn.Module) -> Patch | str:
-        if module.__class__.__name__.endswith("ForCausalLM"):
-            family, forward = recognise(module, _NAMES), _forward
-        else:
-            family, forward = recognise(module, _MULTIMODAL_NAMES, _MULTIMODAL_PARAMETERS), _multimodal_forward
+        family = recognise(module, _NAMES)
         if isinstance(family, str):
             return family
         losses = sys.modules[_LOSSES]
         if not (is_stock(losses.ForCausalLMLoss) and is_stock(losses.fixed_cross_entropy)):
             return "something else has replaced the loss in transformers"
         return _obstacle(module) or dict(
-            gems_forward=forward, gems_softcaps=family.softcaps, gems_cache=cache_name(module)
+            gems_forward=_forward, gems_softcaps=family.softcaps, gems_cache=cache_name(module)
         )

@@ -75,11 +75,11 @@ def cache_name(module: nn.Module) -> str:
     return "cache" if "cache" in _parameters_of(module) else "past_key_values"
 
 
-def recognise(module: nn.Module, vocabulary: Iterable[str], parameters: Iterable[str] = ()) -> Family | str:
+def recognise(module: nn.Module, vocabulary: Iterable[str]) -> Family | str:
     """The module's family, or why we do not know what it computes.
 
     `vocabulary` holds every attribute and global that its `forward` may use. Another one means that a later release of
-    transformers has added a step, which our replacement would leave out. `parameters` adds to the usual ones.
+    transformers has added a step, which our replacement would leave out.
     """
     cls = original_class(module)
     family = _BY_MODULE.get(cls.__module__)
@@ -88,7 +88,7 @@ def recognise(module: nn.Module, vocabulary: Iterable[str], parameters: Iterable
     if "forward" in vars(module) or not is_stock(cls.forward):
         return "something else has replaced its forward"
     unknown = sorted(_names_in(inspect.unwrap(cls.forward).__code__).difference(vocabulary))
-    unknown += sorted(_parameters_of(module).difference(_PARAMETERS, parameters))
+    unknown += sorted(_parameters_of(module).difference(_PARAMETERS))
     return f"its forward does more than we know of: it uses {', '.join(unknown)}" if unknown else family
 
 
