@@ -33,9 +33,12 @@ for size, (batch, keys) in itertools.product((32, 40, 80, 96), ((16, 512), (2, 4
     attend(CUDNN, batch, 16, keys, size, causal=True, backward=True)
 for size, (batch, keys) in itertools.product((160, 192), ((8, 512), (1, 4096))):
     attend(FLASH, batch, 16, keys, size, causal=True, backward=True)
-attend(CUDNN, 8, 16, 512, 160, causal=True), attend(CUDNN, 1, 16, 4096, 192, causal=True)
-attend(CUDNN, 1, 8, 8192, 256, causal=True), attend(CUDNN, 1, 8, 16384, 256, group=2, causal=True)
-attend(CUDNN, 8, 8, 512, 256, bias_rows=512), attend(CUDNN, 2, 8, 2048, 256, bias_rows=2048)
+attend(CUDNN, 8, 16, 512, 160, causal=True)
+attend(CUDNN, 1, 16, 4096, 192, causal=True)
+attend(CUDNN, 1, 8, 8192, 256, causal=True)
+attend(CUDNN, 1, 8, 16384, 256, group=2, causal=True)
+attend(CUDNN, 8, 8, 512, 256, bias_rows=512)
+attend(CUDNN, 2, 8, 2048, 256, bias_rows=2048)
 
 # Encoders, diffusion models and their cross attention.
 for size, (batch, keys) in itertools.product((64, 128), ((128, 128), (16, 577), (4, 1500), (1, 8192))):
@@ -44,7 +47,10 @@ for size, keys in itertools.product((64, 128), (77, 256, 512)):
     attend(CUDNN, 4, 16, keys, size, queries=4096, backward=True)
 for size, (batch, keys) in itertools.product((64, 128), ((32, 256), (4, 2048))):
     attend(CUDNN, batch, 16, keys, size, bias_rows=keys, backward=True)
+for backend, size in itertools.product((CUDNN, FLASH), (64, 128)):
+    attend(backend, 16, 12, 1500, size, queries=128, backward=True)
 attend(CUDNN, 1, 16, 8192, 128, causal=True, backward=True)
+attend(EFFICIENT, 4, 8, 1024, 256, dtype=torch.float32)
 
 # Few key heads at small batches.
 for backend, (keys, size, group) in itertools.product(
@@ -54,7 +60,8 @@ for backend, (keys, size, group) in itertools.product(
 
 for size, (batch, keys) in itertools.product((40, 64, 128), ((16, 256), (2, 2048))):
     attend(EFFICIENT, batch, 12, keys, size, backward=True, dtype=torch.float32)
-attend(EFFICIENT, 8, 8, 512, 160, backward=True), attend(EFFICIENT, 2, 8, 2048, 256, causal=True, backward=True)
+attend(EFFICIENT, 8, 8, 512, 160, backward=True)
+attend(EFFICIENT, 2, 8, 2048, 256, causal=True, backward=True)
 
 # Decoding, of one token or of a few drafted ones.
 for batch, keys, size in ((16, 2048, 128), (64, 4096, 64), (4, 16384, 128), (6, 32768, 64)):

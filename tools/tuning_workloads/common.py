@@ -98,4 +98,6 @@ for count, slots in ((100_000, 1001), (4_000_000, 1_000_001)):
 for rows, width in ((4096, 256), (100_000, 64), (20_000, 2048)):
     indices = torch.randint(5000, (rows,), device=flag_gems.device)
     table, added = (normal(count, width).abs().to(torch.uint8) for count in (5000, rows))
-    table.index_add_(0, indices, added), table.index_put_((indices,), added, accumulate=True)
+    for deterministic in (True, False):
+        torch.set_deterministic_debug_mode(int(deterministic))
+        table.index_add_(0, indices, added), table.index_put_((indices,), added, accumulate=True)

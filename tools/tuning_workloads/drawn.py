@@ -1,7 +1,11 @@
-"""For `flag-gems tune`: common ops at random shapes, layouts and dtypes, to find losses that nobody thought of."""
+"""For `flag-gems tune`: common ops at random shapes, layouts and dtypes, to find losses that nobody thought of.
+
+Its argument is the seed.
+"""
 
 import math
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +14,7 @@ import torch.nn.functional as F
 
 import flag_gems
 
-draw = random.Random(0)
+draw = random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)
 
 
 def size(near: float) -> int:
@@ -60,6 +64,14 @@ def weights(x: torch.Tensor, dim: int) -> list[torch.Tensor]:
     return [like(x, x.shape[dim]) for _ in range(2)]
 
 
+def _group_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.group_norm(x, 32, weight, bias)
+
+
+def _batch_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
 ALONG_A_DIM: list[Callable[[torch.Tensor, int], Any]] = [
     *(torch.sum, torch.mean, torch.amax, torch.argmax, torch.max, torch.var, torch.logsumexp),
     lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
@@ -86,9 +98,7 @@ ALONG_A_DIM: list[Callable[[torch.Tensor, int], Any]] = [
     lambda x, dim: with_backward(lambda x, *affine: F.layer_norm(x, x.shape[-1:], *affine), x, *weights(x, -1)),
     lambda x, dim: with_backward(lambda x, weight: F.rms_norm(x, x.shape[-1:], weight), x, like(x, x.shape[-1])),
 ]
-ON_IMAGES: list[Callable[..., torch.Tensor]] = [
-    lambda x, *affine: F.group_norm(x, 32, *affine),
-    lambda x, *affine: F.batch_norm(x, None, None, *affine, training=True),
+ON_IMAGES: list[Callable[[torch.Tensor], torch.Tensor]] = [
     lambda x: F.max_pool2d(x, *draw.choice(((2,), (3, 2, 1), (5, 1, 2)))),
     lambda x: F.avg_pool2d(x, *draw.choice(((2,), (3, 2, 1), (3, 1, 1)))),
     lambda x: F.adaptive_avg_pool2d(x, draw.choice((1, 3, 7))),
@@ -99,9 +109,10 @@ ON_IMAGES: list[Callable[..., torch.Tensor]] = [
 for function in ALONG_A_DIM * 16:
     x = any_tensor()
     function(x, draw.choice((x.ndim - 1, draw.randrange(x.ndim))))
-for layer in ON_IMAGES * 10:
+layers: list[Callable[..., torch.Tensor]] = [_group_norm, _batch_norm, *ON_IMAGES]
+for layer in layers * 10:
     x = any_images()
-    with_backward(layer, x, *(weights(x, 1) if layer in ON_IMAGES[:2] else ()))
+    with_backward(layer, x, *(weights(x, 1) if layer not in ON_IMAGES else ()))
 for _ in range(200):
     dtype = draw.choice((torch.bfloat16,) * 6 + (torch.float32,))
     batch = draw.choice(((),) * 5 + ((between(2, 64),),))
