@@ -17,9 +17,9 @@ import yaml
 
 import flag_gems
 from flag_gems.cli import main
+from flag_gems.runtime.script import run_script
 from flag_gems.testing import calls, hooks, opinfo, suite, workers
 from flag_gems.verification import exclusions, reproducer
-from flag_gems.verification.script import run_script
 
 SAMPLE = Path(__file__).parent / "data" / "exclude_v1.yaml"
 

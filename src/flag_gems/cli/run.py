@@ -44,7 +44,7 @@ class Switch:
 
     def run(self, command: list[str]) -> int:
         """Runs a script and its arguments, and returns its exit status."""
-        from flag_gems.verification.script import run_script
+        from flag_gems.runtime.script import run_script
 
         # The one thing that multiprocessing passes on to a spawned process, whatever its target.
         multiprocessing.current_process()._config["flag_gems"] = self  # type: ignore[attr-defined]

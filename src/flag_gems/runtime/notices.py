@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 import warnings
 
 _given: set[str] = set()
@@ -16,7 +19,10 @@ class KernelFailureWarning(GemsWarning):
 
 
 def warn(message: str, category: type[Warning] = GemsWarning) -> None:
-    warnings.warn(f"flag_gems: {message}", category, stacklevel=3)
+    """Attributed to the nearest caller outside the library."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    depth = sum(1 for _ in itertools.takewhile(lambda name: name.partition(".")[0] == "flag_gems", modules))
+    warnings.warn(f"flag_gems: {message}", category, stacklevel=depth + 1)
 
 
 def warn_once(topic: str, message: str, category: type[Warning] = GemsWarning) -> None:

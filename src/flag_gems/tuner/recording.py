@@ -25,11 +25,11 @@ from flag_gems.runtime.handover import HandOver
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.python_replay import PythonReplay
+from flag_gems.runtime.script import run_script
 from flag_gems.testing.calls import tensors_in
 from flag_gems.testing.workers import in_child
 from flag_gems.tuner import workload
 from flag_gems.tuner.workload import RecordedCall
-from flag_gems.verification.script import run_script
 
 _RECORDING = NotOurs("the call is being recorded")
 
