@@ -72,6 +72,11 @@ def test_tuning_with_a_config_warns_and_tunes(clock):
         assert AddOne(config={"BLOCK": 8}, tune=True).config["BLOCK"] == 4
 
 
+def test_a_generator_serves_as_the_space_of_every_instance(clock):
+    kernel = variant(autotune_configs=({"BLOCK": 2**power} for power in range(4)))
+    assert [kernel(n, tune=True).config["BLOCK"] for n in (10, 1000)] == [8, 8]
+
+
 def test_wrong_and_failing_configs_are_rejected(clock, monkeypatch, capsys):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     with pytest.warns(GemsWarning, match="rejecting {'BLOCK': 3"):

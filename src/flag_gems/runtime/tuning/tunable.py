@@ -10,7 +10,7 @@ import functools
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -198,6 +198,9 @@ class Kernel(abc.ABC):
 
     def _space(self) -> list[Config]:
         tuning, own = get_backend_state().tuning, self.autotune_configs
+        if isinstance(own, Iterator) and own is self.autotune_configs:  # a stored generator can be read only once
+            holder: Any = next(each for each in (self, *type(self).__mro__) if "autotune_configs" in vars(each))
+            own = holder.autotune_configs = list(own)
         source = "autotune_configs" if own is not None else f"{self.name!r} of tune_configs.yaml"
         configs = [
             self._checked(each, source) for each in (tuning.search_space(self.name, False) if own is None else own)
