@@ -166,6 +166,9 @@ def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effor
         method = timing.in_graph(calls) if mode == "cudagraph" else timing.on_wall(calls, waits=waits)
         timings = take_turns(contenders, method, effort)
     notes = ["routed"] * trial.is_routed + trial.declines + ["no op of ours"] * (not trial.keys)
+    work: dict[str, Any] = dict(bytes=trial.traffic, flops=case.flops or None, floor_seconds=floor)
+    if mode == "wrapper":  # the time ends before the work does, so it gives no rate
+        work = {}
     for subject in subjects:
         name = subject.variant if trial.is_routed else "triton"
         yield replace(
@@ -175,10 +178,8 @@ def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effor
             stock_device_seconds=apart["stock"].seconds,
             host_seconds=apart[name].host_seconds,
             stock_host_seconds=apart["stock"].host_seconds,
-            bytes=trial.traffic,
-            flops=case.flops or None,
-            floor_seconds=floor,
             relative_error=trial.relative_error,
+            **work,
         )
 
 

@@ -122,7 +122,7 @@ class Summary(NamedTuple):
     floor_share: float
 
     def cells(self) -> list[str]:
-        return [*map(_ratio, self[2:6]), _share(self.floor_share)]
+        return [*map(_ratio, self[2:6]), "" if math.isnan(self.floor_share) else _share(self.floor_share)]
 
 
 SUMMARY_HEADINGS = ("triton", "worst", "default", "worst", "floor")

@@ -94,10 +94,12 @@ def test_cases_in_several_dtypes_on_two_devices(pretend_device, toy_suite, capsy
 
 
 @pytest.mark.parametrize("mode", ["operator", "wrapper"])
-def test_modes(pretend_device, toy_suite, mode):
+def test_modes(pretend_device, toy_suite, mode, capsys):
     status, found = run("fixed", "--mode", mode, "--warmup", "1", "--iter", "1")
     assert status == 0 and {each.mode for each in found.section("kernel")} == {mode}
     assert all(each.seconds and each.seconds != each.device_seconds for each in found.section("kernel"))
+    assert {bool(each.gbps or each.floor_share) for each in found.section("kernel")} == {mode == "operator"}
+    assert "nan%" not in capsys.readouterr().out
 
 
 def test_results_are_saved_as_they_come_and_outlive_a_crash(pretend_device):
