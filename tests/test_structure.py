@@ -76,6 +76,11 @@ def test_private_api_stays_in_the_adapters():
     ]
 
 
+def test_gluon_is_imported_only_by_its_adapter():
+    files = [file.name for file in SOURCES if re.search(r"\btriton(\.| import )experimental\b", file.read_text())]
+    assert files == ["gluon.py"]
+
+
 @pytest.mark.parametrize("layer", ["engines", "ops", "fused"])
 def test_generic_code_asks_for_no_vendor_by_name(layer):
     files = [file for file, parts in SOURCES.items() if parts[0] == layer]

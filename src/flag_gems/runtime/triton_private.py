@@ -113,7 +113,7 @@ def _source(variant: Variant, maths: Any = None) -> Any:
         name: describe(entry, (i,)) for i, (name, entry) in enumerate(zip(kernel.arg_names, variant.signature))
     }
     if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
+        from flag_gems.runtime.gluon import GluonASTSource
 
         return GluonASTSource(kernel, signature, constants, attributes)
     source = (_SourceWithMaths if maths else ASTSource)(kernel, signature, constants, attributes)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import gl, mbarrier, sync_warpgroup
 
 ROWS = gl.constexpr(64)  # of one warpgroup's product
-
-sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Ring(NamedTuple):

@@ -7,11 +7,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
-
 from flag_gems.ops.attention import scores, tiles
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import rings
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
 from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import matrix, operand_layout, product_layout
@@ -49,10 +47,8 @@ def _make_shared(own, passing, STAGES: gl.constexpr):
 def _copy_own(shared, own, partner, wave, batch, head, first):
     for who in gl.static_range(CONSUMERS):
         slot, signal = rings.claim(shared.own_ring, wave * CONSUMERS + who, 2 * own.block_type.nbytes)
-        tma.async_copy_global_to_shared(own, [batch, head, first + who * ROWS, 0], signal, shared.own.index(slot))
-        tma.async_copy_global_to_shared(
-            partner, [batch, head, first + who * ROWS, 0], signal, shared.own_partner.index(slot)
-        )
+        tma_load(own, [batch, head, first + who * ROWS, 0], signal, shared.own.index(slot))
+        tma_load(partner, [batch, head, first + who * ROWS, 0], signal, shared.own_partner.index(slot))
 
 
 @gluon.jit
@@ -95,8 +91,8 @@ def _copy_for_queries(shared, grad, q, k, v, order, high, keys, group):
         for step in range(count):
             n = step * shared.passing.shape[3]
             slot, signal = rings.claim(shared.passing_ring, used, 2 * k.block_type.nbytes)
-            tma.async_copy_global_to_shared(k, [batch, key_head, n, 0], signal, shared.passing.index(slot))
-            tma.async_copy_global_to_shared(v, [batch, key_head, n, 0], signal, shared.passing_partner.index(slot))
+            tma_load(k, [batch, key_head, n, 0], signal, shared.passing.index(slot))
+            tma_load(v, [batch, key_head, n, 0], signal, shared.passing_partner.index(slot))
             used += 1
 
 
@@ -235,11 +231,11 @@ def _copy_for_keys(shared, vectors, terms, grad, q, k, v, order, high, queries, 
             m = tile * shared.passing.shape[3]
             for head in range(key_head * group, key_head * group + group):
                 slot, signal = rings.claim(shared.passing_ring, used, BYTES)
-                tma.async_copy_global_to_shared(q, [batch, head, m, 0], signal, shared.passing.index(slot))
-                tma.async_copy_global_to_shared(grad, [batch, head, m, 0], signal, shared.passing_partner.index(slot))
+                tma_load(q, [batch, head, m, 0], signal, shared.passing.index(slot))
+                tma_load(grad, [batch, head, m, 0], signal, shared.passing_partner.index(slot))
                 at = (batch * order.heads * group + head) * 2 * length + m
-                tma.async_copy_global_to_shared(terms, [at], signal, vectors[0].index(slot))
-                tma.async_copy_global_to_shared(terms, [at + length], signal, vectors[1].index(slot))
+                tma_load(terms, [at], signal, vectors[0].index(slot))
+                tma_load(terms, [at + length], signal, vectors[1].index(slot))
                 used += 1
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
-
 from flag_gems.ops.attention import scores, tiles
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import rings
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
 from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import matrix, operand_layout, product_layout
@@ -44,15 +42,13 @@ def _copy(shared, q, k, v, order, high, keys, group):
         for step in range(count):
             n = (count - 1 - step) * shared.k.shape[3]  # from the last, so that the tiles on the edge come first
             slot, signal = rings.claim(shared.k_ring, used, k.block_type.nbytes)
-            tma.async_copy_global_to_shared(k, [batch, key_head, n, 0], signal, shared.k.index(slot))
+            tma_load(k, [batch, key_head, n, 0], signal, shared.k.index(slot))
             if step == 0:
                 for who in gl.static_range(CONSUMERS):
                     slot, signal = rings.claim(shared.q_ring, wave * CONSUMERS + who, q.block_type.nbytes)
-                    tma.async_copy_global_to_shared(
-                        q, [batch, head, first + who * ROWS, 0], signal, shared.q.index(slot)
-                    )
+                    tma_load(q, [batch, head, first + who * ROWS, 0], signal, shared.q.index(slot))
             slot, signal = rings.claim(shared.v_ring, used, v.block_type.nbytes)
-            tma.async_copy_global_to_shared(v, [batch, key_head, n, 0], signal, shared.v.index(slot))
+            tma_load(v, [batch, key_head, n, 0], signal, shared.v.index(slot))
             used += 1
 
 

@@ -6,12 +6,9 @@ one stream of tiles from the other side of the product.
 
 from __future__ import annotations
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-
 from flag_gems.ops.attention.schedule import locate
-from flag_gems.vendors.nvidia.hopper.ops.rings import sync_warpgroup
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import fence_async_shared, gl, sync_warpgroup, tma_store, tma_store_wait
 
 _FIRST_TURN_BARRIER = gl.constexpr(10)  # Triton takes the named barriers from 0 up, one for each partition
 
@@ -71,7 +68,7 @@ def begin(ME: gl.constexpr, CONSUMERS: gl.constexpr, TURNS: gl.constexpr):
 def finish(ME: gl.constexpr, TURNS: gl.constexpr):
     if ME == 0:
         await_turn(0, TURNS)  # leaves no barrier half passed
-    tma.store_wait(0)
+    tma_store_wait(0)
 
 
 @gluon.jit
@@ -85,12 +82,12 @@ def left_of(x, limits):
 @gluon.jit
 def write_tile(target, buffers, slot, batch, head, first, values):
     """Store `values` by way of a buffer that only this warpgroup uses."""
-    tma.store_wait(0)
+    tma_store_wait(0)
     sync_warpgroup()
     matrix(buffers, slot).store(values.to(target.dtype))
     fence_async_shared()
     sync_warpgroup()
-    tma.async_copy_shared_to_global(target, [batch, head, first, 0], buffers.index(slot))
+    tma_store(target, [batch, head, first, 0], buffers.index(slot))
 
 
 @gluon.jit

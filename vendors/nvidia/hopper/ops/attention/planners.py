@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import torch
-from triton.experimental.gluon import language as gl
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import backends, own_ops, tiles
@@ -18,6 +17,7 @@ from flag_gems.ops.attention.schedule import Schedule, schedule
 from flag_gems.runtime import triton_private
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import override
+from flag_gems.runtime.gluon import gl
 from flag_gems.runtime.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.attention import backward, forward
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start

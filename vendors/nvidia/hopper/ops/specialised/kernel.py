@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
+from flag_gems.ops.products.epilogue import BY_COLUMN, BY_ROW, SINGLE, finish, store
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import (
     fence_async_shared,
+    gl,
     mbarrier,
-    tma,
+    sync_warpgroup,
+    tma_load,
+    tma_store,
+    tma_store_wait,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-
-from flag_gems.ops.products.epilogue import BY_COLUMN, BY_ROW, SINGLE, finish, store
 from flag_gems.vendors.nvidia.hopper.ops import rings
 from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
 from flag_gems.vendors.nvidia.hopper.ops.specialised import sharing
@@ -59,7 +61,7 @@ def _corner(descriptor, plane, row, column):
 def _fetch(source, plane, row, column, signal, buffer, TRANSPOSED: gl.constexpr):
     if TRANSPOSED:
         row, column = column, row
-    tma.async_copy_global_to_shared(source, _corner(source, plane, row, column), signal, buffer)
+    tma_load(source, _corner(source, plane, row, column), signal, buffer)
 
 
 @gluon.jit
@@ -129,7 +131,7 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
         rings.release(shared.ring, previous, step > 0)
         previous = slot
     if T.turns:
-        rings.sync_warpgroup()  # all warps have seen this turn, also if it had no steps
+        sync_warpgroup()  # all warps have seen this turn, also if it had no steps
         mbarrier.arrive(shared.turns.index(1 - ME))
     sums = _wait_for(sums, 0)
     rings.release(shared.ring, previous, steps > 0)
@@ -177,18 +179,18 @@ def _write(shared, out, ragged, values, tile, row, column, N, PIECE: gl.constexp
         _write(shared, out, ragged, right, tile, row, column + WIDTH // 2, N, PIECE + PIECES // 2, ME, T)
     else:
         SLOT: gl.constexpr = ME * T.buffers + PIECE % T.buffers
-        tma.store_wait(T.buffers - 1)
-        rings.sync_warpgroup()
+        tma_store_wait(T.buffers - 1)
+        sync_warpgroup()
         _matrix(shared.out, SLOT, False).store(values)
         fence_async_shared()
-        rings.sync_warpgroup()
+        sync_warpgroup()
         if ragged is False:
-            tma.async_copy_shared_to_global(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
+            tma_store(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
         elif T.out_transposed or (row < tile.start) | (row + ROWS > tile.end):
-            tma.store_wait(0)  # the next piece counts on this one's being a copy
+            tma_store_wait(0)  # the next piece counts on this one's being a copy
             _store_rows(ragged, _matrix(shared.out, SLOT, False), tile, row, column, N, T)
         else:
-            tma.async_copy_shared_to_global(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
+            tma_store(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
 
 
 @gluon.jit
@@ -258,7 +260,7 @@ def _multiply(
         count += 1
         number += gl.num_programs(0)
         tile, cursor = FIND(work, number, cursor, M, N, T)
-    tma.store_wait(0)
+    tma_store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["work", "M"])

@@ -6,7 +6,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from triton.experimental.gluon import language as gl
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.products.epilogue import epilogue_of
@@ -14,6 +13,7 @@ from flag_gems.ops.products.grouped import Groups
 from flag_gems.ops.products.product import Product, Start, strides_of
 from flag_gems.ops.products.split import Allocate
 from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.gluon import gl
 from flag_gems.runtime.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.descriptors import describe
 from flag_gems.vendors.nvidia.hopper.ops.specialised import work

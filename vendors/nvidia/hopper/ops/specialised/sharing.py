@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
-from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS, sync_warpgroup
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import gl, sync_warpgroup
+from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
 
 # Flags are uninitialised scratch, since zeroing them would take a launch. So a raised one holds 64 arbitrary bits,
 # which its reader clears again.

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
 from flag_gems.ops.products.tiled import locate_tile
+from flag_gems.runtime import gluon
+from flag_gems.runtime.gluon import gl
 
 
 class Tile(NamedTuple):

@@ -1,0 +1,39 @@
+"""Every import of Gluon, under names that stay the same from Triton 3.6 to 3.9.
+
+Gluon is experimental, and its names move between releases. Triton 3.3 has none, so only an architecture's own kernels
+may import this module.
+"""
+
+from triton.experimental.gluon import constexpr_function, jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+__all__ = [
+    "GluonASTSource",
+    "constexpr_function",
+    "fence_async_shared",
+    "gl",
+    "jit",
+    "mbarrier",
+    "sync_warpgroup",
+    "tma_load",
+    "tma_store",
+    "tma_store_wait",
+    "warpgroup_mma",
+    "warpgroup_mma_wait",
+]
+
+# The new name comes first: Triton 3.9 keeps the old ones as functions that raise.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_store_wait = tma.store_wait
+
+# Within `gl.warp_specialize`, this barrier holds only the warps of its own partition.
+sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
