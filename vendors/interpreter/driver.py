@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flag_gems.runtime import plan, torch_private
+from flag_gems.runtime.capabilities import CPU_CAPABILITIES
 from flag_gems.runtime.driver import Driver, Hardware, LoadedKernel
 from flag_gems.runtime.operands import Descriptor
 from flag_gems.runtime.plan import Launch
@@ -23,6 +24,7 @@ HARDWARE = Hardware(processors=4, shared_memory=232448)
 
 
 class InterpreterDriver(Driver):
+    capabilities = CPU_CAPABILITIES
     native_source = Path(__file__).with_name("launch.cpp")
     prefers_native = False  # it would save nothing here, and only the Python replay checks memory accesses
 

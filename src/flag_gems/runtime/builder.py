@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from flag_gems.runtime import ambient, triton_private
+from flag_gems.runtime.capabilities import Capabilities, StockConventions
 from flag_gems.runtime.declines import Invalid, NotOurs, Routed, Unsupported
 from flag_gems.runtime.driver import Driver, Hardware
 from flag_gems.runtime.operands import (
@@ -86,8 +87,17 @@ class PlanBuilder:
 
     @property
     def device_type(self) -> str:
-        """For the few places where stock's CPU kernels return other dtypes or shapes than its GPU kernels."""
         return self._driver.device_type
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the compiler and the device can run."""
+        return self._driver.capabilities
+
+    @property
+    def stock(self) -> StockConventions:
+        """How PyTorch's own kernels behave on this device."""
+        return self._driver.stock
 
     @property
     def device(self) -> torch.device:

@@ -17,6 +17,14 @@ from typing import Any
 import torch
 
 from flag_gems.runtime import notices, torch_private, triton_private
+from flag_gems.runtime.capabilities import (
+    CPU_CAPABILITIES,
+    CPU_STOCK,
+    CUDA_STOCK,
+    GPU_CAPABILITIES,
+    Capabilities,
+    StockConventions,
+)
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.devices.compiling import Compiler
 from flag_gems.runtime.operands import Descriptor
@@ -67,6 +75,14 @@ class Driver:
         self.vendor = vendor
         if not (vendor.support_fp64 and vendor.support_int64):
             self.native_source = None  # the native replay passes numbers in 64 bits
+
+    @functools.cached_property
+    def capabilities(self) -> Capabilities:
+        return CPU_CAPABILITIES if self.device_type == "cpu" else GPU_CAPABILITIES
+
+    @functools.cached_property
+    def stock(self) -> StockConventions:
+        return (self.vendor and self.vendor.stock) or (CPU_STOCK if self.device_type == "cpu" else CUDA_STOCK)
 
     def prepare_compiler(self) -> None:
         """Called when there is time to spare: does what the first compilation would, but leaves the device alone."""

@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 
+from flag_gems.runtime.capabilities import StockConventions
+
 __all__ = ["Detection", "Limits", "Vendor"]
 
 VENDORS_PACKAGE = "flag_gems.vendors"  # also the entry point group of the vendors that live elsewhere
@@ -49,6 +51,7 @@ class Vendor:
     aliases: tuple[str, ...] = ()
     borrows_archs: bool = False  # ARCH may name another vendor's architecture, whose kernels are then loaded
     matches_stock_random: bool = False  # stock draws from Philox in the order that the random engine does
+    stock: StockConventions | None = None  # by default those of PyTorch's CPU kernels on a CPU, and CUDA's elsewhere
     support_fp64: bool = True
     support_bf16: bool = True
     support_int64: bool = True

@@ -13,6 +13,7 @@ class DryDriver(Driver):
         """`device`, if given, answers `hardware` and `target` instead of `real`, which would initialise the GPU."""
         super().__init__()
         self.device_type, self.vendor, self.has_random = real.device_type, real.vendor, real.has_random
+        self.capabilities, self.stock = real.capabilities, real.stock
         self.device_module = getattr(real, "device_module", None)
         self.hardware, self.target = (device or real).hardware, (device or real).target  # type: ignore[method-assign]
 

@@ -38,6 +38,7 @@ class Restrictions(Driver):
 
     def __init__(self, vendor: Vendor, driver: Driver) -> None:
         self.device_type, self.kernels = driver.device_type, driver.kernels
+        self.capabilities, self.stock = driver.capabilities, driver.stock
         self._driver = driver
         self._hardware: dict[int, Hardware] = {}
         self._has_random = driver.has_random and vendor.support_int64
