@@ -12,6 +12,8 @@ import flag_gems
 from flag_gems.runtime import declare, notices
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import NotOurs, Unsupported
+from flag_gems.runtime.describe import describe
+from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
 
 
@@ -236,3 +238,28 @@ def test_torch_compile(device):
         result = torch.compile(function, backend="aot_eager" if device == "cpu" else "inductor")(x)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
     assert any(each.triton for key, each in flag_gems.stats().items() if key.startswith("mm"))
+
+
+@triton.jit
+def gems_store(out, value, BLOCK: tl.constexpr = 2):
+    tl.store(out + tl.arange(0, BLOCK), value)
+
+
+@pytest.mark.parametrize(
+    "args, kwargs, message",
+    [
+        ((3, 2, 1), {}, "takes 3 arguments, but 4 were given"),
+        ((3,), {"value": 3}, "'value' both by position and by name"),
+        ((), {"valeu": 3}, "missing the arguments: value. These keywords match no parameter: valeu"),
+        ((), {"value": 3, "BLOKC": 2}, "no parameter or option 'BLOKC'"),
+    ],
+)
+def test_a_launch_is_checked_against_the_kernels_signature(device, args, kwargs, message):
+    def planner(p, x):
+        out = p.output(x.shape, x.dtype)
+        p.launch(gems_store, 1, value=3, out=out)
+        p.launch(gems_store, 1, out, *args, **kwargs)
+
+    planning = Planning("neg", get_backend_state())
+    with planned_by("neg", planner), pytest.raises(TypeError, match=message):
+        planning.plan_or_raise(describe(planning.schema, [torch.ones(2, device=device)], device))

@@ -22,6 +22,10 @@ from flag_gems.vendors.interpreter.native import NativeTable
 # Few processors, so that small tensors reach the paths that split work among them.
 HARDWARE = Hardware(processors=4, shared_memory=232448)
 
+# Those of NVIDIA's and AMD's backends that a launch may set. They have no effect here.
+_COMPILER_OPTIONS = """num_warps num_stages num_ctas maxnreg debug enable_fp_fusion enable_reflect_ftz launch_pdl
+launch_cooperative_grid ptx_options waves_per_eu matrix_instr_nonkdim kpack schedule_hint""".split()
+
 
 class InterpreterDriver(Driver):
     capabilities = CPU_CAPABILITIES
@@ -37,6 +41,8 @@ class InterpreterDriver(Driver):
         return HARDWARE
 
     def load(self, variant: Variant, index: int) -> LoadedKernel:
+        if unknown := [name for name, _ in variant.options if name not in _COMPILER_OPTIONS]:
+            raise TypeError(f"{variant.name} has no parameter or option {unknown[0]!r}")
         return LoadedKernel(variant)
 
     def launcher(self, launch: Launch) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -35,7 +35,7 @@ def _share_heads(sources: list[Spec], targets: list[Spec], half: int, tile: int)
     programs = cdiv(max(each.shape[2] for each in sources), max(tile // next_power_of_2(half), 1))
     heads = []
     for source, target in zip(sources, targets):
-        count, in_place = source.shape[2], constant(source.slot == target.slot)
+        count, in_place = source.shape[2], constant(source.operand_index == target.operand_index)
         block = constant(next_power_of_2(cdiv(count, programs or 1)))
         heads.append(Heads(source, _strides(source), target, _strides(target), Opaque(count), block, in_place))
     return programs, heads

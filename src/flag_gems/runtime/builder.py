@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,9 +31,18 @@ STOCK_IS_FASTER = "stock is faster"
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _RANDOM_STATE = RandomState(*map(RandomWord, range(4)))
-_parameters: dict[int, tuple[Any, tuple[triton_private.KernelParameter, ...]]] = {}  # by id; holds the kernel alive
 
 can_cast = functools.cache(torch.can_cast)
+
+
+class _Signature(NamedTuple):
+    kernel: Any  # held so that its id is never reused
+    parameters: tuple[triton_private.KernelParameter, ...]
+    names: tuple[str, ...]
+    defaults: tuple[Any, ...]
+
+
+_signatures: dict[int, _Signature] = {}  # by the kernel's id
 
 
 class NeedsResize(Exception):
@@ -43,13 +52,13 @@ class NeedsResize(Exception):
 class Call:
     """A call as planners see it. Each replay fills one from its own view of the arguments."""
 
-    __slots__ = ("arguments", "slots", "guards", "host_values", "device_index", "refusal")
+    __slots__ = ("arguments", "operand_count", "guards", "host_values", "device_index", "refusal")
 
     def __init__(self) -> None:
         self.arguments: list[Any] = []
-        self.slots = 0
+        self.operand_count = 0
         self.guards: list[Any] = []
-        self.host_values: dict[int, Any] = {}  # of the 0-dim CPU tensors, by slot
+        self.host_values: dict[int, Any] = {}  # of the 0-dim CPU tensors, by operand index
         self.device_index: int | None = None
         self.refusal: Exception | None = None  # a decline that applies whatever the op
 
@@ -130,9 +139,11 @@ class PlanBuilder:
         """A 0-dim CPU tensor as the run-time number that it holds."""
         if isinstance(operand, Number):
             return operand
-        if operand.slot not in self._call.host_values:
+        if operand.operand_index not in self._call.host_values:
             raise NotOurs("an operand is on the CPU")
-        return Number(operand.slot, operand.dtype, self._call.host_values[operand.slot], self.plan.guards, False)
+        return Number(
+            operand.operand_index, operand.dtype, self._call.host_values[operand.operand_index], self.plan.guards, False
+        )
 
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None, on_host: bool = False
@@ -140,7 +151,7 @@ class PlanBuilder:
         """A new uninitialised buffer, contiguous by default: scratch, or a result that never has an `out=`."""
         buffers = self.plan.buffers
         layout = contiguous_strides(shape) if strides is None else tuple(strides)
-        buffer = TensorSpec(self._call.slots + len(buffers), tuple(shape), layout, dtype, True, on_host)
+        buffer = TensorSpec(self._call.operand_count + len(buffers), tuple(shape), layout, dtype, True, on_host)
         buffers.append(buffer)
         return buffer
 
@@ -176,7 +187,7 @@ class PlanBuilder:
         if given.shape != tuple(shape):
             if self.schema.in_place or given.numel:
                 raise Invalid("the output has the wrong shape")
-            self.plan.resize = Resize(given.slot, tuple(shape), wanted)
+            self.plan.resize = Resize(given.operand_index, tuple(shape), wanted)
             raise NeedsResize
         if given.is_expanded():
             raise Invalid("the output's elements overlap")
@@ -191,15 +202,15 @@ class PlanBuilder:
         assert self.plan.random is None and increment % 4 == 0
         if generator is not None and not generator.on_device:
             raise Invalid("the generator is for another device")
-        self.plan.random = (-1 if generator is None else generator.slot, increment)
+        self.plan.random = (-1 if generator is None else generator.operand_index, increment)
         return _RANDOM_STATE
 
     def bump_versions(self, tensors: Iterable[TensorSpec]) -> None:
         """For ops that write to a list of tensors: there, moving the version counters is the kernel's job."""
-        self.plan.bumps += [tensor.slot for tensor in tensors]
+        self.plan.bumps += [tensor.operand_index for tensor in tensors]
 
     def launch(self, kernel: Any, grid: int | Sequence[int], /, *args: Any, label: Any = "", **kwargs: Any) -> None:
-        """Add a launch. An empty grid adds none.
+        """Add a launch, as in `p.launch(kernel, grid, out=out, x=x, **config)`. An empty grid adds none.
 
         Arguments may be a `TensorSpec`, `Number`, `Descriptor`, `RandomState`, int, float, or a tuple or NamedTuple of
         those; anything else, such as None, a bool, a dtype or a jit function, is a compile-time constant. Keywords
@@ -212,23 +223,20 @@ class PlanBuilder:
             self.prefer_stock(STOCK_IS_FASTER)
         if x > _GRID_LIMITS[0] or y > _GRID_LIMITS[1] or z > _GRID_LIMITS[2]:
             raise Unsupported("the grid is too large")
-        if id(kernel) not in _parameters:
-            _parameters[id(kernel)] = kernel, triton_private.parameters_of(kernel)
-        declared = _parameters[id(kernel)][1]
-        values = list(args)
-        for name, _, _, default in declared[len(args) :]:
-            values.append(kwargs.pop(name, default))
+        declared = _signatures.get(id(kernel)) or _read_signature(kernel)
+        given = len(args)
+        values = [*args, *map(kwargs.pop, declared.names[given:], declared.defaults[given:])]
         parameters: list[Parameter] = []
         entries = []
-        for (_, is_constexpr, specialise, _), value in zip(declared, values):
+        for (_, is_constexpr, specialise, _), value in zip(declared.parameters, values):
             entries.append(constant(value) if is_constexpr else lower(value, specialise, parameters))
         signature = tuple(entries)
         options = tuple(kwargs.items())
         index = self.plan.device_index
         key = (id(kernel), label, signature, options, index)
         loaded = self._driver.kernels.get(key)
-        if loaded is None:
-            _check_arguments(kernel, declared, values)
+        if loaded is None or given > len(entries):  # any other mistake changes the key, so it shows as a miss
+            _check_arguments(declared, values, kwargs)
             name = f"gems_{label}_{kernel.__name__}" if label else kernel.__name__
             loaded = self._driver.kernels[key] = self._driver.load(Variant(kernel, name, signature, options), index)
         scratch_bytes = loaded.scratch_per_program * x * y * z
@@ -236,7 +244,19 @@ class PlanBuilder:
         self.plan.launches.append(Launch(loaded, (x, y, z), parameters, scratch))
 
 
-def _check_arguments(kernel: Any, declared: Sequence[triton_private.KernelParameter], values: Sequence[Any]) -> None:
-    missing = [each.name for each, value in zip(declared, values) if value is inspect.Parameter.empty]
-    if missing or len(values) != len(declared):
-        raise TypeError(f"{kernel.__name__} takes {len(declared)} arguments; missing: {missing}")
+def _read_signature(kernel: Any) -> _Signature:
+    parameters = triton_private.parameters_of(kernel)
+    names, defaults = tuple(each.name for each in parameters), tuple(each.default for each in parameters)
+    return _signatures.setdefault(id(kernel), _Signature(kernel, parameters, names, defaults))
+
+
+def _check_arguments(declared: _Signature, values: Sequence[Any], unmatched: dict[str, Any]) -> None:
+    """`unmatched` are the keywords that no parameter took. The driver checks that those are compiler options."""
+    kernel, names = declared.kernel.__name__, declared.names
+    if len(values) > len(names):
+        raise TypeError(f"{kernel} takes {len(names)} arguments, but {len(values)} were given")
+    if twice := [name for name in unmatched if name in names]:
+        raise TypeError(f"{kernel} got {twice[0]!r} both by position and by name")
+    if missing := [name for name, value in zip(names, values) if value is inspect.Parameter.empty]:
+        hint = f". These keywords match no parameter: {', '.join(unmatched)}" if unmatched else ""
+        raise TypeError(f"{kernel} is missing the arguments: {', '.join(missing)}{hint}")

@@ -28,14 +28,14 @@ def describe(schema: Schema, arguments: Sequence[Any], device_type: str, pretend
     def leaf(value: Any) -> Any:
         if value is None:
             return None
-        slot = call.slots
-        call.slots += 1
+        operand_index = call.operand_count
+        call.operand_count += 1
         if isinstance(value, torch.Generator):
-            return GeneratorSpec(slot, pretend or value.device.type == device_type)
+            return GeneratorSpec(operand_index, pretend or value.device.type == device_type)
         if not isinstance(value, torch.Tensor):
             if type(value) not in _NUMBER_TYPES or (type(value) is int and value >= 2**63):
                 call.refusal = Unsupported(ODD_NUMBER)
-            return Number(slot, _NUMBER_TYPES.get(type(value), torch.float64), value, call.guards)
+            return Number(operand_index, _NUMBER_TYPES.get(type(value), torch.float64), value, call.guards)
         on_host = not pretend and value.device.type != device_type
         if not on_host:
             call.on_device(0 if pretend else value.get_device())
@@ -46,9 +46,9 @@ def describe(schema: Schema, arguments: Sequence[Any], device_type: str, pretend
         elif schema.receives_lazy_bits and torch_private.lazy_bits(value):
             call.refusal = Unsupported(LAZY_BITS)
         elif on_host and value.is_cpu and not value.ndim and value.dtype in REAL:
-            call.host_values[slot] = value.item()
+            call.host_values[operand_index] = value.item()
         address = value.storage_offset() * value.itemsize if pretend else value.data_ptr()
-        return TensorSpec(slot, tuple(value.shape), value.stride(), value.dtype, not address & 15, on_host)
+        return TensorSpec(operand_index, tuple(value.shape), value.stride(), value.dtype, not address & 15, on_host)
 
     for role, value in zip(schema.roles, arguments):
         if role is Role.VALUE:
@@ -65,7 +65,7 @@ def describe(schema: Schema, arguments: Sequence[Any], device_type: str, pretend
 
 
 def leaves(schema: Schema, arguments: Sequence[Any]) -> list[Any]:
-    """The tensors, numbers and generator of a call, indexed by slot."""
+    """The tensors, numbers and generator of a call, indexed by operand index."""
     found: list[Any] = []
     for role, value in zip(schema.roles, arguments):
         if role is Role.VALUE or value is None:

@@ -30,11 +30,11 @@ class TensorSpec:
     The view methods mirror `torch.Tensor`'s and take non-negative dims. They cost nothing at replay.
     """
 
-    __slots__ = ("slot", "shape", "strides", "dtype", "aligned", "on_host", "byte_offset", "numel")
+    __slots__ = ("operand_index", "shape", "strides", "dtype", "aligned", "on_host", "byte_offset", "numel")
 
     def __init__(
         self,
-        slot: int,
+        operand_index: int,
         shape: Shape,
         strides: Shape,
         dtype: torch.dtype,
@@ -42,17 +42,17 @@ class TensorSpec:
         on_host: bool = False,
         byte_offset: int = 0,
     ) -> None:
-        self.slot = slot
+        self.operand_index = operand_index
         self.shape = shape
         self.strides = strides
         self.dtype = dtype
         self.aligned = aligned  # the first element's address is a multiple of 16
         self.on_host = on_host  # a CPU tensor in a call on an accelerator
-        self.byte_offset = byte_offset  # from the first element of the tensor in `slot`
+        self.byte_offset = byte_offset  # from the first element of the operand that this is a view of
         self.numel = math.prod(shape)
 
     def __repr__(self) -> str:
-        return f"TensorSpec(slot={self.slot}, shape={self.shape}, strides={self.strides}, dtype={self.dtype})"
+        return f"TensorSpec({self.operand_index}, shape={self.shape}, strides={self.strides}, dtype={self.dtype})"
 
     @property
     def ndim(self) -> int:
@@ -106,13 +106,21 @@ class TensorSpec:
         shift = offset * self.dtype.itemsize
         aligned = self.aligned and shift % 16 == 0
         return TensorSpec(
-            self.slot, tuple(shape), tuple(strides), self.dtype, aligned, self.on_host, self.byte_offset + shift
+            self.operand_index,
+            tuple(shape),
+            tuple(strides),
+            self.dtype,
+            aligned,
+            self.on_host,
+            self.byte_offset + shift,
         )
 
     def bitcast(self, dtype: torch.dtype) -> TensorSpec:
         """The same memory read as another dtype of the same width."""
         assert dtype.itemsize == self.dtype.itemsize
-        return TensorSpec(self.slot, self.shape, self.strides, dtype, self.aligned, self.on_host, self.byte_offset)
+        return TensorSpec(
+            self.operand_index, self.shape, self.strides, dtype, self.aligned, self.on_host, self.byte_offset
+        )
 
     def permute(self, order: Sequence[int]) -> TensorSpec:
         return self.as_strided([self.shape[d] for d in order], [self.strides[d] for d in order])
@@ -173,7 +181,7 @@ class TensorSpec:
 class Guard(NamedTuple):
     """A condition on a number that a plan needs, checked on every call: `(low <= number <= high) == inside`."""
 
-    slot: int
+    operand_index: int
     low: float
     high: float
     inside: bool
@@ -186,10 +194,12 @@ class Number:
     Ask as little as possible: `value` costs one plan for every distinct value.
     """
 
-    __slots__ = ("slot", "dtype", "wrapped", "is_float", "_value", "_guards")
+    __slots__ = ("operand_index", "dtype", "wrapped", "is_float", "_value", "_guards")
 
-    def __init__(self, slot: int, dtype: torch.dtype, value: Any, guards: list[Guard], wrapped: bool = True) -> None:
-        self.slot = slot
+    def __init__(
+        self, operand_index: int, dtype: torch.dtype, value: Any, guards: list[Guard], wrapped: bool = True
+    ) -> None:
+        self.operand_index = operand_index
         self.dtype = dtype  # bool, int64 or float64 for a Python number
         self.wrapped = wrapped  # a Python number, which ranks below a 0-dim tensor in promotion
         self.is_float = dtype.is_floating_point
@@ -202,7 +212,7 @@ class Number:
     def within(self, low: float, high: float) -> bool:
         """Whether `low <= number <= high`. NaN is in no range."""
         inside = low <= self._value <= high
-        self._guards.append(Guard(self.slot, low, high, inside))
+        self._guards.append(Guard(self.operand_index, low, high, inside))
         return inside
 
     def equals(self, value: float) -> bool:
@@ -236,7 +246,7 @@ class Number:
         """The same number, passed as float64 whatever its type, so that `2` and `2.0` share a compiled kernel."""
         if self.is_float:
             return self
-        converted = Number(self.slot, self.dtype, self._value, self._guards, self.wrapped)
+        converted = Number(self.operand_index, self.dtype, self._value, self._guards, self.wrapped)
         converted.is_float = True
         return converted
 
@@ -244,7 +254,7 @@ class Number:
 class GeneratorSpec(NamedTuple):
     """An explicit `generator=` argument."""
 
-    slot: int
+    operand_index: int
     on_device: bool
 
 

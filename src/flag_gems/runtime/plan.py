@@ -1,7 +1,7 @@
 """A plan: the data that every back end replays.
 
-Slots number what a call touches: first its tensors, numbers and generator in the order of the schema, with lists
-flattened and `None` skipped, and then the plan's buffers.
+A plan refers to its operands by index. The call's tensors, numbers and generator come first, in the order of the
+schema, with lists flattened and `None` skipped. The plan's own buffers follow.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 POINTER = 0  # the TensorSpec `a`
 INTEGER = 1  # the constant `a`
 FLOAT = 2  # the constant `a`, as float64
-NUMBER_AS_INTEGER = 3  # the number in slot `a`
+NUMBER_AS_INTEGER = 3  # the number with operand index `a`
 NUMBER_AS_FLOAT = 4
 RANDOM = 5  # word `a` of the reserved generator state
 DESCRIPTOR = 6  # the Descriptor `a`
@@ -44,7 +44,7 @@ class Overlap(NamedTuple):
 
 
 class Resize(NamedTuple):
-    slot: int
+    operand_index: int
     shape: Shape
     strides: Shape
 
@@ -78,7 +78,9 @@ class Plan:
         self.resize: Resize | None = None
         self.overlaps: list[Overlap] = []
         self.buffers: list[TensorSpec] = []
-        self.random: tuple[int, int] | None = None  # the generator's slot (-1: the default) and how far to advance it
+        self.random: tuple[int, int] | None = (
+            None  # the generator's operand index (-1: the default) and how far to advance it
+        )
         self.launches: list[Launch] = []
-        self.bumps: list[int] = []  # slots whose version counter the dispatcher does not move by itself
+        self.bumps: list[int] = []  # operands whose version counter the dispatcher does not move by itself
         self.results: tuple[Any, ...] = ()  # for each return: a TensorSpec, a list of them, an int or None

@@ -117,7 +117,7 @@ class Planning:
 
     def _copy(self, builder: PlanBuilder, call: Call, destination: TensorSpec, buffer: TensorSpec) -> None:
         copy = Call()
-        copy.arguments, copy.slots = [destination, buffer, False], call.slots
+        copy.arguments, copy.operand_count = [destination, buffer, False], call.operand_count
         inner = PlanBuilder(schema_for("copy_"), copy, builder.plan, self._planners_driver, self.state.tuning, False)
         self.state.planners("copy_")[-1](inner, *copy.arguments)
 
@@ -138,9 +138,9 @@ def _overlaps(schema: Schema, arguments: list[Any], elementwise: bool, interleav
                 pairs += [(written, each) for each in (other if type(other) is list else [other])]
     return [
         Overlap(
-            a.slot,
+            a.operand_index,
             a.extent * a.itemsize,
-            b.slot,
+            b.operand_index,
             b.extent * b.itemsize,
             elementwise and a.shape == b.shape and a.itemsize == b.itemsize and a.has_strides(b.strides),
         )

@@ -63,7 +63,7 @@ class PythonReplay:
         def kernel(*args: Any, **kwargs: Any) -> Any:
             args = bind(args, kwargs) if kwargs else args + defaults[len(args) :]
             parts: list[Any] = []
-            values: list[Any] = []  # by slot: each tensor's address, each number
+            values: list[Any] = []  # by operand index: each tensor's address, each number
             for role, value in zip(roles, args):
                 if role == tensor_role and type(value) is tensor_type:
                     address = value.data_ptr()
@@ -96,10 +96,10 @@ class PythonReplay:
                 observer(planning, args, call)
             made = planning.plan(call)
             try:
-                replay = _Replay(made, planning, call.slots, set(call.host_values), self.fallback)
+                replay = _Replay(made, planning, call.operand_count, set(call.host_values), self.fallback)
             except Exception as error:  # building Triton's launcher needs a C compiler
                 replay = _Replay(
-                    planning.failed(call, error), planning, call.slots, set(call.host_values), self.fallback
+                    planning.failed(call, error), planning, call.operand_count, set(call.host_values), self.fallback
                 )
             if observer:
                 return replay
@@ -140,25 +140,27 @@ def _key_adder(schema: Schema) -> Callable[[int, Any, list[Any], list[Any]], Non
 class _Replay:
     """One plan, arranged so that a launch's arguments are a single `itemgetter` over a list of values.
 
-    That list holds the call's slots, the buffers' addresses, the stream, the constants, and the computed values.
+    That list holds the call's operands, the buffers' addresses, the stream, the constants, and the computed values.
     """
 
-    def __init__(self, made: Plan, planning: Planning, slots: int, host_slots: set[int], fallback: Fallback) -> None:
+    def __init__(
+        self, made: Plan, planning: Planning, operand_count: int, host_operands: set[int], fallback: Fallback
+    ) -> None:
         self.plan = made
         self.schema = planning.schema
         self.driver: Driver = planning.driver
         self.fallback = fallback
-        self.slots = slots
+        self.operand_count = operand_count
         self.tally = tally(planning.key)
         self.constants: list[Any] = []
         self.computed: list[Callable[[list[Any]], Any]] = []
-        numbers = {g.slot for g in made.guards} | {
-            slot
+        numbers = {g.operand_index for g in made.guards} | {
+            operand_index
             for launch in made.launches
-            for source, slot in launch.parameters
+            for source, operand_index in launch.parameters
             if source in (plan.NUMBER_AS_FLOAT, plan.NUMBER_AS_INTEGER)
         }
-        self.host_numbers = sorted(numbers & host_slots)
+        self.host_numbers = sorted(numbers & host_operands)
         self.holds = self._make_check()
         self.launches = self._arrange_launches()
         self.run = self._make_run()
@@ -173,8 +175,8 @@ class _Replay:
         def holds(args: Sequence[Any], values: list[Any]) -> bool:
             if host_numbers:
                 read_host_numbers(args, values)
-            for slot, low, high, inside in guards:
-                if (low <= values[slot] <= high) is not inside:
+            for operand_index, low, high, inside in guards:
+                if (low <= values[operand_index] <= high) is not inside:
                     return False
             for read, value in settings:
                 if read() != value:
@@ -185,11 +187,11 @@ class _Replay:
 
     def _read_host_numbers(self, args: Sequence[Any], values: list[Any]) -> None:
         operands = leaves(self.schema, args)
-        for slot in self.host_numbers:
-            values[slot] = operands[slot].item()
+        for operand_index in self.host_numbers:
+            values[operand_index] = operands[operand_index].item()
 
     def _arrange_launches(self) -> list[tuple[Callable[..., None], itemgetter[Any]]]:
-        stream = self.slots + len(self.plan.buffers)
+        stream = self.operand_count + len(self.plan.buffers)
 
         def constant(value: Any) -> int:
             self.constants.append(value)
@@ -201,13 +203,15 @@ class _Replay:
 
         def position(source: int, what: Any) -> int:
             if source == plan.POINTER and what.byte_offset:
-                return computed(lambda values: values[what.slot] + what.byte_offset)
+                return computed(lambda values: values[what.operand_index] + what.byte_offset)
             if source == plan.POINTER:
-                return what.slot
+                return what.operand_index
             if source == plan.DESCRIPTOR:
                 tensor = what.tensor
                 layout = list(tensor.shape), list(tensor.strides), list(what.block)
-                return computed(lambda values: HostDescriptor(values[tensor.slot] + tensor.byte_offset, *layout))
+                return computed(
+                    lambda values: HostDescriptor(values[tensor.operand_index] + tensor.byte_offset, *layout)
+                )
             if source == plan.RANDOM:
                 return what - 4
             return constant(what) if source in (plan.INTEGER, plan.FLOAT) else what
@@ -230,7 +234,7 @@ class _Replay:
         is_simple = len(made.buffers) == len(made.launches) == len(made.results) == 1 and not self.schema.written
         if not is_simple or made.random or self.computed or self.host_numbers or made.buffers[0].on_host:
             return self._run_any
-        if made.results[0].__class__ is not TensorSpec or made.results[0].slot != self.slots:
+        if made.results[0].__class__ is not TensorSpec or made.results[0].operand_index != self.operand_count:
             return self._run_any
         shape, strides, dtype = made.buffers[0].shape, made.buffers[0].strides, made.buffers[0].dtype
         (launch, select), constants, counted, index = self.launches[0], self.constants, self.tally, made.device_index
@@ -249,8 +253,8 @@ class _Replay:
 
     def _resize(self, args: Sequence[Any], values: list[Any]) -> Any:
         assert self.plan.resize is not None
-        slot, shape, strides = self.plan.resize
-        leaves(self.schema, args)[slot].resize_(shape).as_strided_(shape, strides)
+        operand_index, shape, strides = self.plan.resize
+        leaves(self.schema, args)[operand_index].resize_(shape).as_strided_(shape, strides)
         return _AGAIN
 
     def _run_any(self, args: Sequence[Any], values: list[Any]) -> Any:
@@ -272,15 +276,17 @@ class _Replay:
             values.append(operands[-1].data_ptr())
         random: tuple[int, ...] | None = (0, 0, 0, 0)
         if made.random:
-            slot, increment = made.random
-            random = driver.reserve_random(operands[slot] if slot >= 0 else driver.default_generator(index), increment)
+            operand_index, increment = made.random
+            random = driver.reserve_random(
+                operands[operand_index] if operand_index >= 0 else driver.default_generator(index), increment
+            )
         if random is None:
             return self.fallback(args, _CAPTURING)
         values += (driver.current_stream(index), *self.constants, *[each(values) for each in self.computed], *random)
         for launch, select in self.launches:
             launch(*select(values))
         if made.bumps:
-            torch_private.bump_versions([operands[slot] for slot in made.bumps])
+            torch_private.bump_versions([operands[operand_index] for operand_index in made.bumps])
         record.count(self.tally)
         results = tuple([_result(each, operands) for each in made.results])
         return results[0] if len(results) == 1 else results or None
@@ -288,7 +294,7 @@ class _Replay:
 
 def _result(described: Any, operands: list[Any]) -> Any:
     if type(described) is TensorSpec:
-        return operands[described.slot]
+        return operands[described.operand_index]
     if type(described) is list:
         return [_result(each, operands) for each in described]
     return described

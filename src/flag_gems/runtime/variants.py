@@ -68,7 +68,7 @@ def lower(value: Any, specialise: bool, parameters: list[plan.Parameter]) -> Any
     if kind is Opaque:
         return lower(value.value, False, parameters)
     if kind is Number:
-        parameters.append((plan.NUMBER_AS_FLOAT if value.is_float else plan.NUMBER_AS_INTEGER, value.slot))
+        parameters.append((plan.NUMBER_AS_FLOAT if value.is_float else plan.NUMBER_AS_INTEGER, value.operand_index))
         return "fp64" if value.is_float else "i64"
     if kind is Constant:
         return value

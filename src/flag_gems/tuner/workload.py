@@ -52,10 +52,10 @@ class RecordedCall(NamedTuple):
         slots = [slot for slot, each in enumerate(leaves(schema, arguments)) if isinstance(each, torch.Tensor)]
         on_host = {slot: tensor for slot, tensor in zip(slots, described) if tensor.get("host")}
         for spec in leaves(schema, call.arguments):
-            if type(spec) is TensorSpec and spec.slot in on_host:
+            if type(spec) is TensorSpec and spec.operand_index in on_host:
                 spec.on_host = True
                 if not spec.shape:
-                    call.host_values[spec.slot] = on_host[spec.slot]["values"][0]
+                    call.host_values[spec.operand_index] = on_host[spec.operand_index]["values"][0]
         return call
 
     def with_data(self, device: str) -> AtenCall:

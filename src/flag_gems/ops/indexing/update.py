@@ -24,7 +24,7 @@ def start_from(p: PlanBuilder, x: TensorSpec, strides: Shape | None = None, any_
     """The op's result, holding `x`'s values."""
     valid(not x.on_host, "an operand is on the CPU")
     out = p.output(x.shape, x.dtype, strides, any_layout=any_layout)
-    if out.slot != x.slot:
+    if out.operand_index != x.operand_index:
         elementwise.copy(p, out, x)
     return out
 

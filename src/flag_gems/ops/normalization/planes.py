@@ -183,7 +183,7 @@ class _Layout(NamedTuple):
 def _layout(p: PlanBuilder, name: str, planes: Planes, out: TensorSpec, ins: tuple[TensorSpec, ...]) -> _Layout | None:
     """None if the call needs another kernel. An input may not be the result, since a part may be summed again."""
     pixels = out.numel // (planes.owners * planes.members)
-    is_plain = all(each.aligned and each.slot != out.slot for each in ins) and out.aligned
+    is_plain = all(each.aligned and each.operand_index != out.operand_index for each in ins) and out.aligned
     if out.dtype is torch.float64 or not SMALLEST <= pixels < 2**30 or not is_plain:
         return None
     features = dict(pixels=pixels, members=planes.members, numel=out.numel, dtype=out.dtype, ragged=pixels % 8 != 0)

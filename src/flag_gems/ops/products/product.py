@@ -107,7 +107,7 @@ IN_ORDER = Start(_begin_at_once, {})
 def as_batch(x: TensorSpec) -> TensorSpec:
     """With leading dims of size 1 up to three."""
     shape, strides = (1, 1, 1, *x.shape)[-3:], (0, 0, 0, *x.strides)[-3:]
-    return TensorSpec(x.slot, shape, strides, x.dtype, x.aligned, x.on_host, x.byte_offset)
+    return TensorSpec(x.operand_index, shape, strides, x.dtype, x.aligned, x.on_host, x.byte_offset)
 
 
 def strides_of(x: TensorSpec) -> tuple[int, ...]:

@@ -86,7 +86,7 @@ def _count(p: PlanBuilder, out: TensorSpec, x: TensorSpec, limits: tuple[Any, ..
     elementwise.fill(p, totals, 0)
     weighted = Opaque(weights), Opaque(weights.strides[0] if weights else 0)
     p.launch(gems_histogram_atomic, programs, Opaque(totals), *source, *weighted, Opaque(copies), _BLOCK, num_warps=8)
-    if totals.slot != out.slot:
+    if totals.operand_index != out.operand_index:
         reduce(p, SUM, (out,), (totals,), (0,), label="sum")
 
 

@@ -106,10 +106,10 @@ def _operands(call: Call) -> list[Any]:
     return [each for argument in call.arguments for each in (argument if type(argument) is list else [argument])]
 
 
-def _number_in(call: Call, slot: int) -> Number:
-    if slot in call.host_values:
-        return Number(slot, torch.int64, call.host_values[slot], call.guards)
-    return next(each for each in _operands(call) if type(each) is Number and each.slot == slot)
+def _number_in(call: Call, operand_index: int) -> Number:
+    if operand_index in call.host_values:
+        return Number(operand_index, torch.int64, call.host_values[operand_index], call.guards)
+    return next(each for each in _operands(call) if type(each) is Number and each.operand_index == operand_index)
 
 
 def _has_narrow_floats(entry: Any) -> bool:

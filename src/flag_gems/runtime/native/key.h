@@ -29,7 +29,7 @@ struct KeyHash {
 };
 
 // What differs between calls that have the same key.
-struct Slot {
+struct Operand {
   const at::Tensor* tensor = nullptr;
   char* address = nullptr;  // of a tensor's data, or of a generator
   int64_t number = 0;       // an integer, or a double's bits
@@ -41,7 +41,7 @@ struct Slot {
 class Call {
  public:
   Key key;
-  c10::SmallVector<Slot, 12> slots;
+  c10::SmallVector<Operand, 12> operands;
 
   explicit Call(c10::DeviceType device_type) : device_type_(device_type) {}
 
@@ -58,7 +58,7 @@ class Call {
       const at::Generator generator = value.toGenerator();
       if (!generator.defined()) return key.push_back(kNone);
       key.push_back(kGenerator | (generator.device().type() == device_type_) << 8);
-      slots.push_back({.address = reinterpret_cast<char*>(generator.unsafeGetGeneratorImpl())});
+      operands.push_back({.address = reinterpret_cast<char*>(generator.unsafeGetGeneratorImpl())});
     } else if (value.isDouble()) {
       add_number(kFloatNumber, {.number = std::bit_cast<int64_t>(value.toDouble()), .is_float = true});
     } else if (value.isInt()) {
@@ -73,9 +73,9 @@ class Call {
  private:
   c10::DeviceType device_type_;
 
-  void add_number(Tag tag, const Slot& slot) {
+  void add_number(Tag tag, const Operand& operand) {
     key.push_back(tag);
-    slots.push_back(slot);
+    operands.push_back(operand);
   }
 
   void add_value(const c10::IValue& value) {
@@ -103,22 +103,22 @@ class Call {
     const c10::ScalarType dtype = tensor.scalar_type();
     const c10::Device device = impl.device();
     const bool has_values = holds_its_values(impl);
-    Slot slot{.tensor = &tensor};
+    Operand operand{.tensor = &tensor};
     // Only a write may ask for a mutable pointer: that makes a copy-on-write tensor copy.
-    if (has_values) slot.address = static_cast<char*>(is_written ? impl.mutable_data() : const_cast<void*>(impl.data()));
+    if (has_values) operand.address = static_cast<char*>(is_written ? impl.mutable_data() : const_cast<void*>(impl.data()));
     const bool is_wrapped = impl.is_wrapped_number();
     const bool is_foreign = device.type() != device_type_;
-    const bool is_number = has_values && (is_wrapped || (is_foreign && device.is_cpu() && !impl.dim())) && read(slot, dtype);
+    const bool is_number = has_values && (is_wrapped || (is_foreign && device.is_cpu() && !impl.dim())) && read(operand, dtype);
     if (is_wrapped) {
-      return add_number(!is_number ? kOddNumber : slot.is_float ? kFloatNumber : dtype == c10::kBool ? kBoolNumber : kIntNumber, slot);
+      return add_number(!is_number ? kOddNumber : operand.is_float ? kFloatNumber : dtype == c10::kBool ? kBoolNumber : kIntNumber, operand);
     }
-    const int64_t flags = (reinterpret_cast<uintptr_t>(slot.address) % 16 ? 0 : kAligned) | (has_values ? 0 : kLazy) |
+    const int64_t flags = (reinterpret_cast<uintptr_t>(operand.address) % 16 ? 0 : kAligned) | (has_values ? 0 : kLazy) |
         (!is_foreign ? 0 : device.is_cpu() ? kOnHost : kElsewhere);
     key.push_back(kTensor | static_cast<int64_t>(dtype) << 8 | flags | int64_t{device.index() + 1} << 24 | impl.dim() << 40);
     const c10::IntArrayRef sizes = impl.sizes(), strides = impl.strides();
     key.append(sizes.begin(), sizes.end());
     key.append(strides.begin(), strides.end());
-    slots.push_back(slot);
+    operands.push_back(operand);
   }
 
   // False for negative views, zero tensors and freed storage, and for named dims, which only stock passes on.
@@ -130,11 +130,11 @@ class Call {
     return !impl.is_neg() && !impl._is_zerotensor() && impl.has_storage() && impl.storage_initialized();
   }
 
-  static bool read(Slot& slot, c10::ScalarType dtype) {
-    const auto as = [&slot]<class T>(T) {
-      const T value = *reinterpret_cast<const T*>(slot.address);
-      slot.is_float = !std::is_integral_v<T>;
-      slot.number = slot.is_float ? std::bit_cast<int64_t>(static_cast<double>(value)) : static_cast<int64_t>(value);
+  static bool read(Operand& operand, c10::ScalarType dtype) {
+    const auto as = [&operand]<class T>(T) {
+      const T value = *reinterpret_cast<const T*>(operand.address);
+      operand.is_float = !std::is_integral_v<T>;
+      operand.number = operand.is_float ? std::bit_cast<int64_t>(static_cast<double>(value)) : static_cast<int64_t>(value);
       return true;
     };
     switch (dtype) {

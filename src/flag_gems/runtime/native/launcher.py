@@ -124,12 +124,12 @@ class NativeLauncher:
         return self._handles[key]
 
     @torch_private.hidden_from_compiler
-    def _plan(self, number: int, key: Any, key_size: int, numbers: Any, slots: int, answer: int) -> None:
+    def _plan(self, number: int, key: Any, key_size: int, numbers: Any, operand_count: int, answer: int) -> None:
         planned = self._plannings[number]
         driver = planned.driver
         try:
             with planning.LOCK:
-                call = wire.decode_call(planned.schema, key[:key_size], numbers[:slots], driver.device_type)
+                call = wire.decode_call(planned.schema, key[:key_size], numbers[:operand_count], driver.device_type)
                 plan = planned.plan(call)
                 try:
                     words = wire.encode_plan(planned.key, plan, driver)

@@ -37,7 +37,7 @@ class Reader {
 };
 
 struct Guard {
-  int64_t slot, inside, integer_low, integer_high;
+  int64_t index, inside, integer_low, integer_high;
   double low, high;
 };
 
@@ -48,7 +48,7 @@ struct Overlap {
 enum Source : int64_t { kPointer, kInteger, kDouble, kNumberAsInteger, kNumberAsFloat, kRandom, kDescriptor };
 
 struct Parameter {
-  int64_t source, slot, value;  // the value is a constant or a byte offset
+  int64_t source, index, value;  // the value is a constant or a byte offset
 };
 
 struct Buffer {
@@ -77,7 +77,7 @@ struct Launch {
 
 struct Result {
   enum Kind : int64_t { kUndefined, kTensor, kTensors, kInteger } kind;
-  Words values;  // slots, or the integer
+  Words values;  // operand indices, or the integer
 
   explicit Result(Reader& in) : kind(static_cast<Kind>(in.word())), values(in.array()) {}
 };
@@ -89,9 +89,9 @@ struct Plan {
   std::vector<Guard> guards;
   int device;
   std::vector<Overlap> overlaps;
-  std::vector<Buffer> buffers;  // for kResize, the one layout to give to the slot `resized`
+  std::vector<Buffer> buffers;  // for kResize, the one layout to give to the operand `resized`
   int64_t resized;
-  Words random;  // none, or the generator's slot (or -1), the default generator's address, and the increment
+  Words random;  // none, or the generator's operand index (or -1), the default generator's address, and the increment
   std::vector<Launch> launches;
   Words bumps;
   std::vector<Result> results;

@@ -23,7 +23,7 @@ struct Answer {
 
 struct Setup {  // as in launcher.py
   const GemsDriver* driver;  // or null
-  void (*plan)(int64_t op, const int64_t* key, int64_t key_size, const int64_t* numbers, int64_t slots, Answer*);
+  void (*plan)(int64_t op, const int64_t* key, int64_t key_size, const int64_t* numbers, int64_t indexs, Answer*);
   void (*explain)(int64_t* tally, int64_t has_stock, Answer*);  // why a declined call raises
   void (*log)(int64_t* tally);
   void (*interrupt)();
@@ -69,9 +69,9 @@ const c10::KernelFunction* current_kernel(const Op& op) {
 
 bool holds(const Plan& plan, const Call& call) {
   for (const Guard& guard : plan.guards) {
-    const Slot& slot = call.slots[guard.slot];
-    const bool inside = slot.is_float ? guard.low <= slot.as_float() && slot.as_float() <= guard.high
-                                      : guard.integer_low <= slot.number && slot.number <= guard.integer_high;
+    const Operand& operand = call.operands[guard.index];
+    const bool inside = operand.is_float ? guard.low <= operand.as_float() && operand.as_float() <= guard.high
+                                      : guard.integer_low <= operand.number && operand.number <= guard.integer_high;
     if (inside != static_cast<bool>(guard.inside)) return false;
   }
   return !plan.ambient_mask || read_ambient(plan.ambient_mask, policy == kFastest) == plan.ambient;
@@ -100,7 +100,7 @@ std::shared_ptr<const Plan> find_plan(Op& op, const Call& call) {
 std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
   if (python_is_gone) return nullptr;
   Key numbers;
-  for (const Slot& slot : call.slots) numbers.push_back(slot.number);
+  for (const Operand& operand : call.operands) numbers.push_back(operand.number);
   Answer answer;
   setup.plan(op.number, call.key.data(), std::ssize(call.key), numbers.data(), std::ssize(numbers), &answer);
   TORCH_CHECK(answer.error.empty(), answer.error);
@@ -150,7 +150,7 @@ void hand_over(const c10::OperatorHandle& handle, Stack* stack) {
 
 bool operands_overlap(const Plan& plan, const Call& call) {
   for (const Overlap& pair : plan.overlaps) {
-    const int64_t gap = call.slots[pair.other].address - call.slots[pair.written].address;
+    const int64_t gap = call.operands[pair.other].address - call.operands[pair.written].address;
     if (-pair.other_bytes < gap && gap < pair.written_bytes && (gap || !pair.may_coincide)) return true;
   }
   return false;
@@ -169,7 +169,7 @@ void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* 
   if (plan->outcome >= Plan::kDecline) return call_stock(op, keys, stack, plan->tally, plan->outcome == Plan::kUnsupported);
   if (plan->outcome == Plan::kResize) {
     const Buffer& layout = plan->buffers[0];
-    call.slots[plan->resized].tensor->resize_(layout.sizes).as_strided_(layout.sizes, layout.strides);
+    call.operands[plan->resized].tensor->resize_(layout.sizes).as_strided_(layout.sizes, layout.strides);
     return replay(handle, keys, stack);
   }
   if (operands_overlap(*plan, call)) return call_stock(op, keys, stack, op.overlap_tally, false);

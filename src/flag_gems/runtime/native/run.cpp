@@ -24,17 +24,17 @@ void launch(const Launch& step, const Call& call, const int64_t* random, void* s
   c10::SmallVector<void*, 64> pointers(step.parameters.size());
   size_t described = 0;
   for (size_t i = 0; i < values.size(); ++i) {
-    const auto [source, slot, value] = step.parameters[i];
+    const auto [source, index, value] = step.parameters[i];
     pointers[i] = &values[i];  // a 32-bit parameter reads the low half
     switch (source) {
-      case kPointer: values[i] = reinterpret_cast<int64_t>(call.slots[slot].address) + value; break;
-      case kNumberAsInteger: values[i] = call.slots[slot].number; break;
-      case kNumberAsFloat: values[i] = std::bit_cast<int64_t>(call.slots[slot].as_float()); break;
+      case kPointer: values[i] = reinterpret_cast<int64_t>(call.operands[index].address) + value; break;
+      case kNumberAsInteger: values[i] = call.operands[index].number; break;
+      case kNumberAsFloat: values[i] = std::bit_cast<int64_t>(call.operands[index].as_float()); break;
       case kRandom: values[i] = random[value]; break;
       case kDescriptor: {
         pointers[i] = &maps[described];
         const int64_t* words = step.descriptors[described++].words.data();
-        const char* error = driver.encode_descriptor(words, call.slots[slot].address + value, pointers[i]);
+        const char* error = driver.encode_descriptor(words, call.operands[index].address + value, pointers[i]);
         TORCH_CHECK(!error, "flag_gems could not encode a tensor descriptor: ", error);
         break;
       }
@@ -46,11 +46,11 @@ void launch(const Launch& step, const Call& call, const int64_t* random, void* s
 }
 
 c10::IValue result_of(const Result& result, const Call& call) {
-  if (result.kind == Result::kTensor) return *call.slots[result.values[0]].tensor;
+  if (result.kind == Result::kTensor) return *call.operands[result.values[0]].tensor;
   if (result.kind == Result::kInteger) return result.values[0];
   if (result.kind == Result::kUndefined) return at::Tensor();
   c10::List<at::Tensor> tensors;
-  for (const int64_t slot : result.values) tensors.push_back(*call.slots[slot].tensor);
+  for (const int64_t index : result.values) tensors.push_back(*call.operands[index].tensor);
   return tensors;
 }
 
@@ -66,20 +66,20 @@ void run(const Plan& plan, Call& call, Stack* stack, size_t arguments) {
     }
   } const guard{plan.device};
   c10::SmallVector<at::Tensor, 6> buffers;
-  buffers.reserve(plan.buffers.size());  // slots point into it
+  buffers.reserve(plan.buffers.size());  // operands point into it
   for (const Buffer& buffer : plan.buffers) {
     const at::Tensor& tensor = buffers.emplace_back(allocate(buffer));
-    call.slots.push_back({.tensor = &tensor, .address = static_cast<char*>(tensor.mutable_data_ptr())});
+    call.operands.push_back({.tensor = &tensor, .address = static_cast<char*>(tensor.mutable_data_ptr())});
   }
   int64_t random[4] = {};
   if (!plan.random.empty()) {
-    void* generator = plan.random[0] < 0 ? reinterpret_cast<void*>(plan.random[1]) : call.slots[plan.random[0]].address;
+    void* generator = plan.random[0] < 0 ? reinterpret_cast<void*>(plan.random[1]) : call.operands[plan.random[0]].address;
     driver.reserve_random(generator, plan.random[2], random);
   }
   void* stream = driver.current_stream(plan.device);
   for (const Launch& step : plan.launches) launch(step, call, random, stream);
-  for (const int64_t slot : plan.bumps) {
-    if (const at::Tensor& tensor = *call.slots[slot].tensor; !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  for (const int64_t index : plan.bumps) {
+    if (const at::Tensor& tensor = *call.operands[index].tensor; !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
   c10::SmallVector<c10::IValue, 4> results;
   for (const Result& result : plan.results) results.push_back(result_of(result, call));

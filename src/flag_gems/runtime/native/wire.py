@@ -41,7 +41,7 @@ def _as_word(value: float) -> int:
 
 
 def decode_call(schema: Schema, key: list[int], numbers: list[int], device_type: str) -> Call:
-    """The counterpart of `describe.describe`, from a key and the number in each slot."""
+    """The counterpart of `describe.describe`, from a key and the number in each operand."""
     call = Call()
     at = 0
 
@@ -53,17 +53,19 @@ def decode_call(schema: Schema, key: list[int], numbers: list[int], device_type:
         if tag == _NONE:
             return None
         if tag <= _GENERATOR:
-            slot = call.slots
-            call.slots += 1
+            operand_index = call.operand_count
+            call.operand_count += 1
             if tag != _TENSOR:
-                return _number_or_generator(call, tag, payload, slot, numbers[slot])
+                return _number_or_generator(call, tag, payload, operand_index, numbers[operand_index])
             rank = word >> 40
             at += 2 * rank
             dtype = _dtype(call, payload & 0xFF)
             shape, strides = tuple(key[at - 2 * rank : at - rank]), tuple(key[at - rank : at])
-            tensor = TensorSpec(slot, shape, strides, dtype, word & _ALIGNED != 0, word & (_ON_HOST | _ELSEWHERE) != 0)
+            tensor = TensorSpec(
+                operand_index, shape, strides, dtype, word & _ALIGNED != 0, word & (_ON_HOST | _ELSEWHERE) != 0
+            )
             if word & (_LAZY | _ON_HOST | _ELSEWHERE):
-                _note_unusual(call, tensor, word, numbers[slot])
+                _note_unusual(call, tensor, word, numbers[operand_index])
             if not tensor.on_host:
                 call.on_device((word >> 24 & 0xFFFF) - 1)
             return tensor
@@ -97,16 +99,16 @@ def _dtype(call: Call, code: int) -> torch.dtype:
     return dtype or torch.uint8
 
 
-def _number_or_generator(call: Call, tag: int, payload: int, slot: int, number: int) -> Any:
+def _number_or_generator(call: Call, tag: int, payload: int, operand_index: int, number: int) -> Any:
     if tag == _INT_NUMBER:
-        return Number(slot, torch.int64, number, call.guards)
+        return Number(operand_index, torch.int64, number, call.guards)
     if tag == _FLOAT_NUMBER:
-        return Number(slot, torch.float64, _as_float(number), call.guards)
+        return Number(operand_index, torch.float64, _as_float(number), call.guards)
     if tag == _GENERATOR:
-        return GeneratorSpec(slot, payload != 0)
+        return GeneratorSpec(operand_index, payload != 0)
     if tag == _ODD_NUMBER:
         call.refusal = Unsupported(describe.ODD_NUMBER)
-    return Number(slot, torch.bool, number != 0, call.guards)
+    return Number(operand_index, torch.bool, number != 0, call.guards)
 
 
 def _note_unusual(call: Call, tensor: TensorSpec, word: int, number: int) -> None:
@@ -115,7 +117,7 @@ def _note_unusual(call: Call, tensor: TensorSpec, word: int, number: int) -> Non
     elif word & _LAZY:
         call.refusal = Unsupported(describe.LAZY_BITS)
     elif not tensor.shape and tensor.dtype in REAL:
-        call.host_values[tensor.slot] = _as_float(number) if tensor.dtype.is_floating_point else number
+        call.host_values[tensor.operand_index] = _as_float(number) if tensor.dtype.is_floating_point else number
 
 
 @functools.lru_cache(maxsize=256)
@@ -133,8 +135,8 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
         outcome, decline = _HAND_OVER, None
     counted = tally(key, None if decline is None else str(decline))
     words = [outcome, counted.address, sum([_AMBIENT_BITS[name] for name in plan.ambient]), len(plan.guards)]
-    for slot, low, high, inside in plan.guards:
-        words += (slot, inside, *_bounds(low, high))
+    for operand_index, low, high, inside in plan.guards:
+        words += (operand_index, inside, *_bounds(low, high))
     words += (plan.device_index, len(plan.overlaps))
     for overlap in plan.overlaps:
         words += overlap
@@ -143,7 +145,7 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
     for buffer in buffers:
         rank = len(buffer.shape)
         words += (_CODES[buffer.dtype], buffer.on_host, rank, *buffer.shape, rank, *buffer.strides)
-    words.append(resize.slot if resize else 0)
+    words.append(resize.operand_index if resize else 0)
     if plan.random:
         default = torch_private.generator_address(driver.default_generator(plan.device_index))
         words += (3, plan.random[0], default, plan.random[1])
@@ -155,9 +157,9 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
     words += (len(plan.bumps), *plan.bumps, len(plan.results))
     for result in plan.results:
         if type(result) is TensorSpec:
-            words += (1, 1, result.slot)
+            words += (1, 1, result.operand_index)
         elif type(result) is list:
-            words += (2, len(result), *[each.slot for each in result])
+            words += (2, len(result), *[each.operand_index for each in result])
         else:
             words += (0, 0) if result is None else (3, 1, result)
     return array("q", words)
@@ -171,20 +173,20 @@ def _encode_launch(launch: Launch, driver: Driver, words: list[int]) -> None:
     descriptors: list[Descriptor] = []
     for source, what in launch.parameters:
         if source == POINTER:
-            parameters += (source, what.slot, what.byte_offset)
+            parameters += (source, what.operand_index, what.byte_offset)
         elif source == INTEGER or source == RANDOM:
             parameters += (source, 0, what)
         elif source == FLOAT:
             parameters += (source, 0, _as_word(what))
         elif source == DESCRIPTOR:
             descriptors.append(what)
-            parameters += (source, what.tensor.slot, what.tensor.byte_offset)
+            parameters += (source, what.tensor.operand_index, what.tensor.byte_offset)
             for value in (*what.tensor.shape, *what.tensor.strides):
                 parameters += (INTEGER, 0, value)
         else:
             parameters += (source, what, 0)
     # Every compiled kernel ends with two pointers: the compiler's scratch and the profiler's.
-    parameters += (POINTER, launch.scratch.slot, 0) if launch.scratch else (INTEGER, 0, 0)
+    parameters += (POINTER, launch.scratch.operand_index, 0) if launch.scratch else (INTEGER, 0, 0)
     words += (len(kernel.native_words), *kernel.native_words, 3, *launch.grid, len(parameters) // 3 + 1)
     words += parameters
     words += (INTEGER, 0, 0, len(descriptors))
