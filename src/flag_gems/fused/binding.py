@@ -14,6 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import NAMESPACE, schema_for
+from flag_gems.runtime.reference import SECOND_DERIVATIVE
+from flag_gems.runtime.stock import run_reference
 from flag_gems.runtime.torch_private import is_transforming
 
 Op = Callable[..., Any]
@@ -43,6 +45,15 @@ def forward_only(name: str, fake: Op = _returns_nothing) -> Op:
     for dispatch_key in _BACKENDS - {vendor and vendor.dispatch_key}:
         _library.impl(name, functools.partial(_refuse_device, name, dispatch_key.lower()), dispatch_key)
     return overload
+
+
+def backward_op(name: str, fake: Op) -> Op:
+    """As `forward_only`, for an op that a backward pass calls. Under `create_graph=True` its reference runs.
+
+    That reference must compute from the forward's inputs, and not from saved results that carry no gradient.
+    """
+    overload, key = forward_only(name, fake), f"{NAMESPACE}::{name}"
+    return lambda *args: run_reference(key, SECOND_DERIVATIVE, *args) if needs_grad(*args) else overload(*args)
 
 
 def differentiable(name: str, fake: Op, save: Op, backward: Op) -> Op:

@@ -10,6 +10,7 @@ import torch
 
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.dtypes import REAL
+from flag_gems.runtime.reference import install_reference
 from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
 from flag_gems.runtime.schema import Schema
 
@@ -88,6 +89,7 @@ def op(
     composed: bool = False,
     family: str | None = None,
     listed: bool = True,
+    reference: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Declare the decorated planner as the generic implementation of `keys`.
 
@@ -103,6 +105,8 @@ def op(
             too, calls other ops, and may raise a `Decline` before it writes. For outputs whose size depends on data.
         family: the heading in the docs. Defaults to the planner's module or package under `ops`.
         listed: false for a user's op, which has no place in the accuracy suite or the docs.
+        reference: a new op in plain PyTorch, taking the schema's arguments by position. It is the oracle of the op's
+            tests, and serves the calls that are `Unsupported` or whose kernel fails to compile.
     """
 
     def declare(planner: F) -> F:
@@ -127,6 +131,8 @@ def op(
         for key in declaration.keys:
             DECLARED[key] = declaration
             REGISTRY.add(*split_key(key), Implementation("triton", planner))
+            if reference:
+                install_reference(_own_library, schema_for(key), reference)
         if listed:
             DECLARATIONS.append(declaration)
         return planner

@@ -14,6 +14,7 @@ from flag_gems.runtime import ambient, record, torch_private
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.declines import Decline, Invalid, Unsupported
+from flag_gems.runtime.reference import REFERENCES
 from flag_gems.runtime.schema import Role, Schema
 
 OVERLAP = Invalid("operands overlap")
@@ -29,9 +30,18 @@ thread = _Thread()
 
 def refusal_message(key: str, decline: object, has_stock: bool) -> str:
     if is_own(key):
-        return f"{key}: {decline}"
+        return f"{key}: {decline}, and the policy is 'strict'" if has_stock else f"{key}: {decline}"
     why = "the policy is 'strict'" if has_stock else "PyTorch has none for this device either"
     return f"flag_gems has no kernel for this call of {key} ({decline}), and {why}"
+
+
+def run_reference(key: str, reason: str, *args: Any) -> Any:
+    """Run an own op's reference where autograd sees it, and count `reason` in `stats()`. The `strict` policy raises."""
+    if ambient.policy == "strict":
+        raise NotImplementedError(refusal_message(key, reason, has_stock=True))
+    record.count(tally(key, reason))
+    with torch.autocast(args[0].device.type, enabled=False):
+        return REFERENCES[key](*args)
 
 
 class Stock:
@@ -60,7 +70,8 @@ class Stock:
         """Count a declined call, and run it in stock or raise."""
         key = self.schema.key
         self.count(decline)
-        if self.kernel is None:
+        # Beneath one of our own ops lies its reference, which is only for valid calls.
+        if self.kernel is None or (is_own(key) and not isinstance(decline, Unsupported)):
             error = NotImplementedError if isinstance(decline, Unsupported) else RuntimeError
             raise error(refusal_message(key, decline, has_stock=False))
         thread.depth += 1

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from flag_gems.runtime.reference import REFERENCES as DECLARED_REFERENCES
 from flag_gems.testing.calls import AtenCall
 from flag_gems.testing.tensors import Tensors
 
@@ -12,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Cases = Iterable[AtenCall | Callable[[], Any]]
 
 CASES: dict[str, list[Callable[[Tensors], Cases]]] = {}  # by op name
-REFERENCES: dict[str, Callable[..., Any]] = {}  # by key, as are the next two
+REFERENCES: ChainMap[str, Callable[..., Any]] = ChainMap({}, DECLARED_REFERENCES)  # by key, as are the next two
 COMPARISONS: dict[str, Callable[..., None]] = {}
 NONDETERMINISTIC: set[str] = set()  # keys whose bits may differ from run to run on a GPU, as stock's do
 NOT_SCATTERED: set[str] = set()  # keys whose stock kernel crashes on inputs with gaps in their last dim

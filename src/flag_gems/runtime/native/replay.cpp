@@ -125,7 +125,9 @@ void count(int64_t* tally) {
 
 // `tally` is null if there is no plan at all.
 void call_stock(Op& op, c10::DispatchKeySet keys, Stack* stack, int64_t* tally, bool is_unsupported) {
-  const c10::KernelFunction* stock = op.stock;
+  // Beneath one of our own ops lies its reference, which is only for valid calls.
+  const bool is_invalid = tally && !is_unsupported && op.handle.operator_name().name.starts_with("flag_gems::");
+  const c10::KernelFunction* stock = is_invalid ? nullptr : op.stock.load();
   if (!stock || (is_unsupported && policy == kStrict && !stock_depth)) {
     Answer answer{.error = "flag_gems could not plan the call"};
     if (tally && !python_is_gone) setup.explain(tally, stock != nullptr, &answer);
