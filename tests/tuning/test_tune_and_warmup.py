@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import flag_gems
 from flag_gems import cli
@@ -224,8 +225,10 @@ def test_export(tmp_path, layers):
     assert blocks == [1, 2, 2, 2, 1, 1, 1]
     assert [tuning.routes_to_stock("k", features(n)) for n in (4000, 8200, 16384)] == [False, True, True]
     assert sorted(tuning.routing) == ["k", "kept", "other"]
-    for comment in ("# Why.", "# keep: host time [3 cases, 2.00x stock]", "# a guess [unmeasured]", "0.90x stock"):
-        assert comment in files["routing.yaml"]
+    written = yaml.safe_load(files["routing.yaml"])
+    assert written["kept"] == [{"when": {}, "keep": True, "why": "host time", "measured": "3 cases, 2.00x stock"}]
+    assert written["other"] == [{"when": {}, "why": "a guess", "measured": "unmeasured"}]
+    assert "# Why." in files["routing.yaml"] and "0.90x stock" in files["routing.yaml"]
     assert export() == files
 
 

@@ -1,5 +1,5 @@
 # For every AMD GPU, where its architecture has no rule. Reasoned, not measured. See docs/tuning.md.
-version: 1
+version: 2
 
 # Each stage after the first takes a buffer, and most of these GPUs have 64 KB of shared memory.
 matmul: &two_stages [{use: {num_stages: 2}}]

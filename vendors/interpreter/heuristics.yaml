@@ -1,4 +1,4 @@
-version: 1
+version: 2
 
 # Every row of a table costs the interpreter time, and small tables let small tests reach a second launch.
 foreach: &small_tables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 import yaml
 
-FORMAT_VERSION = 1  # of selection, heuristics, routing and search-space files; a file without `version` is version 1
+FORMAT_VERSION = 1  # of selection, shape and search-space files. Any file without `version` is version 1
+RULES_VERSION = 2  # of heuristics and routing files
 MOST_BYTES = 4 * 2**20
 MOST_VALUES = 200_000  # with every alias expanded
 MOST_DEPTH = 32
@@ -31,6 +33,8 @@ class _Located:
 
 class Table(dict[Any, Any], _Located):
     """A mapping that knows where it was written."""
+
+    version = 1  # of the file's format, in the outermost mapping
 
     def spelling(self, name: str) -> Any:
         """The key that is `name`, or else is so in another letter case. None if there is neither."""
@@ -120,10 +124,11 @@ def _check_size(text: bytes) -> int:
     return first_line
 
 
-def read_yaml(path: str | os.PathLike[str], folds: bool = True) -> Table | Items | None:
+def read_yaml(path: str | os.PathLike[str], folds: bool = True, newest: int = FORMAT_VERSION) -> Table | Items | None:
     """The file's content, or None if it is empty. A lone value comes as a list of one.
 
-    A mapping comes without `version`, and if `folds` with its own keys in lower case.
+    A mapping comes without `version`, and if `folds` with its own keys in lower case. Its format's version may
+    be from 1 to `newest`.
     """
     file = Path(path).expanduser()
     with file.open("rb") as stream:
@@ -146,21 +151,25 @@ def read_yaml(path: str | os.PathLike[str], folds: bool = True) -> Table | Items
     if isinstance(content, Table):
         content = content.folded() if folds else content
         key = content.spelling("version") or "version"
-        version = content.pop(key, FORMAT_VERSION)
-        if version != FORMAT_VERSION and version not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
-            raise content.error(f"format version {version!r}, but this release reads version {FORMAT_VERSION}", key)
+        version = content.pop(key, 1)
+        content.version = next((each for each in range(1, newest + 1) if version in (each, f"{each}", f"{each}.0")), 0)
+        if not content.version:
+            raise content.error(f"format version {version!r}, but this release reads up to version {newest}", key)
     elif content is not None and not isinstance(content, Items):
         content = Items([content])
         content.file, content.line, content.lines = file, first_line, {}
     return content
 
 
-def read_table(path: Path, folds: bool = True) -> Table:
+def read_table(path: Path, folds: bool = True, newest: int = FORMAT_VERSION) -> Table:
     """A file of tuning data: a mapping from names to what `entries_of` reads."""
-    content = read_yaml(path, folds)
+    content = read_yaml(path, folds, newest)
     if isinstance(content, Items) and content not in ([], [""], [False]):
         raise content.error("expected a mapping from names to lists. Put a kernel's name and a colon above the list")
-    return content if isinstance(content, Table) else Table()
+    if not isinstance(content, Table):
+        content = Table()
+        content.file, content.line, content.lines = path, 1, {}
+    return content
 
 
 def entries_of(content: Table, name: str) -> Items:
@@ -178,6 +187,25 @@ def entries_of(content: Table, name: str) -> Items:
 
 
 def read_lists(path: Path) -> dict[str, Items]:
-    """Every list in a file of tuning data, by its name in lower case."""
-    content = read_table(path)
+    """Every list in a file of rules, by its name in lower case."""
+    content = read_table(path, newest=RULES_VERSION)
     return {name: entries_of(content, name) for name in content}
+
+
+def text_of(content: bytes) -> str:
+    """A YAML file's bytes as the parser decodes them."""
+    return yaml.reader.Reader(content).buffer.strip("\ufeff\0")
+
+
+def comments_in(path: Path) -> Iterator[tuple[int, str, bool]]:
+    """For rewriting a valid file: each comment's line, its text, and whether it follows other content on that line."""
+    text = "\n".join(text_of(path.read_bytes()).expandtabs(1).splitlines())
+    tokens = list(yaml.scan(text, yaml.SafeLoader))
+    for before, after in itertools.pairwise(tokens):  # a comment is all that the scanner skips, besides white space
+        start = before.end_mark
+        lines = [each.strip() for each in text[start.index : after.start_mark.index].split("\n")]
+        for offset, line in enumerate(lines):
+            follows_content = offset == 0 and start.column > 0
+            stands_apart = not follows_content and lines[:-1][offset + 1 : offset + 2] == [""]
+            if line:
+                yield start.line + offset + 1, line + "\n" * stands_apart, follows_content

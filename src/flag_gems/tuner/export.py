@@ -122,7 +122,7 @@ def _choose_configs(file: RuleFile, name: str, points: list[Point]) -> None:
             rules = file.rules(name)
             rules.insert(rules.index(base) if base else len(rules), rule)
         rule.use.update(json.loads(use))
-        rule.remark = rule.remark or f"gains {geometric_mean(gains.values()):.2f}x"
+        rule.why = rule.why or f"gains {geometric_mean(gains.values()):.2f}x"
         print(f"{name}: {use} gains {_span(list(gains.values()))} where {rule.when}")
         for case, gain in gains.items():
             case.gain *= gain
@@ -157,7 +157,7 @@ def _classes_for(use: str, peers: list[Point], base: WrittenRule | None) -> Iter
         mean = geometric_mean(each.gain(use) for each in covered)
         return _worth(use, covered) >= _WORTH_A_RULE and mean >= NOISE and saving >= _LEAST_SAVING
 
-    if base and not base.is_kept and winners and len({each.case for each in peers}) >= _ENOUGH_CASES:
+    if base and not base.keep and winners and len({each.case for each in peers}) >= _ENOUGH_CASES:
         if is_harmless({}) and geometric_mean(each.gain(use) for each in peers) >= NOISE:
             yield None, peers
     for seed in winners[:4]:
@@ -193,7 +193,7 @@ def _has_kinds(points: Sequence[Point], needy: Sequence[classes.Features]) -> bo
 def _drop_routes(file: RuleFile, points: dict[str, list[Point]]) -> None:
     """Or narrow them, where all the cases at one end of a size win."""
     for name, section in file.sections.items():
-        for rule in [each for each in section.rules if not each.is_kept]:
+        for rule in [each for each in section.rules if not each.keep]:
             inside = [each for each in _inside(rule.when, points.get(name, [])) if each.case.record["single"]]
             if _win_clearly(inside):
                 section.rules.remove(rule)
@@ -248,15 +248,15 @@ def _note_evidence(file: RuleFile, points: dict[str, list[Point]], stale: set[Ti
     for name, section in file.sections.items():
         for rule in section.rules:
             cases = _cases_of(file, name, rule, points)
-            if stale.intersection(cases) and rule.evidence not in ("", "unmeasured"):
+            if stale.intersection(cases) and rule.measured not in ("", "unmeasured"):
                 continue
             cases = [each for each in cases if each not in stale]
             cases = [each for each in cases if each.record["single"]] or cases
             ratios = [geometric_mean(each.ratios) for each in cases if each.ratios]
             if cases:
-                rule.evidence = f"{len(cases)} case{'s' * (len(cases) > 1)}" + f", {_span(ratios)} stock" * bool(ratios)
-            elif not rule.evidence and not rule.is_kept:
-                rule.evidence = "unmeasured"
+                rule.measured = f"{len(cases)} case{'s' * (len(cases) > 1)}" + f", {_span(ratios)} stock" * bool(ratios)
+            elif not rule.measured and not rule.keep:
+                rule.measured = "unmeasured"
 
 
 def _span(ratios: Sequence[float]) -> str:

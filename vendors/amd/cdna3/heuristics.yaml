@@ -1,5 +1,5 @@
 # Reasoned from the hardware and from the compiler's output, not measured. See docs/tuning.md.
-version: 1
+version: 2
 
 # 256 threads need 2,048 half-precision elements for each to load 16 bytes.
 elementwise:

@@ -1,5 +1,5 @@
 # Reasoned from the hardware and from the compiler's output, not measured. See docs/tuning.md.
-version: 1
+version: 2
 
 # RDNA 3's WMMA holds each operand twice in registers, so steps are shallow and tiles are spread over eight waves.
 # It has no float8 instructions, and emulating them over a large tile takes half a minute to compile.

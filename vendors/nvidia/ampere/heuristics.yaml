@@ -1,5 +1,5 @@
 # Reasoned from the hardware and from the compiler's output, not measured. See docs/tuning.md.
-version: 1
+version: 2
 
 # `mma.sync` reads its operands through registers, so a wide tile saves loads. Two buffers take 96 KB, which Ada has too.
 matmul:

@@ -1,5 +1,5 @@
 # Reasoned from the hardware and from the compiler's output, not measured. See docs/tuning.md.
-version: 1
+version: 2
 
 # `tcgen05.mma` is at its fastest with 128 rows, and keeps its sums in tensor memory, which leaves room for 256 columns.
 matmul:

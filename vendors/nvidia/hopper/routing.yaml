@@ -1,237 +1,397 @@
 # Calls that stock runs faster on an H100, or may. The default policy leaves them to it.
-# `flag-gems tune --export` maintains this file: see docs/tuning.md. Brackets give our speed over stock's in each class.
-version: 1
+# `flag-gems tune --export` maintains this file: see docs/tuning.md. `measured` is our speed over stock's in each class.
+version: 2
 
 # --- pointwise ---
 
 # These are bound by arithmetic.
 elementwise:
-  - {when: {function: [power, atan2], itemsize: [2], dense: true, numel: {min: 262144}}}  # [2 cases, 0.83x to 0.91x stock]
-  - {when: {function: [gcd, lcm, chebyshev_polynomial_t, chebyshev_polynomial_u, chebyshev_polynomial_v,
+  - when: {function: [power, atan2], itemsize: [2], dense: true, numel: {min: 262144}}
+    measured: '2 cases, 0.83x to 0.91x stock'
+  - when: {function: [gcd, lcm, chebyshev_polynomial_t, chebyshev_polynomial_u, chebyshev_polynomial_v,
       chebyshev_polynomial_w, shifted_chebyshev_polynomial_t, shifted_chebyshev_polynomial_u,
-      shifted_chebyshev_polynomial_v, shifted_chebyshev_polynomial_w], numel: {min: 16384}}}  # [2 cases, 0.83x to 1.01x stock]
-  - {when: {function: [igamma, igammac, special_log_ndtr], numel: {min: 1024}}}  # igamma computes in float64 [2 cases, 0.28x to 0.56x stock]
-  - {when: {numel: {min: 4194305, max: 8388608}, itemsize: [4], dense: [false], function: [add]}}  # [1 case, 0.82x stock]
-  - {when: {numel: {min: 1048577, max: 2097152}, itemsize: [4], dense: [false], function: [identity]}}  # [1 case, 0.96x stock]
+      shifted_chebyshev_polynomial_v, shifted_chebyshev_polynomial_w], numel: {min: 16384}}
+    measured: '2 cases, 0.83x to 1.01x stock'
+  - when: {function: [igamma, igammac, special_log_ndtr], numel: {min: 1024}}
+    why: igamma computes in float64
+    measured: '2 cases, 0.28x to 0.56x stock'
+  - when: {numel: {min: 4194305, max: 8388608}, itemsize: [4], dense: [false], function: [add]}
+    measured: '1 case, 0.82x stock'
+  - when: {numel: {min: 1048577, max: 2097152}, itemsize: [4], dense: [false], function: [identity]}
+    measured: '1 case, 0.96x stock'
 
-elementwise_tiled:  # matrices that fill little of a tile
-  - {when: {rows: {max: 127}, cols: {max: 63}, ragged: true}}  # [6 cases, 0.62x to 3.51x stock]
+# matrices that fill little of a tile
+elementwise_tiled:
+  - when: {rows: {max: 127}, cols: {max: 63}, ragged: true}
+    measured: '6 cases, 0.62x to 3.51x stock'
 
 # With one list to read, stock takes 110 tensors a launch to our 32.
 foreach:
-  - {when: {operands: [2], tensors: {min: 33}, numel: {max: 16000000}}}  # [2 cases, 0.29x to 0.94x stock]
+  - when: {operands: [2], tensors: {min: 33}, numel: {max: 16000000}}
+    measured: '2 cases, 0.29x to 0.94x stock'
+
 foreach_norm:
-  - {when: {tensors: {min: 33}, numel: {max: 200000000}}}  # [2 cases, 0.81x to 0.97x stock]
+  - when: {tensors: {min: 33}, numel: {max: 200000000}}
+    measured: '2 cases, 0.81x to 0.97x stock'
 
 # --- reductions, softmax and losses ---
 
 norm_of_any_order:
-  - {when: {numel: {min: 1000000}}}  # [1 case, 0.91x stock]
+  - when: {numel: {min: 1000000}}
+    measured: '1 case, 0.91x stock'
+
 # Stock counts with atomics in shared memory, which Triton lacks.
 histc:
-  - {when: {}}  # [3 cases, 0.33x to 0.81x stock]
+  - when: {}
+    measured: '3 cases, 0.33x to 0.81x stock'
+
 histogram:
-  - {when: {bins: {min: 513}}}  # keep: by the wall clock, 0.81x to 1.28x stock
-  - {when: {weighted: true}}  # keep: by the wall clock, 1.03x to 1.09x stock
-softmax_rows:  # short rows of an odd length get narrow accesses
-  - {when: {dtype: [float16, bfloat16], ragged: true, length: {max: 191}}}  # [16 cases, 0.58x to 2.24x stock]
+  - when: {bins: {min: 513}}
+    keep: true
+    why: 'by the wall clock, 0.81x to 1.28x stock'
+  - when: {weighted: true}
+    keep: true
+    why: 'by the wall clock, 1.03x to 1.09x stock'
+
+# short rows of an odd length get narrow accesses
+softmax_rows:
+  - when: {dtype: [float16, bfloat16], ragged: true, length: {max: 191}}
+    measured: '16 cases, 0.58x to 2.24x stock'
+
 reduce_columns:
   # A few rows more than one thread takes alone.
-  - {when: {key: [sum.dim_IntList, mean.dim, max.dim, min.dim, argmax, argmin, var.correction, _softmax], length: {min:
-      9, max: 40}}}  # [18 cases, 0.55x to 3.98x stock]
+  - when: {key: [sum.dim_IntList, mean.dim, max.dim, min.dim, argmax, argmin, var.correction, _softmax], length: {min:
+      9, max: 40}}
+    measured: '18 cases, 0.55x to 3.98x stock'
   # Too few rows for aligned windows.
-  - {when: {key: sum.dim_IntList, dtype: [bfloat16, float16], aligned: false, length: {min: 64, max: 255}, outputs:
-      {min: 100000}}}  # [1 case, 0.94x stock]
-  - {when: {key: [var.correction], dtype: [float16, bfloat16], outputs: {min: 65537, max: 131072}, length: {min: 65,
-      max: 128}, aligned: [true]}}  # [1 case, 0.92x stock]
+  - when: {key: sum.dim_IntList, dtype: [bfloat16, float16], aligned: false, length: {min: 64, max: 255}, outputs: {min:
+      100000}}
+    measured: '1 case, 0.94x stock'
+  - when: {key: [var.correction], dtype: [float16, bfloat16], outputs: {min: 65537, max: 131072}, length: {min: 65, max:
+      128}, aligned: [true]}
+    measured: '1 case, 0.92x stock'
 
 # --- norms, pooling and resampling ---
 
 # Sizes between a measured loss and a measured win go to stock.
 norm_rows_backward:
-  - {when: {rows: {max: 255}, length: {max: 1024}}}  # [3 cases, 0.89x to 1.02x stock]
-  - {when: {length: {min: 577, max: 2048}, rows: {max: 2048}}}  # [9 cases, 1.04x to 1.66x stock]
+  - when: {rows: {max: 255}, length: {max: 1024}}
+    measured: '3 cases, 0.89x to 1.02x stock'
+  - when: {length: {min: 577, max: 2048}, rows: {max: 2048}}
+    measured: '9 cases, 1.04x to 1.66x stock'
+
 layer_norm_backward:
-  - {when: {numel: {max: 1048576}}}  # [5 cases, 0.89x to 1.18x stock]
+  - when: {numel: {max: 1048576}}
+    measured: '5 cases, 0.89x to 1.18x stock'
+
 rms_norm_backward:
-  - {when: {numel: {max: 1048576}}}  # [10 cases, 0.95x to 3.25x stock]
+  - when: {numel: {max: 1048576}}
+    measured: '10 cases, 0.95x to 3.25x stock'
+
 batch_norm_training:
-  - {when: {numel: {max: 1048576}}}  # [8 cases, 0.83x to 2.68x stock]
+  - when: {numel: {max: 1048576}}
+    measured: '8 cases, 0.83x to 2.68x stock'
+
 batch_norm_gradients:
-  - {when: {staged: true, numel: {max: 8388608}}}  # [3 cases, 0.99x to 1.20x stock]
-  - {when: {training: false, numel: {max: 8388608}}}  # [3 cases, 1.00x to 2.34x stock]
+  - when: {staged: true, numel: {max: 8388608}}
+    measured: '3 cases, 0.99x to 1.20x stock'
+  - when: {training: false, numel: {max: 8388608}}
+    measured: '3 cases, 1.00x to 2.34x stock'
+
 # Against cuDNN in training. `staged` takes several launches.
 library_batch_norm:
-  - {when: {training: true, channels_last: true}}  # [4 cases, 0.67x to 1.03x stock]
-  - {when: {training: true, numel: {max: 6000000}}}  # [6 cases, 0.79x to 3.31x stock]
-  - {when: {training: true, staged: true, numel: {max: 33554432}}}  # [unmeasured]
-  - {when: {training: true, dtype: [float64], numel: {max: 33554432}}}  # [unmeasured]
+  - when: {training: true, channels_last: true}
+    measured: '4 cases, 0.67x to 1.03x stock'
+  - when: {training: true, numel: {max: 6000000}}
+    measured: '6 cases, 0.79x to 3.31x stock'
+  - when: {training: true, staged: true, numel: {max: 33554432}}
+    measured: unmeasured
+  - when: {training: true, dtype: [float64], numel: {max: 33554432}}
+    measured: unmeasured
+
 library_batch_norm_backward:
-  - {when: {channels_last: true}}  # [4 cases, 0.65x to 0.92x stock]
-  - {when: {numel: {max: 6000000}}}  # [6 cases, 0.91x to 4.71x stock]
-  - {when: {staged: true, numel: {max: 33554432}}}  # [unmeasured]
-  - {when: {dtype: [float64], numel: {max: 33554432}}}  # [unmeasured]
+  - when: {channels_last: true}
+    measured: '4 cases, 0.65x to 0.92x stock'
+  - when: {numel: {max: 6000000}}
+    measured: '6 cases, 0.91x to 4.71x stock'
+  - when: {staged: true, numel: {max: 33554432}}
+    measured: unmeasured
+  - when: {dtype: [float64], numel: {max: 33554432}}
+    measured: unmeasured
+
 stencil_small:
-  - {when: {}}  # [8 cases, 0.60x to 3.43x stock]
+  - when: {}
+    measured: '8 cases, 0.60x to 3.43x stock'
+
 stencil:
-  - {when: {numel: {min: 5409, max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}}  # [1 case, 1.01x stock]
-  - {when: {op: [adaptive_avg_pool], dims: [2], taps: {min: 1025, max: 2048}, numel: {min: 1025, max: 2048}, dtype:
-      [float16, bfloat16]}}  # [1 case, 0.68x stock]
-  - {when: {op: [max_pool], dims: [2], taps: {min: 3, max: 4}, numel: {min: 4194305, max: 8388608}, dtype: [float32]}}  # [1 case, 0.93x stock]
+  - when: {numel: {min: 5409, max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}
+    measured: '1 case, 1.01x stock'
+  - when: {op: [adaptive_avg_pool], dims: [2], taps: {min: 1025, max: 2048}, numel: {min: 1025, max: 2048}, dtype:
+      [float16, bfloat16]}
+    measured: '1 case, 0.68x stock'
+  - when: {op: [max_pool], dims: [2], taps: {min: 3, max: 4}, numel: {min: 4194305, max: 8388608}, dtype: [float32]}
+    measured: '1 case, 0.93x stock'
+
 stencil_channels_last:
-  - {when: {numel: {max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}}  # [2 cases, 0.74x to 3.07x stock]
+  - when: {numel: {max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}
+    measured: '2 cases, 0.74x to 3.07x stock'
 
 # --- movement and indexing ---
 
 cat:
-  - {when: {pieces: {min: 17}}}  # several launches to stock's one [3 cases, 0.20x to 0.89x stock]
-  - {when: {pieces: {min: 5}, row: {min: 2048}}}  # [6 cases, 0.93x to 1.05x stock]
-  - {when: {pieces: {min: 3}, lanes: [1], row: {min: 2048}}}  # long pieces of odd lengths [2 cases, 0.74x to 0.82x stock]
+  - when: {pieces: {min: 17}}
+    why: several launches to stock's one
+    measured: '3 cases, 0.20x to 0.89x stock'
+  - when: {pieces: {min: 5}, row: {min: 2048}}
+    measured: '6 cases, 0.93x to 1.05x stock'
+  - when: {pieces: {min: 3}, lanes: [1], row: {min: 2048}}
+    why: long pieces of odd lengths
+    measured: '2 cases, 0.74x to 0.82x stock'
 
 embedding_backward:
-  - {when: {numel: {max: 131072}}}  # [1 case, 0.81x stock]
+  - when: {numel: {max: 131072}}
+    measured: '1 case, 0.81x stock'
 
 index_segments:
-  - {when: {dtype: [bool, uint8, int8]}}  # stock has atomics on bytes [unmeasured]
+  - when: {dtype: [bool, uint8, int8]}
+    why: stock has atomics on bytes
+    measured: unmeasured
 
 index_atomic:
-  - {when: {itemsize: [2], columns: {min: 2, max: 7}}}  # single half-precision atomics, where stock adds pairs [1 case, 0.31x stock]
-  - {when: {itemsize: [2], columns: 1, pairs: false}}  # [2 cases, 0.53x to 0.73x stock]
+  - when: {itemsize: [2], columns: {min: 2, max: 7}}
+    why: 'single half-precision atomics, where stock adds pairs'
+    measured: '1 case, 0.31x stock'
+  - when: {itemsize: [2], columns: 1, pairs: false}
+    measured: '2 cases, 0.53x to 0.73x stock'
 
 index_widened:
-  - {when: {}}  # stock has atomics on bytes, and needs no int32 copy [1 case, 1.70x stock]
+  - when: {}
+    why: 'stock has atomics on bytes, and needs no int32 copy'
+    measured: '1 case, 1.70x stock'
 
 index_swap:
-  - {when: {}}  # [1 case, 3.23x stock]
+  - when: {}
+    measured: '1 case, 3.23x stock'
 
 # Python runs around these ops' kernels, which even a declined call would pay for.
 nonzero:
-  - {when: {}}  # keep: host time [9 cases, 0.14x to 1.42x stock]
+  - when: {}
+    keep: true
+    why: host time
+    measured: '9 cases, 0.14x to 1.42x stock'
+
 masked_select:
-  - {when: {}}  # keep: host time [2 cases, 1.35x to 1.42x stock]
+  - when: {}
+    keep: true
+    why: host time
+    measured: '2 cases, 1.35x to 1.42x stock'
+
 repeat_interleave:
-  - {when: {}}  # keep: host time [1 case, 0.92x stock]
+  - when: {}
+    keep: true
+    why: host time
+    measured: '1 case, 0.92x stock'
 
 # --- scans, sorting and random ---
 
-scan_along:  # stock scans a single line in one pass, where we take two
-  - {when: {op: [cumsum, cumprod], lines: 1, length: {min: 24577, max: 1000000}}}  # [1 case, 0.98x stock]
-  - {when: {op: [cumsum, cumprod], lines: 1, length: {min: 6000000}}}  # [1 case, 0.88x stock]
-scan_across:  # it reads across the lines, and has to write along them
-  - {when: {turned: true, length: {min: 17}}}  # [2 cases, 0.61x to 0.81x stock]
-sort_long:  # a radix sort needs no more passes as a line grows
-  - {when: {length: {min: 500000}, numel: {min: 900000}}}  # [7 cases, 0.38x to 0.90x stock]
+# stock scans a single line in one pass, where we take two
+scan_along:
+  - when: {op: [cumsum, cumprod], lines: 1, length: {min: 24577, max: 1000000}}
+    measured: '1 case, 0.98x stock'
+  - when: {op: [cumsum, cumprod], lines: 1, length: {min: 6000000}}
+    measured: '1 case, 0.88x stock'
+
+# it reads across the lines, and has to write along them
+scan_across:
+  - when: {turned: true, length: {min: 17}}
+    measured: '2 cases, 0.61x to 0.81x stock'
+
+# a radix sort needs no more passes as a line grows
+sort_long:
+  - when: {length: {min: 500000}, numel: {min: 900000}}
+    measured: '7 cases, 0.38x to 0.90x stock'
+
 topk_by_sorting:
-  - {when: {numel: {min: 1500000}}}  # [1 case, 0.38x stock]
+  - when: {numel: {min: 1500000}}
+    measured: '1 case, 0.38x stock'
+
 select_long:
-  - {when: {lines: {min: 128}}}  # [1 case, 0.79x stock]
+  - when: {lines: {min: 128}}
+    measured: '1 case, 0.79x stock'
+
 # Several launches from Python against one call of CUB
 unique:
-  - {when: {}}  # keep: host time
+  - when: {}
+    keep: true
+    why: host time
+
 unique_consecutive:
-  - {when: {}}  # keep: host time
+  - when: {}
+    keep: true
+    why: host time
 
 # --- products and convolution ---
 
 matmul:
-  - {when: {k: {min: 5}}}  # [5 cases, 0.40x to 1.51x stock]
-  - {when: {gflop: {min: 0.01}}}  # [1 case, 1.04x stock]
+  - when: {k: {min: 5}}
+    measured: '5 cases, 0.40x to 1.51x stock'
+  - when: {gflop: {min: 0.01}}
+    measured: '1 case, 1.04x stock'
 
 matvec:
-  - {when: {batch: {min: 2}}}  # [2 cases, 1.07x to 1.09x stock]
-  - {when: {k: {max: 511}, n: {min: 8192}}}  # [1 case, 1.21x stock]
-  - {when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 257, max: 512}, k: {min: 4097, max: 8192}, gflop:
-      {min: 0.003906, max: 0.007812}, layout: [nt], addend: [false]}}  # [1 case, 0.96x stock]
+  - when: {batch: {min: 2}}
+    measured: '2 cases, 1.07x to 1.09x stock'
+  - when: {k: {max: 511}, n: {min: 8192}}
+    measured: '1 case, 1.21x stock'
+  - when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 257, max: 512}, k: {min: 4097, max: 8192}, gflop:
+      {min: 0.003906, max: 0.007812}, layout: [nt], addend: [false]}
+    measured: '1 case, 0.96x stock'
 
 matvec_across:
-  - {when: {}}  # [2 cases, 0.83x to 0.88x stock]
+  - when: {}
+    measured: '2 cases, 0.83x to 0.88x stock'
 
 # Large aligned products have nothing to gain. We keep small shallow ones, unaligned ones and large int8.
 matmul_persistent:
-  - {when: {precision: tf32}}  # [2 cases, 0.98x to 1.31x stock]
-  - {when: {dtype: [float8_e4m3fn, float8_e5m2]}}  # [3 cases, 0.87x to 1.15x stock]
-  - {when: {batch: {min: 2}}}  # [7 cases, 0.77x to 4.11x stock]
-  - {when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, gflop: {min: 1.1}}}  # [3 cases, 0.94x to 1.02x stock]
-  - {when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, k: {min: 1025}}}  # [6 cases, 0.85x to 1.15x stock]
-  - {when: {tile: [64x64], splits: [1], waves: {min: 0.01562, max: 0.5}, occupancy: {min: 0.01562, max: 0.5},
+  - when: {precision: tf32}
+    measured: '2 cases, 0.98x to 1.31x stock'
+  - when: {dtype: [float8_e4m3fn, float8_e5m2]}
+    measured: '3 cases, 0.87x to 1.15x stock'
+  - when: {batch: {min: 2}}
+    measured: '7 cases, 0.77x to 4.11x stock'
+  - when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, gflop: {min: 1.1}}
+    measured: '3 cases, 0.94x to 1.02x stock'
+  - when: {dtype: [float16, bfloat16], aligned_result: true, staged: false, k: {min: 1025}}
+    measured: '6 cases, 0.85x to 1.15x stock'
+  - when: {tile: [64x64], splits: [1], waves: {min: 0.01562, max: 0.5}, occupancy: {min: 0.01562, max: 0.5},
       aligned_result: [true], staged: [false], precision: [native], dtype: [float16, bfloat16], batch: [1], m: {min: 65,
       max: 512}, n: {min: 65, max: 512}, k: {min: 65, max: 512}, gflop: {min: 0.007812, max: 0.125}, layout: [tn],
-      addend: [false]}}  # [3 cases, 0.86x to 0.94x stock]
+      addend: [false]}
+    measured: '3 cases, 0.86x to 0.94x stock'
 
 # Deep products lose where their last wave is part-filled.
 matmul_specialised:
-  - {when: {batch: {min: 2}}}  # [8 cases, 0.92x to 1.31x stock]
-  - {when: {staged: false, k: {min: 1025}}}  # [43 cases, 0.65x to 1.18x stock]
-  - {when: {tile: [192x128], waves: {min: 4.0, max: 8.0}, staged: [false], precision: [native], dtype: [float16,
+  - when: {batch: {min: 2}}
+    measured: '8 cases, 0.92x to 1.31x stock'
+  - when: {staged: false, k: {min: 1025}}
+    measured: '43 cases, 0.65x to 1.18x stock'
+  - when: {tile: [192x128], waves: {min: 4.0, max: 8.0}, staged: [false], precision: [native], dtype: [float16,
       bfloat16], batch: [1], m: {min: 2049, max: 4096}, n: {min: 4097, max: 8192}, k: {min: 513, max: 1024}, gflop:
-      {min: 16.0, max: 32.0}, layout: [nt], addend: [false]}}  # [1 case, 0.91x stock]
+      {min: 16.0, max: 32.0}, layout: [nt], addend: [false]}
+    measured: '1 case, 0.91x stock'
 
 matmul_unaligned:
-  - {when: {gflop: {max: 2.005}}}  # [2 cases, 0.99x to 1.51x stock]
-  - {when: {has_lines: false}}  # stock copies such operands too [2 cases, 1.07x to 1.11x stock]
+  - when: {gflop: {max: 2.005}}
+    measured: '2 cases, 0.99x to 1.51x stock'
+  - when: {has_lines: false}
+    why: stock copies such operands too
+    measured: '2 cases, 1.07x to 1.11x stock'
 
 matmul_skinny:
-  - {when: {dtype: [float32, int8, float8_e4m3fn, float8_e5m2]}}  # [2 cases, 0.98x to 1.07x stock]
-  - {when: {batch: {min: 2}}}  # [8 cases, 0.65x to 1.33x stock]
-  - {when: {layout: [nn, tn, tt]}}  # [14 cases, 0.81x to 1.20x stock]
-  - {when: {k: {min: 4097}}}  # [5 cases, 0.94x to 1.32x stock]
-  - {when: {k: {min: 1025}, n: {max: 4095}}}  # [3 cases, 0.92x to 1.02x stock]
-  - {when: {k: {min: 1025}, m: {min: 17}}}  # [3 cases, 0.93x to 1.07x stock]
+  - when: {dtype: [float32, int8, float8_e4m3fn, float8_e5m2]}
+    measured: '2 cases, 0.98x to 1.07x stock'
+  - when: {batch: {min: 2}}
+    measured: '8 cases, 0.65x to 1.33x stock'
+  - when: {layout: [nn, tn, tt]}
+    measured: '14 cases, 0.81x to 1.20x stock'
+  - when: {k: {min: 4097}}
+    measured: '5 cases, 0.94x to 1.32x stock'
+  - when: {k: {min: 1025}, n: {max: 4095}}
+    measured: '3 cases, 0.92x to 1.02x stock'
+  - when: {k: {min: 1025}, m: {min: 17}}
+    measured: '3 cases, 0.93x to 1.07x stock'
 
 grouped_mm:
-  - {when: {dtype: float32}}  # [2 cases, 0.62x to 1.73x stock]
-  - {when: {by_depth: true}}  # [3 cases, 0.99x to 1.43x stock]
+  - when: {dtype: float32}
+    measured: '2 cases, 0.62x to 1.73x stock'
+  - when: {by_depth: true}
+    measured: '3 cases, 0.99x to 1.43x stock'
 
 conv_forward:
-  - {when: {}}  # [9 cases, 0.52x to 1.35x stock]
+  - when: {}
+    measured: '9 cases, 0.52x to 1.35x stock'
 
 conv_backward:
-  - {when: {}}  # [5 cases, 0.52x to 1.02x stock]
+  - when: {}
+    measured: '5 cases, 0.52x to 1.02x stock'
 
 # --- attention ---
 
 # The rules name their backends, so that they never apply to the library's own attention functions.
 attention_forward_specialised:
-  - {when: {backend: [cudnn], causal: false}}  # [38 cases, 0.60x to 1.40x stock]
-  - {when: {backend: [cudnn], head: {min: 65}, keys: {max: 256}}}  # [4 cases, 0.54x to 1.06x stock]
+  - when: {backend: [cudnn], causal: false}
+    measured: '38 cases, 0.60x to 1.40x stock'
+  - when: {backend: [cudnn], head: {min: 65}, keys: {max: 256}}
+    measured: '4 cases, 0.54x to 1.06x stock'
+
 attention_backward_specialised:
-  - {when: {backend: [cudnn], head: {min: 65, max: 127}, keys: {min: 2049}}}  # [5 cases, 0.91x to 1.04x stock]
-  - {when: {backend: [cudnn], head: [128], keys: {min: 4097}}}  # [2 cases, 0.86x to 1.02x stock]
-  - {when: {backend: [cudnn], causal: false, keys: {min: 2049}}}  # [3 cases, 0.98x to 1.05x stock]
-  - {when: {backend: [cudnn], causal: false, head: {min: 65}, keys: {min: 1025}}}  # [1 case, 1.02x stock]
-  - {when: {backend: [cudnn], causal: false, head: {min: 65}, rows: {max: 32767}}}  # [4 cases, 0.52x to 1.48x stock]
+  - when: {backend: [cudnn], head: {min: 65, max: 127}, keys: {min: 2049}}
+    measured: '5 cases, 0.91x to 1.04x stock'
+  - when: {backend: [cudnn], head: [128], keys: {min: 4097}}
+    measured: '2 cases, 0.86x to 1.02x stock'
+  - when: {backend: [cudnn], causal: false, keys: {min: 2049}}
+    measured: '3 cases, 0.98x to 1.05x stock'
+  - when: {backend: [cudnn], causal: false, head: {min: 65}, keys: {min: 1025}}
+    measured: '1 case, 1.02x stock'
+  - when: {backend: [cudnn], causal: false, head: {min: 65}, rows: {max: 32767}}
+    measured: '4 cases, 0.52x to 1.48x stock'
   # A program takes a block of keys through a whole group of heads, so few keys leave processors idle.
-  - {when: {backend: [cudnn], group: {min: 2}, key_rows: {max: 24575}}}  # [6 cases, 0.59x to 1.73x stock]
-  - {when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}}  # [3 cases, 1.03x to 1.49x stock]
+  - when: {backend: [cudnn], group: {min: 2}, key_rows: {max: 24575}}
+    measured: '6 cases, 0.59x to 1.73x stock'
+  - when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}
+    measured: '3 cases, 1.03x to 1.49x stock'
+
 attention_forward:
-  - {when: {backend: [cudnn], bias: [matrix], ragged: true}}  # the rows of the bias are misaligned [2 cases, 0.39x to 0.51x stock]
-  - {when: {backend: [cudnn], head: {min: 33}, causal: false, bias: [none, vector]}}  # [5 cases, 0.60x to 1.40x stock]
-  - {when: {backend: [cudnn], head: {min: 33, max: 128}, bias: [none], rows: {min: 32768}}}  # [5 cases, 0.54x to 0.88x stock]
-  - {when: {backend: [cudnn], head: {min: 65, max: 128}, keys: {max: 512}}}  # [3 cases, 0.79x to 0.99x stock]
-  - {when: {backend: [cudnn], head: {min: 129, max: 255}}}  # [2 cases, 0.74x to 0.75x stock]
-  - {when: {backend: [cudnn], head: [256], keys: {min: 4097}}}  # [2 cases, 0.87x to 0.93x stock]
-  - {when: {backend: [efficient], dtype: [float32], head: {min: 65}}}  # [2 cases, 0.84x to 0.91x stock]
+  - when: {backend: [cudnn], bias: [matrix], ragged: true}
+    why: the rows of the bias are misaligned
+    measured: '2 cases, 0.39x to 0.51x stock'
+  - when: {backend: [cudnn], head: {min: 33}, causal: false, bias: [none, vector]}
+    measured: '5 cases, 0.60x to 1.40x stock'
+  - when: {backend: [cudnn], head: {min: 33, max: 128}, bias: [none], rows: {min: 32768}}
+    measured: '5 cases, 0.54x to 0.88x stock'
+  - when: {backend: [cudnn], head: {min: 65, max: 128}, keys: {max: 512}}
+    measured: '3 cases, 0.79x to 0.99x stock'
+  - when: {backend: [cudnn], head: {min: 129, max: 255}}
+    measured: '2 cases, 0.74x to 0.75x stock'
+  - when: {backend: [cudnn], head: [256], keys: {min: 4097}}
+    measured: '2 cases, 0.87x to 0.93x stock'
+  - when: {backend: [efficient], dtype: [float32], head: {min: 65}}
+    measured: '2 cases, 0.84x to 0.91x stock'
+
 attention_backward_queries:
-  - {when: {backend: [cudnn], bias: [vector, matrix]}}  # [20 cases, 0.71x to 1.51x stock]
-  - {when: {backend: [cudnn, flash], head: {min: 129}}}  # [2 cases, 0.63x to 0.93x stock]
-  - {when: {backend: [cudnn, flash], head: {min: 33}, keys: {min: 129}}}  # [unmeasured]
-  - {when: {backend: [cudnn, flash], group: {min: 2}, keys: {min: 129}}}  # [1 case, 0.85x stock]
-  - {when: {backend: [efficient], dtype: [float32]}}  # [4 cases, 0.40x to 1.03x stock]
+  - when: {backend: [cudnn], bias: [vector, matrix]}
+    measured: '20 cases, 0.71x to 1.51x stock'
+  - when: {backend: [cudnn, flash], head: {min: 129}}
+    measured: '2 cases, 0.63x to 0.93x stock'
+  - when: {backend: [cudnn, flash], head: {min: 33}, keys: {min: 129}}
+    measured: unmeasured
+  - when: {backend: [cudnn, flash], group: {min: 2}, keys: {min: 129}}
+    measured: '1 case, 0.85x stock'
+  - when: {backend: [efficient], dtype: [float32]}
+    measured: '4 cases, 0.40x to 1.03x stock'
+
 attention_packed:
-  - {when: {backend: [cudnn], bias: [vector], streams: {min: 16}, key_rows: {min: 65536}}}  # [13 cases, 0.80x to 1.10x stock]
-  - {when: {backend: [cudnn], head: {max: 64}, packed: [1], streams: {min: 256}}}  # [2 cases, 0.91x to 1.26x stock]
-  - {when: {backend: [cudnn], dtype: [float16, bfloat16], head: [128], queries: [1], keys: {min: 257, max: 512}, rows:
+  - when: {backend: [cudnn], bias: [vector], streams: {min: 16}, key_rows: {min: 65536}}
+    measured: '13 cases, 0.80x to 1.10x stock'
+  - when: {backend: [cudnn], head: {max: 64}, packed: [1], streams: {min: 256}}
+    measured: '2 cases, 0.91x to 1.26x stock'
+  - when: {backend: [cudnn], dtype: [float16, bfloat16], head: [128], queries: [1], keys: {min: 257, max: 512}, rows:
       {min: 17, max: 32}, key_rows: {min: 8193, max: 16384}, ragged: [false], group: [1], causal: [false], bias:
-      [vector], packed: [1], streams: {min: 17, max: 32}}}  # [1 case, 0.92x stock]
+      [vector], packed: [1], streams: {min: 17, max: 32}}
+    measured: '1 case, 0.92x stock'
 
 index_add:
-  - {when: {dtype: [float32], numel: {min: 2097153, max: 4194304}}}  # [1 case, 0.68x stock]
+  - when: {dtype: [float32], numel: {min: 2097153, max: 4194304}}
+    measured: '1 case, 0.68x stock'
 
 softmax_columns:
-  - {when: {rows: {min: 524289, max: 1048576}, length: {min: 9, max: 16}, dtype: [float32], backward: [true]}}  # [1 case, 0.81x stock]
+  - when: {rows: {min: 524289, max: 1048576}, length: {min: 9, max: 16}, dtype: [float32], backward: [true]}
+    measured: '1 case, 0.81x stock'
 
 gather:
-  - {when: {dtype: [float16, bfloat16], numel: {min: 4194305, max: 8388608}}}  # [1 case, 0.82x stock]
+  - when: {dtype: [float16, bfloat16], numel: {min: 4194305, max: 8388608}}
+    measured: '1 case, 0.82x stock'
 
 norm_rows:
-  - {when: {length: {min: 65, max: 128}, rows: {min: 32769, max: 65536}, dtype: [float32], ragged: [true]}}  # [1 case, 0.96x stock]
+  - when: {length: {min: 65, max: 128}, rows: {min: 32769, max: 65536}, dtype: [float32], ragged: [true]}
+    measured: '1 case, 0.96x stock'

@@ -13,6 +13,7 @@ from flag_gems.runtime.yaml_files import Table
 Config = dict[str, Any]
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_FIELDS = ("when", "use", "keep", "why", "measured")  # the last three are for people and for `tune --export`
 
 
 class Rule:
@@ -94,10 +95,13 @@ def _read_use(table: Table) -> Config:
 
 
 def read_rule(entry: Table, has_use: bool) -> Rule:
-    if unknown := [key for key in entry if str(key).strip().lower() not in ("when", "use")]:
-        raise entry.error(f"a rule is a mapping with `when` and, in heuristics, `use`, not {unknown[0]!r}", unknown[0])
+    if unknown := [key for key in entry if str(key).strip().lower() not in _FIELDS]:
+        raise entry.error(f"a rule is a mapping with {', '.join(map(repr, _FIELDS))}, not {unknown[0]!r}", unknown[0])
     entry = entry.folded()
-    for key, value in entry.items():
+    if entry.get("keep") not in (None, True, False):
+        raise entry.error(f"`keep` is true or false, not {entry['keep']!r}. Give the reason as `why`", "keep")
+    for key in ("when", "use"):
+        value = entry.get(key)
         is_empty = value is None or (key == "use" and value in ([], ""))
         if not is_empty and not isinstance(value, Table):
             raise entry.error(f"`{key}` takes a mapping, not {value!r}", key)
