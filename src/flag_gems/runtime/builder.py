@@ -25,6 +25,7 @@ from flag_gems.runtime.operands import (
 from flag_gems.runtime.plan import Launch, Parameter, Plan, Resize
 from flag_gems.runtime.schema import Schema
 from flag_gems.runtime.tuning.data import Tuning
+from flag_gems.runtime.tuning.unmeasured import UNMEASURED, is_compute_bound
 from flag_gems.runtime.variants import Variant, constant, lower
 
 STOCK_IS_FASTER = "stock is faster"
@@ -74,7 +75,7 @@ class PlanBuilder:
 
     __slots__ = (
         *("schema", "plan", "staged", "elementwise", "interleaved"),
-        *("_call", "_driver", "_tuning", "_routes", "_destinations", "_winner"),
+        *("_call", "_driver", "_tuning", "_routes", "_destinations", "_winner", "_is_unmeasured"),
     )
 
     def __init__(self, schema: Schema, call: Call, plan: Plan, driver: Driver, tuning: Tuning, routes: bool) -> None:
@@ -89,6 +90,7 @@ class PlanBuilder:
         self._routes = routes
         store = tuning.stores.get(plan.device_index) or tuning.store(driver, plan.device_index)
         self._winner = store.find(schema.key, call.arguments, plan.ambient) if schema.key in store.winners else None
+        self._is_unmeasured = not (tuning.wins_everywhere or self._winner) and is_compute_bound(schema.key)
         self._destinations: list[TensorSpec] = []  # the next one last
         for position in reversed(schema.destinations):
             given = call.arguments[position]
@@ -128,7 +130,14 @@ class PlanBuilder:
         winner = self._winner
         if (winner is None or winner.stock is None) and self._tuning.routes_to_stock(name, features):
             self.prefer_stock(STOCK_IS_FASTER)
+        if self._is_unmeasured and self._tuning.is_measured_win(name, features):
+            self._is_unmeasured = False
         return self._tuning.config(name, default, features, winner.configs.get(name) if winner else None)
+
+    def require_measurement(self) -> None:
+        """Leave a compute-bound call to stock unless it was tuned, or a config asked for so far has a measured win."""
+        if self._is_unmeasured:
+            self.prefer_stock(UNMEASURED)
 
     def prefer_stock(self, reason: str) -> None:
         """Decline under the default policy, and carry on under the others."""
@@ -221,6 +230,7 @@ class PlanBuilder:
             return
         if self._winner and self._winner.stock:  # here, because not every planner asks for a config
             self.prefer_stock(STOCK_IS_FASTER)
+        self.require_measurement()
         if x > _GRID_LIMITS[0] or y > _GRID_LIMITS[1] or z > _GRID_LIMITS[2]:
             raise Unsupported("the grid is too large")
         declared = _signatures.get(id(kernel)) or _read_signature(kernel)

@@ -18,6 +18,7 @@ from flag_gems.runtime.tuning.journal import Journal, Record
 from flag_gems.tuner import classes
 from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.rule_files import RuleFile, WrittenRule
+from flag_gems.tuner.wins import update_wins
 
 MOST_RULES = 8  # for one name; the command adds none beyond that
 
@@ -71,6 +72,7 @@ def export(measurements: Path, folder: Path) -> None:
     for file in (heuristics, routing):
         _note_evidence(file, points, stale)
         file.save()
+    update_wins(folder, {each.case for found in points.values() for each in found}, stale)
     cases = {each.case for found in current.values() for each in found}
     older = f"; {len(stale)} more were timed under other rules" * bool(stale)
     print(f"updated {heuristics.path} and {routing.path.name} from {len(cases)} cases{older}")

@@ -21,6 +21,7 @@ from flag_gems.runtime.torch_private import tree_leaves
 from flag_gems.runtime.tuning import spaces
 from flag_gems.runtime.tuning.rules import Config
 from flag_gems.runtime.tuning.store import call_class
+from flag_gems.runtime.tuning.unmeasured import UNMEASURED
 from flag_gems.testing.calls import AtenCall
 from flag_gems.tuner.compiling import Planner, digest, kernels_of, plans_digest
 from flag_gems.tuner.workload import RecordedCall
@@ -46,6 +47,7 @@ class Subject:
     consulted: list[list[tuple[str, dict[str, Any], Config]]] = field(default_factory=list)  # for each call
     is_routed: bool = False
     is_preferred: bool = False  # a planner, and not a rule, leaves it to stock
+    unmeasured: list[bool] = field(default_factory=list)  # for each call: it stays with stock until it is seen to win
     candidates: list[Candidate] = field(default_factory=list)
     twins: list[tuple[str, Config, int | None]] = field(
         default_factory=list
@@ -87,7 +89,9 @@ class Subject:
         with tuning.trying({}), flag_gems.use_gems(include=[], policy="fastest"):
             declines = [planner.plan(call, routes=True).decline for call in self.calls]
         self.is_routed = any(isinstance(each, Routed) for each in declines)
-        self.is_preferred = any(isinstance(each, Routed) and str(each) != STOCK_IS_FASTER for each in declines)
+        reasons = {str(each) for each in declines if isinstance(each, Routed)}
+        self.is_preferred = bool(reasons - {STOCK_IS_FASTER, UNMEASURED})
+        self.unmeasured = [str(each) == UNMEASURED for each in declines]
         seen: dict[str, int | None] = {plans_digest(self.plans): None}
         aliases = [alias for key in self.keys for alias in (key, DECLARED[key].name, *function_names(key))]
         for name in dict.fromkeys(name for consulted in self.consulted for name, _, config in consulted if config):

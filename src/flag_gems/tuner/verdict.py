@@ -48,15 +48,19 @@ class Verdict(NamedTuple):
         """None where the shipped routing is as good as any."""
         if not self.subject.is_single or self.subject.is_preferred:
             return None
+        if any(self.subject.unmeasured):  # never None: a stored result without a verdict turns the call on
+            return min(self.ratios) <= NOISE
         if self.subject.is_routed:
             return False if min(self.ratios) > NOISE else None
         return is_slower(min(self.timed["ours"]) / self.gain, self.ratios) or None
 
     def winners(self) -> list[Winner]:
-        best = self.searched.get("best", {})
+        """A timing of several calls says nothing about one of them, so it stores nothing for an unmeasured one."""
+        best, subject = self.searched.get("best", {}), self.subject
         return [
             Winner(*where, {name: best[name] for name, _, _ in consulted if name in best}, self.stock_is_faster)
-            for where, consulted in zip(self.subject.classes(), self.subject.consulted)
+            for where, consulted, is_unmeasured in zip(subject.classes(), subject.consulted, subject.unmeasured)
+            if not is_unmeasured or self.stock_is_faster is not None
         ]
 
     def report(self) -> None:

@@ -95,6 +95,7 @@ class _Geometry:
             groups=self.groups,
             pixels=x.numel // x.shape[1],
         )
+        self.p.require_measurement()  # now: a matmul that beats cuBLAS, further down, need not beat cuDNN
 
 
 @op("convolution", dtypes=FLOATS, opinfos=_OPINFOS, declines=_DECLINES)

@@ -14,6 +14,8 @@ from flag_gems.runtime.tuning.rules import Computed, Config, Rule, read_rule
 from flag_gems.runtime.tuning.store import Store, folder_for, gpu_name
 from flag_gems.runtime.yaml_files import Table, entries_of, read_lists, read_table
 
+EVERY_CALL = "all"  # in `wins.yaml`: every compute-bound call that `routing.yaml` does not leave to stock
+
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 2, "num_ctas": 1, "maxnreg": None}
 _NO_STORE = Store(None)
 _PYTHON_MODULES = ("heuristics", "heuristics_config_utils")  # the second is FlagGems' name
@@ -26,11 +28,15 @@ class Tuning:
         self.files: list[Path] = []
         self.heuristics: dict[str, list[Rule | Computed]] = {}
         self.routing: dict[str, list[Rule]] = {}
+        self.wins: dict[str, list[Rule]] = {}  # compute-bound calls that were measured faster than stock
         self._functions: dict[str, dict[str, Any]] = {}
         for layer, folder in zip(layers, self.folders):
             self._read_rules(folder, "heuristics.yaml", self.heuristics)
             self._read_rules(folder, "routing.yaml", self.routing)
             self._read_functions(layer)
+        # A measurement holds for one architecture, so the layers beneath it pass on no wins.
+        self._read_rules(self.folders[0], "wins.yaml", self.wins)
+        self.wins_everywhere = self.is_measured_win(EVERY_CALL, {})
         self._spaces: dict[str, list[Table]] = {}  # by file name
         self.stores: dict[int, Store] = {}  # by device index
         self._is_trying = False
@@ -77,6 +83,9 @@ class Tuning:
             if rule.matches(features):
                 return True
         return False
+
+    def is_measured_win(self, name: str, features: Mapping[str, Any]) -> bool:
+        return any(rule.matches(features) for rule in self.wins.get(name, ()))
 
     def config(self, name: str, default: Config, features: dict[str, Any], tuned: Config | None = None) -> Config:
         config = default
