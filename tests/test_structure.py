@@ -33,6 +33,7 @@ LAYERS = [
 ADAPTERS = (
     "torch_private.py",
     "triton_private.py",
+    "triton_backports.py",
     "interpreter/execute.py",
     "interpreter/repairs.py",
     "interpreter/shortcuts.py",

@@ -223,7 +223,7 @@ def explain(error: BaseException) -> str:
 def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome:
     began, driver = sum(os.times()[:4]), job.target.driver
     try:
-        compiled = driver.compiler.compile(job.variant, sys.maxsize)  # a config has to fit as it is
+        compiled = driver.compiler.compile(job.variant, sys.maxsize, sys.maxsize)  # a config has to fit as it is
     except Exception as error:
         return Outcome([explain(error)])
     for form in ("ttgir", "ptx", "cubin", "amdgcn", "hsaco") if arguments.dump else ():

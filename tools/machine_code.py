@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-# By target: the matrix instruction that a large product should get.
+# By target: the matrix instruction that a large matmul should get.
 MATRIX = {
     "sm_8": r"mma\.sync",
     "sm_9": r"wgmma\.mma_async",
@@ -27,7 +27,6 @@ _NOTABLE = (
     rf"{_ANY_MATRIX}|(?:ld|st)\.global(?:\.v\d)?\.b\d+|cp\.async\.(?:bulk|c[ag])|bar\.sync|[._]f64"
     r"|(?:global|buffer)_(?:load|store)_\w+|s_barrier"
 )
-_TENSOR_MEMORY_COLUMNS = 512
 _MOST_THREADS = 1024
 
 
@@ -51,11 +50,13 @@ def has_matrix_instructions(compiled: Any, target: str) -> bool:
 
 def excesses(compiled: Any, shared_memory: int) -> list[str]:
     """Why the device would refuse to load it. The compiler checks none of this."""
+    from flag_gems.runtime.devices.compiling import TENSOR_MEMORY_COLUMNS  # the caller sets the vendor first
+
     metadata = compiled.metadata
     needs = (
         ("bytes of shared memory", metadata.shared, shared_memory),
         ("threads", metadata.num_warps * metadata.target.warp_size, _MOST_THREADS),
-        ("columns of tensor memory", getattr(metadata, "tmem_size", 0) or 0, _TENSOR_MEMORY_COLUMNS),
+        ("columns of tensor memory", getattr(metadata, "tmem_size", 0) or 0, TENSOR_MEMORY_COLUMNS),
     )
     return [f"needs {needed} {what}, of {limit}" for what, needed, limit in needs if needed > limit]
 

@@ -238,7 +238,7 @@ class TorchCudaDriver(TritonDriver):
     """With the shortcuts of PyTorch's own `cuda` device, and of Triton's own backends for it."""
 
     device_type = "cuda"
-    has_stock_triton = True
+    has_stock_triton = not triton_private.NEEDS_BACKPORTS
 
     def __init__(self) -> None:
         super().__init__()

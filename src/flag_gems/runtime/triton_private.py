@@ -1,12 +1,14 @@
-"""Every use of the Triton compiler's private API. tests/test_private_api.py fails when a release moves a piece."""
+"""Every use of the Triton compiler's private API. test_private_api.py fails when a release moves a piece."""
 
 from __future__ import annotations
 
 import copy
+import os
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -19,6 +21,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import _allocation, cache, driver
 from triton.runtime.jit import JITFunction
 
+from flag_gems.runtime import triton_backports
 from flag_gems.runtime.dtypes import TRITON_NAMES
 from flag_gems.runtime.variants import Constant, Variant, runtime_types, split_type
 
@@ -28,9 +31,15 @@ VERSION = Version(triton.__version__).release[:2]
 
 # Releases whose compiled kernels take their parameters as the native replay passes them: the run-time arguments,
 # a descriptor as its tensor map, sizes and strides, and then two scratch pointers.
-KNOWN_CONVENTIONS = ((3, 6), (3, 7), (3, 8))
+KNOWN_CONVENTIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
+
+NEEDS_BACKPORTS = VERSION < (3, 6)
 
 _LIBDEVICE = "triton.language.extra.libdevice"
+# Up to Triton 3.9 `a * b + c` becomes an FMA by default, as it does in stock's kernels. Later releases stop that.
+_FP_FUSION = {"enable_fp_fusion": True}
+
+constexpr_function: Any = triton.constexpr_function if VERSION >= (3, 5) else triton_backports.ConstexprFunction
 
 
 class KernelParameter(NamedTuple):
@@ -64,7 +73,7 @@ function_in.__triton_builtin__ = True  # type: ignore[attr-defined]  # the compi
 
 
 def triton_type(name: str) -> Any:
-    return tl.str_to_ty(name, None)
+    return tl.str_to_ty(name, None) if VERSION >= (3, 5) else tl.str_to_ty(name)
 
 
 def constant_value(value: Any) -> Any:
@@ -85,9 +94,10 @@ class _SourceWithMaths(ASTSource):
 
     maths: Any
 
-    def make_ir(self, target: Any, options: Any, codegen_fns: Any, module_map: dict[str, Any], context: Any) -> Any:
+    def make_ir(self, *arguments: Any) -> Any:
+        *leading, module_map, context = arguments  # Triton 3.5 added one in front
         module_map = {**module_map, _LIBDEVICE: self.maths.over(module_map.get(_LIBDEVICE))}
-        return super().make_ir(target, options, codegen_fns, module_map, context)
+        return super().make_ir(*leading, module_map, context)
 
 
 def _source(variant: Variant, maths: Any = None) -> Any:
@@ -112,7 +122,7 @@ def _source(variant: Variant, maths: Any = None) -> Any:
     signature = {
         name: describe(entry, (i,)) for i, (name, entry) in enumerate(zip(kernel.arg_names, variant.signature))
     }
-    if kernel.is_gluon():
+    if not NEEDS_BACKPORTS and kernel.is_gluon():
         from flag_gems.runtime.gluon import GluonASTSource
 
         return GluonASTSource(kernel, signature, constants, attributes)
@@ -123,7 +133,7 @@ def _source(variant: Variant, maths: Any = None) -> Any:
 
 def default_options(target: Any) -> dict[str, Any]:
     """Among them, the float8 types and the precisions of `tl.dot` that the target has."""
-    return vars(make_backend(target).parse_options({}))
+    return vars(make_backend(target).parse_options(dict(_FP_FUSION)))
 
 
 def _options(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> dict[str, Any]:
@@ -132,12 +142,18 @@ def _options(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> d
     if unknown:
         raise TypeError(f"{variant.name} has no parameter or option {unknown[0]!r}")
     # Kernels rely on wrapping integer arithmetic, which `debug=True` would otherwise trap.
-    return {"debug": bool(variant.kernel.debug), "sanitize_overflow": False, **vendor_options, **dict(variant.options)}
+    checks = {"debug": bool(variant.kernel.debug), "sanitize_overflow": False}
+    return {**checks, **_FP_FUSION, **vendor_options, **dict(variant.options)}
+
+
+def _backports() -> AbstractContextManager[None]:
+    return triton_backports.frontend() if VERSION < (3, 5) else nullcontext()
 
 
 def compile_variant(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> Any:
     """Compile, or fetch from Triton's disk cache. Needs no device."""
-    return triton.compile(_source(variant, maths), target=target, options=_options(variant, target, vendor_options))
+    with _backports():
+        return triton.compile(_source(variant, maths), target=target, options=_options(variant, target, vendor_options))
 
 
 def portable_code(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> str:
@@ -147,17 +163,22 @@ def portable_code(variant: Variant, target: Any, vendor_options: dict[str, Any],
     ir.load_dialects(context)
     backend.load_dialects(context)
     functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-    module = source.make_ir(target, options, functions, modules, context)
+    with _backports():
+        module = source.make_ir(*([target] if VERSION >= (3, 5) else []), options, functions, modules, context)
     stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, source.language)
+    backend.add_stages(stages, options, *([source.language] if VERSION >= (3, 4) else []))
     return str(stages["ttir"](module, {}) if "ttir" in stages else module)
 
 
 @contextmanager
 def cache_directory(path: str) -> Iterator[None]:
-    with triton.knobs.cache.scope():
-        triton.knobs.cache.dir = path
-        yield
+    if VERSION < (3, 4):  # it has no knobs
+        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=path):
+            yield
+    else:
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = path
+            yield
 
 
 def hash_installation() -> None:
@@ -185,7 +206,7 @@ def current_stream(index: int) -> int:
 
 
 def device_limits(index: int) -> tuple[int, int]:
-    """The number of multiprocessors, and the bytes of shared memory that one program may use. 0 if unknown."""
+    """The number of SMs, and the bytes of shared memory that one program may use. 0 if unknown."""
     properties = driver.active.utils.get_device_properties(index)
     return properties.get("multiprocessor_count", 0), properties.get("max_shared_mem", 0)
 

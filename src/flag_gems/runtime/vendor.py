@@ -48,6 +48,7 @@ class Vendor:
     status: str = "declared only"  # begins with one of `STATUSES`
     probe: Callable[[], Detection | None] | None = None  # must not initialise the device: that would break `fork`
     archs: Mapping[str, str] = field(default_factory=dict)  # name -> a regular expression for its targets
+    arch_triton: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the oldest Triton for an architecture
     aliases: tuple[str, ...] = ()
     borrows_archs: bool = False  # ARCH may name another vendor's architecture, whose kernels are then loaded
     matches_stock_random: bool = False  # stock draws from Philox in the order that the random engine does
@@ -59,6 +60,7 @@ class Vendor:
     variable: str | None = None  # an environment variable that its SDK sets
     torch_attribute: str | None = None  # present only in its build of PyTorch, or with its extension
     torch_extension: str | None = None  # the module that adds its device to PyTorch
+    activate: Callable[[], None] | None = None  # runs at import once the vendor is chosen, before PyTorch is asked
     device_query_cmd: str | None = None  # succeeds only where it has a device
     triton_extra_name: str | None = None  # its math library is `triton.language.extra.<name>.libdevice`
     missing_math: tuple[str, ...] = ()  # functions that the library names, but that must not be used

@@ -12,6 +12,7 @@ from flag_gems.ops.normalization.rows import Rows, beside, column_totals, load_p
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.triton_private import constexpr_function
 
 # A row fits up to 8,192 elements, or 4,096 of float64. A program also keeps each column's weight and two running sums.
 _LONGEST = 16384
@@ -96,7 +97,7 @@ def rows_backward(
             tl.store(bias_sums + at, _add_rows(dbias[i]), (own >= shift) & (own < left))
 
 
-@triton.constexpr_function
+@constexpr_function
 def _has_edge(piece, pieces):
     return piece == 0 or piece >= pieces - 2
 

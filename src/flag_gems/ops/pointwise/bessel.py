@@ -13,6 +13,7 @@ from flag_gems.engines.maths import libdevice
 from flag_gems.engines.pointwise import (
     float_function,
 )
+from flag_gems.runtime.triton_private import constexpr_function
 
 _WIDE = (torch.float32, torch.float64)
 
@@ -100,12 +101,12 @@ def special_spherical_bessel_j0(x):
     return tl.where(x == 0, 1, tl.where(tl.abs(x) == float("inf"), 0, maths.divide(libdevice.sin(x), x)))
 
 
-@triton.constexpr_function
+@constexpr_function
 def _harmonic(n):
     return sum(1 / k for k in range(1, n + 1))
 
 
-@triton.constexpr_function
+@constexpr_function
 def _gaussian(u):
     return math.exp(-u * u)
 
@@ -179,7 +180,7 @@ def _airy_far(x):
     return tl.where(x < 0, waves, decay) * libdevice.rsqrt(root) * 0.5641895835477563
 
 
-@triton.constexpr_function
+@constexpr_function
 def _airy_ratio(k):
     return (6 * k - 5) * (6 * k - 1) / (72 * k)
 

@@ -15,6 +15,7 @@ from flag_gems.engines.lines import start_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported
 from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.triton_private import constexpr_function
 
 
 def word_types(p: PlanBuilder, x: TensorSpec, length: int) -> tuple[torch.dtype, ...]:
@@ -31,7 +32,7 @@ def flip_for(descending: bool) -> Opaque:
     return Opaque(-1 if descending else 0)
 
 
-@triton.constexpr_function
+@constexpr_function
 def signed_type(bits):
     return {16: tl.int16, 32: tl.int32, 64: tl.int64}[bits]
 

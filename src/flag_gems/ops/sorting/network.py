@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.sorting.keys import precedes
+from flag_gems.runtime.triton_private import constexpr_function
 
 
-@triton.constexpr_function
+@constexpr_function
 def log2(n):
     return n.bit_length() - 1
 
 
-@triton.constexpr_function
+@constexpr_function
 def _register_bits(size, threads):
     return max((size // threads).bit_length() - 1, 1)
 

@@ -13,6 +13,8 @@ from flag_gems.runtime.dtypes import FP8, TRITON_NAMES, dtype_name
 from flag_gems.runtime.variants import Constant, Variant
 from flag_gems.runtime.vendor import Vendor
 
+TENSOR_MEMORY_COLUMNS = 512  # of one Blackwell SM. The compiler does not check it, and a launch that exceeds it faults
+
 
 class Compiler:
     def __init__(self, target: Any, options: dict[str, Any], vendor: Vendor | None) -> None:
@@ -25,8 +27,8 @@ class Compiler:
         self._missing_fp8 = [each for each in FP8 if TRITON_NAMES[each] not in offered.get("supported_fp8_dtypes", ())]
         self._declined: dict[Any, str] = {}  # finding out can take as long as compiling
 
-    def compile(self, variant: Variant, shared_memory: int) -> Any:
-        """A pipeline that is too deep for `shared_memory` loses stages: one architecture's GPUs differ in that."""
+    def compile(self, variant: Variant, shared_memory: int, tensor_memory: int = TENSOR_MEMORY_COLUMNS) -> Any:
+        """A pipeline that does not fit loses stages: the GPUs of one architecture differ in their shared memory."""
         key = (id(variant.kernel), *variant[1:])
         if key in self._declined:
             raise Unsupported(self._declined[key])
@@ -40,12 +42,16 @@ class Compiler:
             self._declined[key] = str(decline)
             raise Unsupported(str(decline)) from None
         needed, options = getattr(compiled.metadata, "shared", 0), dict(variant.options)
-        if needed <= shared_memory:
+        if needed > shared_memory:
+            excess = f"{needed} bytes of shared memory of {shared_memory}"
+        elif (columns := getattr(compiled.metadata, "tmem_size", 0) or 0) > tensor_memory:
+            excess = f"{columns} columns of tensor memory of {tensor_memory}"
+        else:
             return compiled
         if options.get("num_stages", 1) == 1:
-            raise RuntimeError(f"{variant.name} needs {needed} bytes of shared memory of {shared_memory}")
+            raise RuntimeError(f"{variant.name} needs {excess}")
         options["num_stages"] -= 1
-        return self.compile(variant._replace(options=tuple(options.items())), shared_memory)
+        return self.compile(variant._replace(options=tuple(options.items())), shared_memory, tensor_memory)
 
     def check_dtypes(self, variant: Variant) -> None:
         for dtype in self._missing_fp8:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from flag_gems.runtime import notices, torch_private
-from flag_gems.runtime.devices import probes
+from flag_gems.runtime.devices import probes, stack
 from flag_gems.runtime.vendor import VENDORS_PACKAGE, Detection, Vendor, known_vendors, optional_module
 
 VENDOR_VARIABLES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND")
@@ -53,6 +53,8 @@ def _searches(vendors: list[Vendor]) -> Iterator[tuple[Vendor, Detection | None]
 
 def prepare_torch(vendor: Vendor) -> Vendor:
     """Import the vendor's extension if PyTorch has not. A device that renames PrivateUse1 dispatches on that key."""
+    if vendor.activate:
+        vendor.activate()
     if vendor.torch_extension and not hasattr(torch, vendor.device_name):
         optional_module(vendor.torch_extension)
     if vendor.dispatch_key != "PrivateUse1" and torch_private.private_use_name() == vendor.device_name:
@@ -80,7 +82,10 @@ def find_arch(text: str, vendor: Vendor) -> Arch | None:
         for owner, name, pattern in archs
         if re.fullmatch(pattern, target) and (owner is vendor or owner.package.startswith(f"{VENDORS_PACKAGE}."))
     ]
-    return next(iter(named + matched), None)
+    arch = next(iter(named + matched), None)
+    if arch and arch.name and (stack.triton_release() or ()) < arch.owner.arch_triton.get(arch.name, ()):
+        return Arch(None, arch.owner)  # its configs and routing were measured with its kernels, so they go too
+    return arch
 
 
 def own_arch(target: str, vendor: Vendor) -> Arch | None:

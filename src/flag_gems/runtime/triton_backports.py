@@ -1,0 +1,117 @@
+"""Lets Triton 3.3 to 3.5, which vendors' forks are based on, compile kernels that are written for Triton 3.6.
+
+What differs is the frontend, which turns Python into Triton IR: mostly how it evaluates compile-time values.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import triton.language as tl
+from triton.compiler import code_generator
+from triton.runtime.jit import JITFunction
+
+_Generator: Any = code_generator.CodeGenerator
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _wrapped(value: Any) -> Any:
+    """The frontend's form of what plain Python returned."""
+    if isinstance(value, tuple):
+        items = list(map(_wrapped, value))
+        return tl.tuple(items, tl.tuple_type([each.type for each in items], getattr(value, "_fields", None)))
+    return tl.constexpr(value) if value is None or isinstance(value, (int, float, str)) else value
+
+
+class ConstexprFunction(JITFunction):
+    """Python that runs while a kernel compiles. As a `JITFunction`, its source is part of the kernel's cache key."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*map(_unwrapped, args), **{name: _unwrapped(each) for name, each in kwargs.items()})
+
+
+class _Evaluated(ast.expr):
+    """Stands for a node that has been visited, so that the base class does not emit its code again."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+class _Frontend(_Generator):
+    def visit__Evaluated(self, node: _Evaluated) -> Any:
+        return node.result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        """Any number of operands, and a compile-time one that decides ends the evaluation."""
+        tensors = []
+        for operand in node.values:
+            value = self.visit(operand)
+            if isinstance(value, tl.tensor):
+                tensors.append(value)
+            elif bool(value) is isinstance(node.op, ast.Or):
+                return value
+
+        def combine(left: Any, right: Any) -> Any:
+            return _Generator.visit_BoolOp(self, ast.BoolOp(node.op, [_Evaluated(left), _Evaluated(right)]))
+
+        return functools.reduce(combine, tensors) if tensors else value
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        operand = self.visit(node.operand)
+        if isinstance(node.op, ast.Not) and not isinstance(operand, tl.tensor):
+            return tl.constexpr(not operand)
+        return super().visit_UnaryOp(ast.UnaryOp(node.op, _Evaluated(operand)))
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        owner = self.visit(node.value)
+        if isinstance(owner, tl.constexpr) and node.attr not in ("value", "type"):
+            owner = owner.value
+        if isinstance(owner, tl.tensor) and isinstance(method := getattr(tl, node.attr, None), JITFunction):
+            return functools.partial(method, owner)  # such as x.sum
+        if isinstance(owner, tl.tensor):
+            return super().visit_Attribute(ast.Attribute(_Evaluated(owner), node.attr, node.ctx))
+        return _wrapped(getattr(owner, node.attr))
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        owner = _unwrapped(self.visit(node.value))
+        if isinstance(owner, tuple):
+            owner = _wrapped(owner)
+        return super().visit_Subscript(ast.Subscript(_Evaluated(owner), node.slice, node.ctx))
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        (loop,) = node.generators
+        results = []
+        for item in self.visit(loop.iter):
+            self.assignTarget(loop.target, item)
+            results.append(self.visit(node.elt))
+        return tl.tuple(results)
+
+    def assignTarget(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Tuple):  # its elements may be tuples too
+            for each, item in zip(target.elts, value, strict=True):
+                self.assignTarget(each, item)
+        else:
+            super().assignTarget(target, value)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        function, arguments = _unwrapped(self.visit(node.func)), node.args
+        if isinstance(function, functools.partial):
+            function, arguments = function.func, [*map(_Evaluated, function.args), *arguments]
+        if isinstance(function, ConstexprFunction):
+            return tl.constexpr(function(*map(self.visit, arguments), **dict(map(self.visit, node.keywords))))
+        return super().visit_Call(ast.Call(_Evaluated(function), arguments, node.keywords))
+
+
+@contextmanager
+def frontend() -> Iterator[None]:
+    """The generator makes another for each function that a kernel calls, so its module's name has to be replaced."""
+    with mock.patch.object(code_generator, "CodeGenerator", _Frontend):
+        yield
