@@ -19,8 +19,8 @@ from flag_gems.fused.binding import autocast, differentiable, forward_only
 from flag_gems.fused.expert_order import Order, sort_slots
 from flag_gems.fused.gated import activation_code, plan_packed
 from flag_gems.fused.rows import as_rows, writes
+from flag_gems.ops.products.gemm import as_batch
 from flag_gems.ops.products.grouped import Groups, portable_groups
-from flag_gems.ops.products.product import as_batch
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

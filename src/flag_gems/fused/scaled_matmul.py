@@ -14,8 +14,8 @@ from torch import Tensor
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.rows import writes
+from flag_gems.ops.products.gemm import as_batch, length, strides_of
 from flag_gems.ops.products.grouped import Groups, find_rows, read_range
-from flag_gems.ops.products.product import as_batch, length, strides_of
 from flag_gems.ops.products.tiled import locate_tile, precision_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

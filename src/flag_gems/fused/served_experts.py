@@ -14,7 +14,7 @@ from flag_gems.fused.binding import forward_only
 from flag_gems.fused.gated import plan_packed
 from flag_gems.fused.quantise import LARGEST, plan_quantise, quantise
 from flag_gems.fused.scaled_matmul import QUANTISED, Scaled, multiply_scaled
-from flag_gems.ops.products.product import as_batch
+from flag_gems.ops.products.gemm import as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid

@@ -19,7 +19,7 @@ from flag_gems.engines.layout import cdiv, like_strides, strides_in_order
 from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.problem import Attention, Gradients, check_operands
-from flag_gems.ops.products.product import strides_of
+from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid

@@ -15,7 +15,7 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import scores, tiles
 from flag_gems.ops.attention.problem import Attention, Gradients, bias_tile_bytes, fit_stages, statistic
 from flag_gems.ops.attention.schedule import locate, schedule
-from flag_gems.ops.products.product import strides_of
+from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec

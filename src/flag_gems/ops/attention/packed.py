@@ -14,7 +14,7 @@ import triton.language as tl
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import scores, tiles
 from flag_gems.ops.attention.problem import Attention, fit_stages, statistic
-from flag_gems.ops.products.product import IN_ORDER, Start
+from flag_gems.ops.products.gemm import IN_ORDER, Start
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import TensorSpec

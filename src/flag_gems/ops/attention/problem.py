@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention.scores import Band, Bias, Scoring
 from flag_gems.ops.attention.tiles import Statistic, padded
-from flag_gems.ops.products.product import strides_of
+from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, TensorSpec

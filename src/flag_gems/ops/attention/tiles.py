@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import next_power_of_2
-from flag_gems.ops.products.product import strides_of
+from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.operands import Descriptor, Int64, TensorSpec
 from flag_gems.runtime.variants import constant
 

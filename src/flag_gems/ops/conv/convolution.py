@@ -10,8 +10,8 @@ from flag_gems.engines.layout import channels_last_strides, looks_channels_last
 from flag_gems.engines.reduction import SUM, reduce
 from flag_gems.ops.conv import passes
 from flag_gems.ops.conv.passes import Convolution
+from flag_gems.ops.products.gemm import Multiply
 from flag_gems.ops.products.multiply import portable
-from flag_gems.ops.products.product import Multiply
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid

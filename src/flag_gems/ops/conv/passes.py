@@ -13,7 +13,7 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, channels_last_strides, index_type
 from flag_gems.ops.conv.kernels import Axis, gems_conv, gems_conv_filter_grad
 from flag_gems.ops.products.epilogue import epilogue_of
-from flag_gems.ops.products.product import IN_ORDER, Multiply, Product, as_batch, strides_of
+from flag_gems.ops.products.gemm import IN_ORDER, Multiply, Product, as_batch, strides_of
 from flag_gems.ops.products.split import even_split, partial_sums
 from flag_gems.ops.products.tiled import precision_of
 from flag_gems.runtime.builder import PlanBuilder

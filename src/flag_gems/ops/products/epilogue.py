@@ -9,7 +9,7 @@ import triton.language as tl
 
 from flag_gems.engines import maths
 from flag_gems.engines.maths import libdevice
-from flag_gems.ops.products.product import Product, strides_of
+from flag_gems.ops.products.gemm import Product, strides_of
 from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 from flag_gems.runtime.variants import constant
 

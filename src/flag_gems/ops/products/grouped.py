@@ -11,8 +11,8 @@ import triton.language as tl
 
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.products.epilogue import store
+from flag_gems.ops.products.gemm import Multiply, Product, as_batch, length, strides_of
 from flag_gems.ops.products.multiply import portable
-from flag_gems.ops.products.product import Multiply, Product, as_batch, length, strides_of
 from flag_gems.ops.products.tiled import accumulate_steps, default_tile, locate_tile, precision_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.products.epilogue import epilogue_of, finish_and_store
-from flag_gems.ops.products.product import Product, Start, length, strides_of
+from flag_gems.ops.products.gemm import Product, Start, length, strides_of
 from flag_gems.ops.products.split import even_split, partial_sums
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Opaque

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from flag_gems.ops.products.gemm import IN_ORDER, Product, Start
 from flag_gems.ops.products.matvec import multiply_row
-from flag_gems.ops.products.product import IN_ORDER, Product, Start
 from flag_gems.ops.products.tiled import is_tiny, multiply_tiled, multiply_tiny
 from flag_gems.runtime.builder import PlanBuilder
 

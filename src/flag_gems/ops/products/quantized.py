@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from flag_gems.ops.products.dense import check_operands
+from flag_gems.ops.products.gemm import Multiply, Product, as_batch
 from flag_gems.ops.products.multiply import portable
-from flag_gems.ops.products.product import Multiply, Product, as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.products.epilogue import epilogue_of, finish_and_store
-from flag_gems.ops.products.product import Product, Start, strides_of
+from flag_gems.ops.products.gemm import Product, Start, strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
 

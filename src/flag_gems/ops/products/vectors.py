@@ -9,8 +9,8 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import elementwise_strides
 from flag_gems.ops.products.dense import with_addend
+from flag_gems.ops.products.gemm import Multiply, Product, as_batch
 from flag_gems.ops.products.multiply import portable
-from flag_gems.ops.products.product import Multiply, Product, as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from flag_gems.ops.products.product import IN_ORDER, Start
+from flag_gems.ops.products.gemm import IN_ORDER, Start
 from flag_gems.runtime.builder import PlanBuilder
 
 

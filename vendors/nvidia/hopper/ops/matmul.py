@@ -7,8 +7,8 @@ import functools
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.products.epilogue import epilogue_of
+from flag_gems.ops.products.gemm import Product, Start, strides_of
 from flag_gems.ops.products.multiply import has_vector, portable
-from flag_gems.ops.products.product import Product, Start, strides_of
 from flag_gems.ops.products.split import Allocate, even_split, partial_sums
 from flag_gems.ops.products.tiled import is_tiny, precision_of
 from flag_gems.runtime.builder import PlanBuilder

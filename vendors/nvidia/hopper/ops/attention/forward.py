@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from flag_gems.ops.attention import scores, tiles
 from flag_gems.runtime import gluon
 from flag_gems.runtime.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
-from flag_gems.vendors.nvidia.hopper.ops import rings
+from flag_gems.vendors.nvidia.hopper.ops import multistage
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
 from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import matrix, operand_layout, product_layout
-from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
+from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 
 class Shared(NamedTuple):
@@ -26,7 +26,7 @@ class Shared(NamedTuple):
 @gluon.jit
 def _extent(shared, order, wave, high, keys):
     """(batch, head, first query, tiles of keys) of a work item. There is always a tile, if only a hidden one."""
-    BLOCK_M: gl.constexpr = shared.q.shape[0] * ROWS
+    BLOCK_M: gl.constexpr = shared.q.shape[0] * WGMMA_M
     batch, head, rank = pipeline.find_item(order, wave)
     first = (order.tiles - 1 - rank) * BLOCK_M
     return batch, head, first, gl.cdiv(gl.maximum(gl.minimum(first + BLOCK_M + high, keys), 1), shared.k.shape[3])
@@ -41,13 +41,15 @@ def _copy(shared, q, k, v, order, high, keys, group):
         key_head = head // group
         for step in range(count):
             n = (count - 1 - step) * shared.k.shape[3]  # from the last, so that the tiles on the edge come first
-            slot, signal = rings.claim(shared.k_ring, used, k.block_type.nbytes)
+            slot, signal = multistage.producer_acquire(shared.k_ring, used, k.block_type.nbytes)
             tma_load(k, [batch, key_head, n, 0], signal, shared.k.index(slot))
             if step == 0:
                 for who in gl.static_range(CONSUMERS):
-                    slot, signal = rings.claim(shared.q_ring, wave * CONSUMERS + who, q.block_type.nbytes)
-                    tma_load(q, [batch, head, first + who * ROWS, 0], signal, shared.q.index(slot))
-            slot, signal = rings.claim(shared.v_ring, used, v.block_type.nbytes)
+                    slot, signal = multistage.producer_acquire(
+                        shared.q_ring, wave * CONSUMERS + who, q.block_type.nbytes
+                    )
+                    tma_load(q, [batch, head, first + who * WGMMA_M, 0], signal, shared.q.index(slot))
+            slot, signal = multistage.producer_acquire(shared.v_ring, used, v.block_type.nbytes)
             tma_load(v, [batch, key_head, n, 0], signal, shared.v.index(slot))
             used += 1
 
@@ -65,20 +67,20 @@ def _step(
 ):  # fmt: skip
     """The weights of use `used` of the rings. `weights` are those of the use before, and are applied meanwhile."""
     rounded = pipeline.as_operand(weights, shared.v)
-    k_slot = rings.receive(shared.k_ring, used)
+    k_slot = multistage.consumer_wait(shared.k_ring, used)
     pipeline.await_turn(ME, TURNS)
     pending_s = _start_scores(shared, q_tile, k_slot, weights)
     pending_acc = warpgroup_mma(rounded, matrix(shared.v, v_slot), acc, is_async=True)
     pipeline.give_turn((ME + 1) % shared.q.shape[0], TURNS)
     s = warpgroup_mma_wait(1, deps=[pending_s])
-    rings.release(shared.k_ring, k_slot)
+    multistage.consumer_release(shared.k_ring, k_slot)
     if on_edge:
         s = gl.where(pipeline.left_of(s, limits - n), s, -scores.INF)
     s, decay, peak, total = scores.softmax_step(s, scoring, peak, total)
     # This wait is a loop, which keeps the assembler from moving the next one ahead of the softmax.
-    next_slot = rings.receive(shared.v_ring, used)
+    next_slot = multistage.consumer_wait(shared.v_ring, used)
     acc, rounded = warpgroup_mma_wait(0, deps=[pending_acc, rounded])
-    rings.release(shared.v_ring, v_slot)
+    multistage.consumer_release(shared.v_ring, v_slot)
     acc = acc * gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     return s, peak, total, acc, next_slot
 
@@ -96,27 +98,27 @@ def _attend(
     used = 0
     for wave in range(pipeline.count_items(order)):
         batch, head, first, count = _extent(shared, order, wave, high, keys)
-        first += ME * ROWS
-        rows = first + gl.arange(0, ROWS, BY_ROW)
+        first += ME * WGMMA_M
+        rows = first + gl.arange(0, WGMMA_M, BY_ROW)
         limits = gl.minimum(rows + high + 1, keys)
         whole = gl.maximum(gl.minimum(first + high + 1, keys), 0) // BLOCK_N  # tiles that need no mask
 
-        q_slot = rings.receive(shared.q_ring, wave * CONSUMERS + ME)
+        q_slot = multistage.consumer_wait(shared.q_ring, wave * CONSUMERS + ME)
         if HELD:
             q_tile = matrix(shared.q, ME).load(operand_layout(BLOCK_N))
             fence_async_shared()
-            rings.release(shared.q_ring, q_slot)
+            multistage.consumer_release(shared.q_ring, q_slot)
         else:
             q_tile = matrix(shared.q, ME)
-        k_slot = rings.receive(shared.k_ring, used)
-        s = gl.zeros([ROWS, BLOCK_N], gl.float32, product_layout(BLOCK_N))
+        k_slot = multistage.consumer_wait(shared.k_ring, used)
+        s = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, product_layout(BLOCK_N))
         s = warpgroup_mma_wait(0, deps=[_start_scores(shared, q_tile, k_slot, s)])
-        rings.release(shared.k_ring, k_slot)
-        peak, total = gl.full([ROWS], scores.LOWEST, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
+        multistage.consumer_release(shared.k_ring, k_slot)
+        peak, total = gl.full([WGMMA_M], scores.LOWEST, gl.float32, BY_ROW), gl.zeros([WGMMA_M], gl.float32, BY_ROW)
         s = gl.where(pipeline.left_of(s, limits - (count - 1) * BLOCK_N), s, -scores.INF)
         weights, _, peak, total = scores.softmax_step(s, scoring, peak, total)
-        v_slot = rings.receive(shared.v_ring, used)
-        acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
+        v_slot = multistage.consumer_wait(shared.v_ring, used)
+        acc = gl.zeros([WGMMA_M, WIDTH], gl.float32, product_layout(WIDTH))
         for step in range(1, count):
             tile = count - 1 - step
             weights, peak, total, acc, v_slot = _step(
@@ -125,7 +127,7 @@ def _attend(
             )  # fmt: skip
         used += count
         if not HELD:
-            rings.release(shared.q_ring, q_slot)
+            multistage.consumer_release(shared.q_ring, q_slot)
 
         rounded = pipeline.as_operand(weights, shared.v)
         pending_acc = warpgroup_mma(rounded, matrix(shared.v, v_slot), acc, is_async=True)
@@ -134,7 +136,7 @@ def _attend(
             logsumexp = gl.where(rows < queries, logsumexp, scores.INF)
             gl.store(tiles.row_address(lse, batch, head, rows), logsumexp, rows < lse.length)
         acc, rounded = warpgroup_mma_wait(0, deps=[pending_acc, rounded])
-        rings.release(shared.v_ring, v_slot)
+        multistage.consumer_release(shared.v_ring, v_slot)
         acc = acc * gl.convert_layout(norm, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
         pipeline.write_tile(out, shared.out, ME, batch, head, first, acc)
     pipeline.finish(ME, TURNS)
@@ -151,9 +153,9 @@ def gems_attention_forward_specialised(
         pipeline.make_buffers(k, STAGES),
         pipeline.make_buffers(v, STAGES),
         pipeline.make_buffers(out, CONSUMERS),
-        rings.make_ring(CONSUMERS, 1),
-        rings.make_ring(STAGES, CONSUMERS),
-        rings.make_ring(STAGES, CONSUMERS),
+        multistage.make_barriers(CONSUMERS, 1),
+        multistage.make_barriers(STAGES, CONSUMERS),
+        multistage.make_barriers(STAGES, CONSUMERS),
     )
     fence_async_shared()
     if CONSUMERS == 2:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.product import Product, Start
+from flag_gems.ops.products.gemm import Product, Start
 from flag_gems.ops.products.split import Allocate
 from flag_gems.ops.products.tiled import precision_of
 from flag_gems.runtime.builder import PlanBuilder

@@ -20,8 +20,8 @@ from flag_gems.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from flag_gems.vendors.nvidia.hopper.ops import rings
-from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
+from flag_gems.vendors.nvidia.hopper.ops import multistage
+from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 from flag_gems.vendors.nvidia.hopper.ops.specialised import sharing
 from flag_gems.vendors.nvidia.hopper.ops.specialised.work import find_window, first_cursor
 
@@ -78,7 +78,7 @@ def _begin(work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr)
 
 @gluon.jit
 def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
-    BANDS: gl.constexpr = T.height // ROWS
+    BANDS: gl.constexpr = T.height // WGMMA_M
     number = gl.program_id(0)
     used = 0
     tile, cursor = _begin(work, M, N, FIND, T, BEGIN)
@@ -87,11 +87,13 @@ def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: 
             plane, depth = tile.plane, tile.depth + step * T.depth
             if T.windows:
                 plane, depth = find_window(depth, tile.end, T.depth)
-            slot, signal = rings.claim(shared.ring, used + step, BANDS * a.block_type.nbytes + b.block_type.nbytes)
+            slot, signal = multistage.producer_acquire(
+                shared.ring, used + step, BANDS * a.block_type.nbytes + b.block_type.nbytes
+            )
             _fetch(b, plane, depth, tile.column, signal, shared.b.index(slot), T.b_transposed)
             for band in gl.static_range(BANDS):
                 buffer = shared.a.index(slot * BANDS + band)
-                _fetch(a, plane, tile.row + band * ROWS, depth, signal, buffer, T.a_transposed)
+                _fetch(a, plane, tile.row + band * WGMMA_M, depth, signal, buffer, T.a_transposed)
         used += tile.steps
         number += gl.num_programs(0)
         tile, cursor = FIND(work, number, cursor, M, N, T)
@@ -99,14 +101,14 @@ def _copy(shared, a, b, work, M, N, FIND: gl.constexpr, T: gl.constexpr, BEGIN: 
 
 @gluon.jit
 def _start_product(shared, slot, band, into, adds, T: gl.constexpr):
-    left = _matrix(shared.a, slot * (T.height // ROWS) + band, T.a_transposed)
+    left = _matrix(shared.a, slot * (T.height // WGMMA_M) + band, T.a_transposed)
     return warpgroup_mma(left, _matrix(shared.b, slot, T.b_transposed), into, use_acc=adds, is_async=True)
 
 
 @gluon.jit
 def _zeros(T: gl.constexpr):
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.width, T.depth // 4])
-    return gl.zeros([ROWS, T.width], gl.float32, layout)
+    return gl.zeros([WGMMA_M, T.width], gl.float32, layout)
 
 
 @gluon.jit
@@ -123,18 +125,18 @@ def _sum(shared, used, steps, first_band, ME: gl.constexpr, T: gl.constexpr):
     sums = (_zeros(T),) * T.bands
     previous = 0
     for step in range(steps):
-        slot = rings.receive(shared.ring, used + step)
+        slot = multistage.consumer_wait(shared.ring, used + step)
         pending = ()
         for band in gl.static_range(T.bands):
             pending += (_start_product(shared, slot, first_band + band, sums[band], step > 0, T),)
         sums = _wait_for(pending, T.bands)
-        rings.release(shared.ring, previous, step > 0)
+        multistage.consumer_release(shared.ring, previous, step > 0)
         previous = slot
     if T.turns:
         sync_warpgroup()  # all warps have seen this turn, also if it had no steps
         mbarrier.arrive(shared.turns.index(1 - ME))
     sums = _wait_for(sums, 0)
-    rings.release(shared.ring, previous, steps > 0)
+    multistage.consumer_release(shared.ring, previous, steps > 0)
     return sums
 
 
@@ -144,12 +146,12 @@ def _sum_promoted(shared, used, steps, first_band, T: gl.constexpr):
     sums = (_zeros(T),) * T.bands
     short = _zeros(T)
     for step in range(steps):
-        slot = rings.receive(shared.ring, used + step)
+        slot = multistage.consumer_wait(shared.ring, used + step)
         promoted = ()
         for band in gl.static_range(T.bands):
             short = warpgroup_mma_wait(0, deps=[_start_product(shared, slot, first_band + band, short, False, T)])
             if band == T.bands - 1:
-                rings.release(shared.ring, slot)
+                multistage.consumer_release(shared.ring, slot)
             promoted += (sums[band] + short,)
         sums = promoted
     return sums
@@ -162,7 +164,7 @@ def _store_rows(ragged, buffer, tile, row, column, N, T: gl.constexpr):
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [2, 2], [0, 1])
     else:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    rows = row + gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))
     columns = gl.multiple_of(column, 64) + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout))
     rows = gl.where(rows >= tile.start, rows, tile.end)
     store(ragged[0], ragged[1], buffer.load(layout), 0, rows, columns, tile.end, N)
@@ -174,7 +176,7 @@ def _write(shared, out, ragged, values, tile, row, column, N, PIECE: gl.constexp
     WIDTH: gl.constexpr = values.shape[1]
     PIECES: gl.constexpr = WIDTH // out.block_shape[-1]
     if PIECES > 1:
-        left, right = values.reshape([ROWS, 2, WIDTH // 2]).permute([0, 2, 1]).split()
+        left, right = values.reshape([WGMMA_M, 2, WIDTH // 2]).permute([0, 2, 1]).split()
         _write(shared, out, ragged, left, tile, row, column, N, PIECE, ME, T)
         _write(shared, out, ragged, right, tile, row, column + WIDTH // 2, N, PIECE + PIECES // 2, ME, T)
     else:
@@ -186,7 +188,7 @@ def _write(shared, out, ragged, values, tile, row, column, N, PIECE: gl.constexp
         sync_warpgroup()
         if ragged is False:
             tma_store(out, _corner(out, tile.plane, row, column), shared.out.index(SLOT))
-        elif T.out_transposed or (row < tile.start) | (row + ROWS > tile.end):
+        elif T.out_transposed or (row < tile.start) | (row + WGMMA_M > tile.end):
             tma_store_wait(0)  # the next piece counts on this one's being a copy
             _store_rows(ragged, _matrix(shared.out, SLOT, False), tile, row, column, N, T)
         else:
@@ -219,7 +221,7 @@ def _prefetch(epilogue, tile, M, N, T: gl.constexpr):
 @gluon.jit
 def _deliver(shared, out, ragged, partials, epilogue, work, tile, sums, M, N, ME: gl.constexpr, T: gl.constexpr):
     """To the result, or from a helper to the tile's owner."""
-    BANDS: gl.constexpr = T.height // ROWS
+    BANDS: gl.constexpr = T.height // WGMMA_M
     PIECES: gl.constexpr = T.width // out.block_shape[-1]
     FIRST_BAND: gl.constexpr = 0 if T.turns else ME * T.bands
     for band in gl.static_range(T.bands):
@@ -229,9 +231,9 @@ def _deliver(shared, out, ragged, partials, epilogue, work, tile, sums, M, N, ME
         else:
             if T.shares:
                 values = sharing.collect(partials, place, work.shared * BANDS, tile.helpers, values)
-            row = tile.row + (FIRST_BAND + band) * ROWS
+            row = tile.row + (FIRST_BAND + band) * WGMMA_M
             if epilogue is not False:
-                rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
+                rows = row + gl.arange(0, WGMMA_M, gl.SliceLayout(1, values.type.layout))
                 columns = tile.column + gl.arange(0, T.width, gl.SliceLayout(0, values.type.layout))
                 values = finish(values, epilogue, tile.plane, rows, columns, M, N)
             _write(shared, out, ragged, values.to(out.dtype), tile, row, tile.column, N, band * PIECES, ME, T)
@@ -275,11 +277,11 @@ def gems_matmul_specialised(
     for who in gl.static_range(2 * T.turns):
         mbarrier.init(turns.index(who), count=1)
     shared = Shared(
-        _make_buffers(a, T.stages * T.height // ROWS),
+        _make_buffers(a, T.stages * T.height // WGMMA_M),
         _make_buffers(b, T.stages),
         _make_buffers(out, T.consumers * T.buffers),
         turns,
-        rings.make_ring(T.stages, 1 if T.turns else T.consumers),
+        multistage.make_barriers(T.stages, 1 if T.turns else T.consumers),
     )
     fence_async_shared()
     if T.consumers == 2:

@@ -9,8 +9,8 @@ import torch
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.products.epilogue import epilogue_of
+from flag_gems.ops.products.gemm import Product, Start, strides_of
 from flag_gems.ops.products.grouped import Groups
-from flag_gems.ops.products.product import Product, Start, strides_of
 from flag_gems.ops.products.split import Allocate
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.gluon import gl

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flag_gems.runtime import gluon
 from flag_gems.runtime.gluon import gl, sync_warpgroup
-from flag_gems.vendors.nvidia.hopper.ops.rings import ROWS
+from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 # Flags are uninitialised scratch, since zeroing them would take a launch. So a raised one holds 64 arbitrary bits,
 # which its reader clears again.
@@ -27,13 +27,13 @@ class Partials(NamedTuple):
 @gluon.jit
 def _by_thread(x):
     """A product's elements in an order in which each thread has 16 bytes, and each warp 512, side by side."""
-    return x.reshape([4, 2, 8, x.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([ROWS * x.shape[1]])
+    return x.reshape([4, 2, 8, x.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([WGMMA_M * x.shape[1]])
 
 
 @gluon.jit
 def _by_row(x):
-    WIDTH: gl.constexpr = x.shape[0] // ROWS
-    return x.reshape([WIDTH // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, WIDTH])
+    WIDTH: gl.constexpr = x.shape[0] // WGMMA_M
+    return x.reshape([WIDTH // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([WGMMA_M, WIDTH])
 
 
 @gluon.jit
