@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import flag_gems
-from flag_gems.fused import linear_loss, norm
+from flag_gems.fused.loss import linear_cross_entropy
+from flag_gems.fused.normalization import norm
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.slots import load_kernels
 from flag_gems.testing.calls import tensors_in
@@ -207,7 +208,7 @@ def test_float16_gradients_wait_for_the_loss_scale():
 
 @pytest.mark.parametrize("tokens, classes", [(8192, 128256), (2048, 32000), (10**6, 262144)])
 def test_large_logits_are_never_whole(tokens, classes):
-    assert 1024 <= linear_loss.chunk_rows(tokens, 2 * classes) <= tokens // 2
+    assert 1024 <= linear_cross_entropy.chunk_rows(tokens, 2 * classes) <= tokens // 2
 
 
 def test_an_expert_of_another_rank_adds_nothing():

@@ -7,14 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from flag_gems.fused import experts, gated, linear_loss, loss, norm, rotary
+from flag_gems.fused.activation.gated import gelu_and_mul, silu_and_mul
+from flag_gems.fused.loss.cross_entropy import cross_entropy_loss
+from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
+from flag_gems.fused.moe.experts import moe_experts
+from flag_gems.fused.normalization.norm import model_rms_norm
+from flag_gems.fused.rope.rope import model_rotary_pos_emb
 from flag_gems.ops.attention.functional import scaled_dot_product_attention
 from flag_gems.runtime.registry import REGISTRY, Implementation
 
 
 def _rms_norm(style: str) -> Callable[..., Any]:
     def rms_norm(x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None) -> Any:
-        return norm.model_rms_norm(x, weight, eps, style, residual)
+        return model_rms_norm(x, weight, eps, style, residual)
 
     return rms_norm
 
@@ -22,13 +27,13 @@ def _rms_norm(style: str) -> Callable[..., Any]:
 _KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("rms_norm", "standard"): _rms_norm("llama"),
     ("rms_norm", "gemma"): _rms_norm("gemma"),
-    ("rotary_pos_emb", "standard"): rotary.model_rotary_pos_emb,
+    ("rotary_pos_emb", "standard"): model_rotary_pos_emb,
     ("attention", "standard"): scaled_dot_product_attention,
-    ("swiglu", "standard"): gated.silu_and_mul,
-    ("geglu", "standard"): gated.gelu_and_mul,
-    ("moe_experts", "standard"): experts.moe_experts,
-    ("cross_entropy_loss", "standard"): loss.cross_entropy_loss,
-    ("cross_entropy_loss", "linear"): linear_loss.fused_linear_cross_entropy,
+    ("swiglu", "standard"): silu_and_mul,
+    ("geglu", "standard"): gelu_and_mul,
+    ("moe_experts", "standard"): moe_experts,
+    ("cross_entropy_loss", "standard"): cross_entropy_loss,
+    ("cross_entropy_loss", "linear"): fused_linear_cross_entropy,
 }
 
 for (_op, _variant), _kernel in _KERNELS.items():

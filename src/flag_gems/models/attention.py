@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from flag_gems.fused.binding import needs_grad
-from flag_gems.fused.rotary import model_rotary_pos_emb
+from flag_gems.fused.rope.rope import model_rotary_pos_emb
 from flag_gems.models.families import cache_name, is_stock, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours

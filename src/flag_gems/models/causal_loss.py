@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flag_gems.fused.linear_loss import fused_linear_cross_entropy
+from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
 from flag_gems.models.families import cache_name, is_stock, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_plain_linear

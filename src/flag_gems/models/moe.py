@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flag_gems.fused.experts import DTYPES, MOST_EXPERTS, moe_experts
+from flag_gems.fused.moe.experts import DTYPES, MOST_EXPERTS, moe_experts
 from flag_gems.models.families import activation_of, is_stock, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import UNKNOWN_ACTIVATION

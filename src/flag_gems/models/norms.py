@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flag_gems.fused.norm import model_rms_norm
+from flag_gems.fused.normalization.norm import model_rms_norm
 from flag_gems.models.families import recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from flag_gems.fused.activation.gated import gated, gated_backward
 from flag_gems.fused.binding import autograd_function
-from flag_gems.fused.gated import gated, gated_backward
 from flag_gems.models.patching import is_ours, is_plain_linear
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.fused.kv_cache import CACHE_DTYPES
-from flag_gems.fused.quantise import LARGEST
+from flag_gems.fused.kv_cache.write import CACHE_DTYPES
+from flag_gems.fused.quantization.per_token_group import LARGEST
 from flag_gems.testing.calls import AtenCall
 from flag_gems.testing.cases.fused_experts import by_expert, choices
 from flag_gems.testing.cases.fused_layers import own, packed_gated, widened

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from flag_gems.engines.elementwise import map_elements
-from flag_gems.fused import experts
+from flag_gems.fused.activation.gated import plan_packed
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.gated import plan_packed
-from flag_gems.fused.quantise import LARGEST, plan_quantise, quantise
-from flag_gems.fused.scaled_matmul import QUANTISED, Scaled, multiply_scaled
+from flag_gems.fused.moe import experts
+from flag_gems.fused.quantization.per_token_group import LARGEST, plan_quantise, quantise
+from flag_gems.fused.quantization.scaled_mm import QUANTISED, Scaled, multiply_scaled
 from flag_gems.ops.products.gemm import as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

@@ -10,7 +10,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.expert_order import ID_DTYPES
+from flag_gems.fused.moe.sort import ID_DTYPES
 from flag_gems.fused.rows import as_rows, tile, writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

@@ -12,7 +12,7 @@ from torch import Tensor
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, coalesce
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.quantise import LARGEST, quantise
+from flag_gems.fused.quantization.per_token_group import LARGEST, quantise
 from flag_gems.fused.rows import writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

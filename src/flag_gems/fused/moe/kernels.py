@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.fused.gated import activate
+from flag_gems.fused.activation.gated import activate
 from flag_gems.fused.rows import row_start
 
 

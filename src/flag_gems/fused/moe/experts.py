@@ -14,10 +14,10 @@ from torch import Tensor
 
 from flag_gems.engines.elementwise import contiguous, fill
 from flag_gems.engines.layout import cdiv
-from flag_gems.fused import expert_kernels as kernels
+from flag_gems.fused.activation.gated import activation_code, plan_packed
 from flag_gems.fused.binding import autocast, differentiable, forward_only
-from flag_gems.fused.expert_order import Order, sort_slots
-from flag_gems.fused.gated import activation_code, plan_packed
+from flag_gems.fused.moe import kernels
+from flag_gems.fused.moe.sort import Order, sort_slots
 from flag_gems.fused.rows import as_rows, writes
 from flag_gems.ops.products.gemm import as_batch
 from flag_gems.ops.products.grouped import Groups, portable_groups

@@ -18,7 +18,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import cdiv
 from flag_gems.fused.binding import autocast, differentiable, forward_only, needs_grad
-from flag_gems.fused.loss import REDUCTIONS, chunk_cross_entropy
+from flag_gems.fused.loss.cross_entropy import REDUCTIONS, chunk_cross_entropy
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid

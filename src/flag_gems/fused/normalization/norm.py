@@ -19,7 +19,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable, forward_only, needs_grad
-from flag_gems.fused.norm_kernels import gems_fused_norm, gems_fused_norm_backward
+from flag_gems.fused.normalization.kernels import gems_fused_norm, gems_fused_norm_backward
 from flag_gems.fused.rows import as_rows, writes
 from flag_gems.ops.normalization.rows import column_totals
 from flag_gems.runtime.builder import PlanBuilder

@@ -11,7 +11,7 @@ from torch import Tensor
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable, forward_only
-from flag_gems.fused.loss_kernels import gems_cross_entropy_rows, gems_cross_entropy_tiles, gems_cross_entropy_total
+from flag_gems.fused.loss.kernels import gems_cross_entropy_rows, gems_cross_entropy_tiles, gems_cross_entropy_total
 from flag_gems.fused.rows import as_rows, one_each, writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op

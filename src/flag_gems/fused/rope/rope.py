@@ -10,7 +10,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable, forward_only, needs_grad
-from flag_gems.fused.rotary_kernels import Heads, Table, gems_mrope, gems_rotary
+from flag_gems.fused.rope.kernels import Heads, Table, gems_mrope, gems_rotary
 from flag_gems.fused.rows import writes
 from flag_gems.ops.products.gemm import IN_ORDER, Start
 from flag_gems.runtime.builder import PlanBuilder

@@ -1,0 +1,1 @@
+"""Mixture of experts (MoE): routing, sorting tokens by expert, and the experts' MLPs."""

@@ -1,0 +1,1 @@
+"""RMSNorm and layer norm, with the residual add before them."""

@@ -1,0 +1,1 @@
+"""Logit processing for sampling."""
