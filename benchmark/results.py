@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from flag_gems.benchmark import csv_files
 from flag_gems.benchmark.timing import Timing
 
 FORMAT = "flag-gems bench"
@@ -91,6 +92,7 @@ def _quotient(a: float | None, b: float | None, unit: float = 1) -> float | None
 _TEXTS = tuple(each.name for each in fields(Result) if each.type == "str")
 _FIGURES = tuple(each.name for each in fields(Result) if each.type == "float | None")
 _COLUMNS = (*_TEXTS, *DERIVED, *_FIGURES, "series")
+_HEAD = ("format", "version", "complete")
 
 
 @dataclass
@@ -129,16 +131,18 @@ def _decode(row: Any) -> Result:
     if not isinstance(row, dict) or row.get("section") not in SECTIONS or not {"suite", "name"} <= row.keys():
         raise ValueError(f"a result needs a suite, a name, and one of the sections {', '.join(SECTIONS)}")
     for name, value in row.items():
+        if name not in _COLUMNS:
+            raise ValueError(f"unknown field {name!r}")
         if name in _TEXTS and not isinstance(value, str):
             raise ValueError(f"{name} must be text, not {value!r}")
-        if name in _FIGURES and value is not None and not (type(value) in (int, float) and 0 <= value < math.inf):
+        if name in _FIGURES and value is not None and not (type(value) in (int, float) and 0 <= value < 1e300):
             raise ValueError(f"{name} must be a number that is not negative, not {value!r}")
     try:
         series = {
             name: [math.nan if each is None else float(each) for each in values]
             for name, values in row.get("series", {}).items()
         }
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, OverflowError):
         raise ValueError("series must map names to lists of numbers") from None
     return Result(**{name: value for name, value in row.items() if name in (*_TEXTS, *_FIGURES)}, series=series)
 
@@ -168,36 +172,56 @@ def as_csv(run: Run) -> str:
     return text.getvalue()
 
 
-def _from_csv(text: str) -> dict[str, Any]:
-    """The same content as the JSON file's."""
-    rows = [
-        {name: value.removeprefix("'") for name, value in row.items() if name and value}
-        for row in csv.DictReader(io.StringIO(text, newline=""))
-    ]
-    common = {name: value for name, value in (rows[0] if rows else {}).items() if name not in _COLUMNS}
-    version = common.pop("version", "")
-    return dict(
-        format=common.pop("format", None),
-        version=int(version) if version.isdecimal() else version,
-        complete=common.pop("complete", "").lower() == "true",
-        environment=common,
-        results=[
-            {name: json.loads(value) if name in (*_FIGURES, "series") else value for name, value in row.items()}
-            for row in rows
-        ],
-    )
-
-
-def _checked(content: Any) -> Run:
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
+def _from_csv(text: str) -> Run:
+    rows = csv_files.read_rows(text, (*_COLUMNS, *_HEAD))
+    if not rows:
         raise ValueError(f"holds no results of {FORMAT}")
-    if content.get("version") != FORMAT_VERSION:
-        raise ValueError(f"format version {content.get('version')!r}, but this release reads version {FORMAT_VERSION}")
-    if not isinstance(content.get("environment"), dict) or not isinstance(content.get("results"), list):
-        raise ValueError("lacks its environment or its results")
-    environment = {name: str(value) for name, value in content["environment"].items()}
-    run = Run(environment, complete=content.get("complete") is True)
-    for number, row in enumerate(content["results"], 1):
+    mark = csv_files.decimal_mark(rows.values(), _FIGURES)
+    runs = []  # rows may have been pasted together from several runs, so each has its own environment
+    for line, row in rows.items():
+        try:
+            _check_format(row.get("format"), _figure("version", row.get("version", "0"), mark))
+            if (complete := row.get("complete", "").lower()) not in ("true", "false"):
+                raise ValueError(f"complete must be True or False, not {complete!r}")
+            cells: dict[str, Any] = {name: row[name] for name in _TEXTS if name in row}
+            cells |= {name: _figure(name, row[name], mark) for name in _FIGURES if name in row}
+            result = _decode(cells | {"series": _series(row.get("series", "{}"))})
+        except ValueError as error:
+            raise ValueError(f"line {line}: {error}") from None
+        environment = {name: cell for name, cell in row.items() if name not in (*_COLUMNS, *_HEAD)}
+        runs.append(Run(environment, [result], complete == "true"))
+    return replace(merge(runs), results=[run.results[0] for run in runs])
+
+
+def _figure(name: str, cell: str, decimal_mark: str) -> float:
+    try:
+        return int(cell) if cell.isdecimal() else float(cell.replace(decimal_mark, "."))
+    except ValueError:
+        raise ValueError(f"{name} must be a plain number such as 1234{decimal_mark}5, not {cell[:40]!r}") from None
+
+
+def _series(cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except ValueError:
+        raise ValueError(f"series must be JSON, not {cell[:40]!r}") from None
+
+
+def _check_format(name: Any, version: Any) -> None:
+    if name != FORMAT:
+        raise ValueError(f"holds no results of {FORMAT}: its format is {name!r}")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"format version {version!r}, but this release reads version {FORMAT_VERSION}")
+
+
+def _from_json(content: Any) -> Run:
+    head = content if isinstance(content, dict) else {}
+    _check_format(head.get("format"), head.get("version"))
+    for name, kind in (("complete", bool), ("environment", dict), ("results", list)):
+        if not isinstance(head.get(name), kind):
+            raise ValueError(f"`{name}` is missing, or is not a {kind.__name__}")
+    run = Run({name: str(value) for name, value in head["environment"].items()}, complete=head["complete"])
+    for number, row in enumerate(head["results"], 1):
         try:
             run.results.append(_decode(row))
         except ValueError as error:
@@ -209,9 +233,14 @@ def load(path: str | os.PathLike[str]) -> Run:
     """Read a JSON or CSV file. Errors name the file."""
     file = Path(path).expanduser()
     try:
-        text = file.read_bytes().decode("utf-8-sig")
-        return _checked(_from_csv(text) if file.suffix.lower() == ".csv" else json.loads(text))
-    except (json.JSONDecodeError, UnicodeDecodeError, csv.Error) as error:
+        if file.suffix.lower() in (".csv", ".tsv"):
+            return _from_csv(file.read_bytes().decode("utf-8-sig"))
+        return _from_json(json.loads(file.read_bytes()))
+    except UnicodeDecodeError:
+        raise ValueError(f"{file}: not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8)") from None
+    except RecursionError:
+        raise ValueError(f"{file}: not a results file: it is nested too deeply") from None
+    except (json.JSONDecodeError, csv.Error) as error:
         raise ValueError(f"{file}: not a results file, or damaged ({error})") from None
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from flag_gems.benchmark.case import SUITE_OF_SHAPE_FILES, Case, Kind
 from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.declare import DECLARED, schema_for
+from flag_gems.runtime.declare import schema_for
+from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.schema import Role
 from flag_gems.runtime.yaml_files import Items, Table, read_yaml
 from flag_gems.testing.calls import tensors_in
@@ -31,7 +32,7 @@ class _Recipe(NamedTuple):
     flops: Callable[..., float] = lambda *shape: 0
 
 
-def _product(run: Callable[..., Any], make: Callable[..., Sequence[Any]], batched: bool = False) -> _Recipe:
+def _matmul(run: Callable[..., Any], make: Callable[..., Sequence[Any]], batched: bool = False) -> _Recipe:
     return _Recipe(
         ("BlasBenchmark",), run, make, "B, M, N, K", lambda b, m, n, k: 2 * m * n * k * (b if batched else 1)
     )
@@ -86,11 +87,11 @@ _RECIPES = {
     "group_norm": _Recipe(_NORM, F.group_norm, lambda t, n, c, *rest: (t(n, c, *rest), max(c // 2, 1), t(c), t(c))),
     "batch_norm": _Recipe(_NORM, F.batch_norm, lambda t, n, c, *rest: (t(n, c, *rest), None, None, t(c), t(c), True)),
     "upsample_nearest2d": _Recipe(("UpsampleBenchmark",), functools.partial(F.interpolate, scale_factor=2)),
-    "mm": _product(torch.mm, lambda t, b, m, n, k: (t(m, k), t(k, n))),
-    "addmm": _product(torch.addmm, lambda t, b, m, n, k: (t(m, n), t(m, k), t(k, n))),
-    "linear": _product(F.linear, lambda t, b, m, n, k: (t(m, k), t(n, k))),
-    "bmm": _product(torch.bmm, lambda t, b, m, n, k: (t(b, m, k), t(b, k, n)), True),
-    "baddbmm": _product(torch.baddbmm, lambda t, b, m, n, k: (t(b, m, n), t(b, m, k), t(b, k, n)), True),
+    "mm": _matmul(torch.mm, lambda t, b, m, n, k: (t(m, k), t(k, n))),
+    "addmm": _matmul(torch.addmm, lambda t, b, m, n, k: (t(m, n), t(m, k), t(k, n))),
+    "linear": _matmul(F.linear, lambda t, b, m, n, k: (t(m, k), t(n, k))),
+    "bmm": _matmul(torch.bmm, lambda t, b, m, n, k: (t(b, m, k), t(b, k, n)), True),
+    "baddbmm": _matmul(torch.baddbmm, lambda t, b, m, n, k: (t(b, m, n), t(b, m, k), t(b, k, n)), True),
     "mv": _Recipe(_ROWS[:1], torch.mv, lambda t, m, n: (t(m, n), t(n)), "M, N", lambda m, n: 2 * m * n),
     "outer": _Recipe((), torch.outer, lambda t, m, n: (t(m), t(n)), "M, N"),
     "dot": _Recipe((), torch.dot, lambda t, m: (t(m), t(m)), "M"),
@@ -111,7 +112,7 @@ _RECIPES = {
 def _pointwise(name: str) -> _Recipe | None:
     """Any pointwise op of ours that needs nothing but tensors."""
     get_backend_state().load()
-    for schema in (schema_for(key) for key in DECLARED if key.partition(".")[0] == name):
+    for schema in (schema_for(key) for key in keys_by_name().get(name, ()) if key.partition(".")[0] == name):
         needed = [(each, role) for each, role, must in zip(schema.names, schema.roles, schema.required) if must]
         if torch.Tag.pointwise in schema.overload.tags and all(role is Role.TENSOR for _, role in needed):
             if not schema.destinations or schema.in_place:
@@ -144,13 +145,13 @@ def _cases(name: str, recipe: _Recipe, shapes: Sequence[Sequence[int]], t: Tenso
 
 
 def _shapes(entries: Table, source: str, name: str, recipe: _Recipe) -> list[list[int]]:
-    shapes = entries[source].get("shapes") if isinstance(entries[source], Table) else None
+    shapes = entries[source].folded().get("shapes") if isinstance(entries[source], Table) else None
     if not isinstance(shapes, Items) or not shapes:
         raise entries.error("expected a list called `shapes`, such as [[64, 64], [4096, 4096]]", source)
     checked = []
     for position, shape in enumerate(shapes):
         if not (isinstance(shape, list) and shape and all(type(size) is int and size >= 0 for size in shape)):
-            raise shapes.error(f"{shape!r} is no list of sizes", position)
+            raise shapes.error(f"{shape!r} is not a list of sizes", position)
         if recipe.sizes == "B, M, N, K" and len(shape) == 3:
             shape = [1, *shape]
         if recipe.sizes and len(shape) != len(recipe.sizes.split()):

@@ -35,6 +35,49 @@ def test_files_of_version_1_open(capsys):
     assert "geometric means" in capsys.readouterr().out
 
 
+def saved_again(folder, change, delimiter=","):
+    rows = list(csv.reader((SAMPLES / "version-1.csv").read_text().splitlines()))
+    with (folder / "r.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=delimiter).writerows(change(rows))
+    return folder / "r.csv"
+
+
+def with_cell(rows, line, column, text):
+    rows[line - 1][rows[0].index(column)] = text
+    return rows
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: [[f" {title.replace('_', ' ').title()}" for title in rows[0]], *rows[1:]],
+        lambda rows: [["Results"], [], rows[0], [""] * 9, *rows[1:5], [], rows[0], *rows[5:]],
+        lambda rows: [row[::-1] for row in rows],
+        lambda rows: [[*row, "", ""] for row in rows],
+        lambda rows: [row[:9] + [cell.replace(".", ",") for cell in row[9:28]] + row[28:] for row in rows],
+    ],
+    ids=["letter case", "title and empty rows", "order", "empty columns", "decimal commas"],
+)
+def test_a_spreadsheet_may_save_the_file_again(tmp_path, change, delimiter):
+    assert load(saved_again(tmp_path, change, delimiter)) == load(SAMPLES / "version-1.json")
+
+
+@pytest.mark.parametrize(
+    "cell, message",
+    [
+        ((1, "stock_seconds", "stock time"), "line 1: the header has no column 'stock_seconds'"),
+        ((5, "bytes", "100,663"), "line 5: bytes must be a plain number"),
+        ((6, "version", "2"), "line 6: format version 2"),
+        ((3, "complete", "WAHR"), "line 3: complete must be True or False"),
+        ((3, "series", "[" * 100_000), "nested too deeply"),
+    ],
+)
+def test_a_csv_file_is_never_misread(tmp_path, cell, message):
+    with pytest.raises(ValueError, match=message):
+        load(saved_again(tmp_path, lambda rows: with_cell(rows, *cell)))
+
+
 @pytest.mark.parametrize("name", ["r.json", "r.csv"])
 def test_awkward_content_survives(save, name):
     awkward = replace(CASE, name="=1+1", case="'µ\",\r\n", notes="-1 µs", series={"loss": [1.5, math.nan]})
@@ -79,6 +122,8 @@ def test_other_programs_can_read_the_files(save):
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, but this release reads version 1"),
         (lambda text: text.replace("1e-05", '"fast"'), "result 1: seconds must be a number"),
         (lambda text: text.replace('"section"', '"part"'), "result 1: a result needs"),
+        (lambda text: text.replace('"stock_seconds"', '"stock time"'), "result 1: unknown field 'stock time'"),
+        (lambda text: "[" * 100_000, "nested too deeply"),
     ],
 )
 def test_damaged_files_are_named(save, capsys, damage, message):
