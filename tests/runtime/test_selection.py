@@ -98,3 +98,15 @@ def test_a_bad_file_is_an_error_and_changes_nothing(tmp_path, text, message):
 def test_a_missing_file_is_an_error():
     with pytest.raises(FileNotFoundError, match="absent.yaml"):
         flag_gems.enable(unused="absent.yaml")
+
+
+def test_a_file_of_other_words_is_refused(tmp_path):
+    (tmp_path / "notes.yaml").write_text("\n".join(["- sum", *(f"- word{each}" for each in range(1000))]))
+    with pytest.raises(ValueError, match="line 2: this is not a list of op names: 1000 of its 1001 words"):
+        select(None, tmp_path / "notes.yaml")
+
+
+def test_many_unknown_names_give_few_warnings():
+    with pytest.warns(GemsWarning) as warned:
+        assert select(["neg", *(f"word{each}" for each in range(1000))], None) == select(["neg"], None)
+    assert len(warned) == 6 and "995 more names" in str(warned[-1].message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from flag_gems.runtime.yaml_files import Items, Table, read_yaml
 Selector = str | os.PathLike[str] | Iterable[str] | None
 
 _SECTIONS = ("include", "exclude")
+_MOST_WARNINGS = 5  # each searches all names for the nearest
+_MOST_UNKNOWN = 50  # a file with more unknown words than this, and than op names, is some other file
+_LONGEST_NAME = 80
 
 
 def all_keys() -> frozenset[str]:
@@ -34,10 +38,8 @@ def _used_by_vendor() -> frozenset[str]:
     vendor = get_backend_state().vendor
     if vendor is None:
         return all_keys()
-    used = (
-        all_keys() if vendor.only_ops is None else frozenset(key for name in vendor.only_ops for key in _keys_for(name))
-    )
-    return used - {key for name in vendor.unused_ops for key in _keys_for(name)}
+    used = all_keys() if vendor.only_ops is None else _keys_for((name, "") for name in vendor.only_ops)
+    return used - _keys_for((name, "") for name in vendor.unused_ops)
 
 
 def _resolve(selector: Any, section: str) -> frozenset[str] | None:
@@ -55,11 +57,11 @@ def _resolve(selector: Any, section: str) -> frozenset[str] | None:
         names = [(name, "") for name in ([selector] if isinstance(selector, str) else selector)]
     else:
         raise TypeError(f"a selector is a list of op names or a YAML file's path, not {type(selector).__name__}")
-    return None if names is None else frozenset(key for name in names for key in _keys_for(*name))
+    return None if names is None else _keys_for(names)
 
 
 def _is_path(text: str) -> bool:
-    if _normalise(text) in keys_by_name():
+    if _normalise([text])[0] in keys_by_name():
         return False
     return text.lower().endswith((".yaml", ".yml")) or os.sep in text or Path(text).is_file()
 
@@ -82,27 +84,47 @@ def _read(path: str | os.PathLike[str], section: str) -> list[tuple[Any, str]] |
     names = []
     for item in [section] if isinstance(holder, Table) else range(len(holder)):
         if not isinstance(holder[item], (str, type(None))):
-            raise holder.error(f"`{section}` must be a list of op names, and {holder[item]!r} is none", item)
+            raise holder.error(f"`{section}` must be a list of op names, not {holder[item]!r}", item)
         # Names without their dashes or brackets arrive as one string.
         names += [(name, f"{holder.where(item)}: ") for name in (holder[item] or "").replace(",", " ").split()]
+    spelled = dict(zip(_normalise([name for name, _ in names]), names))
+    unknown = [written for name, written in spelled.items() if name not in keys_by_name() and not _is_aten(name)]
+    if len(unknown) > max(_MOST_UNKNOWN, len(spelled) // 2):
+        name, where = unknown[0]
+        problem = f"{len(unknown)} of its {len(spelled)} words are not ops, starting with {name[:_LONGEST_NAME]!r}"
+        raise ValueError(f"{where}this is not a list of op names: {problem}")
     return names
 
 
-def _normalise(name: str) -> str:
-    name = re.sub(r"^(torch\.ops\.)?(aten(::|\.))?", "", name.strip(), flags=re.IGNORECASE)
+def _normalise(names: Iterable[Any]) -> list[str]:
+    """Each without `aten::` or the like, and in the letter case of the op that it names."""
     known = keys_by_name()
-    return name if name in known else next((each for each in known if each.lower() == name.lower()), name)
+    by_lower_case: dict[str, str] = {}  # built only if needed, since `enable()` comes through here
+    normalised = []
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"an op's name is a string, not {type(name).__name__}: {name!r}")
+        name = re.sub(r"^(torch\.ops\.)?(aten(::|\.))?", "", name.strip(), flags=re.IGNORECASE)
+        if name not in known and not by_lower_case:
+            by_lower_case = {each.lower(): each for each in reversed(known)}
+        normalised.append(name if name in known else by_lower_case.get(name.lower(), name))
+    return normalised
 
 
-def _keys_for(name: Any, where: str = "") -> list[str]:
-    if not isinstance(name, str):
-        raise TypeError(f"an op's name is a string, not {type(name).__name__}: {name!r}")
-    name = _normalise(name)
-    known = keys_by_name()
-    if name in known:
-        return known[name]
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
-    is_aten = name.replace(".", "").isidentifier() and torch_private.variants_of(name.partition(".")[0])
-    what = "is not overridden" if is_aten else "is no op's name"
-    notices.warn(f"{where}ignoring {name!r}, which {what}. The nearest match is {nearest[0]!r}")
-    return []
+def _is_aten(name: str) -> bool:
+    return name.replace(".", "").isidentifier() and bool(torch_private.variants_of(name.partition(".")[0]))
+
+
+def _keys_for(names: Iterable[tuple[Any, str]]) -> frozenset[str]:
+    """Each name comes with where it was written. Those that select nothing get a warning."""
+    names, known = list(names), keys_by_name()
+    places = dict(zip(_normalise(name for name, _ in names), (where for _, where in names)))
+    ignored = [name for name in places if name not in known]
+    for name in ignored[:_MOST_WARNINGS]:
+        [nearest] = difflib.get_close_matches(name[:_LONGEST_NAME], known, n=1, cutoff=0)
+        what = "is not overridden" if _is_aten(name) else "is not an op"
+        notices.warn(f"{places[name]}ignoring {name[:_LONGEST_NAME]!r}, which {what}. The nearest match is {nearest!r}")
+    if rest := ignored[_MOST_WARNINGS:]:
+        listed = textwrap.shorten(", ".join(rest), 1000, placeholder=" ...")
+        notices.warn(f"{places[rest[0]]}ignoring {len(rest)} more names that select no op: {listed}")
+    return frozenset(key for name in places for key in known.get(name, ()))
