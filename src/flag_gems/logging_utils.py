@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import json
 import os
 from pathlib import Path
 
 from flag_gems.runtime.switch import PathLike, setup_flaggems_logging
-from flag_gems.verification.report import Finding
+from flag_gems.verification.report import Finding, announce
 from flag_gems.verification.workload import Checker
 
 __all__ = ["disable_precision_check", "enable_precision_check", "setup_flaggems_logging"]
@@ -43,11 +44,16 @@ def enable_precision_check(
         logged.add(finding.key)
         time = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         entry = {"version": FORMAT_VERSION, "time": time, "op": finding.op, **vars(finding)}
-        with file.open("a", encoding="utf-8") as lines:
+        with open(file, "a", encoding="utf-8", opener=functools.partial(os.open, mode=0o600)) as lines:
             lines.write(json.dumps(entry) + "\n")
+        if len(logged) == 1 and finding.reproducer:
+            announce(f"{finding.op} disagrees with stock. Findings go to {file}, with values from your tensors")
 
     checker = Checker(max(max_checks, 1), rtol, atol, log, most_per_overload=max_checks)
     file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch(0o600)
+    if file.is_file() and file.stat().st_uid == os.getuid():
+        file.chmod(0o600)  # a finding quotes the user's tensors
     file.write_text("")
     disable_precision_check()
     checker.start()

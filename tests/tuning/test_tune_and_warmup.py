@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,37 @@ def test_recording(command):
     x, number, _, out = by_key["add.out"].arguments
     assert x.data_ptr() % 16 == 4 and out.shape == (8,) and number == 2
     assert sorted(by_key["index.Tensor"].arguments[1][0].tolist()) == list(range(2000))
+
+
+def test_a_workload_holds_none_of_the_users_tokens(command):
+    Path("tokens.py").write_text(
+        textwrap.dedent("""
+        import threading, time, torch, torch.nn.functional as F
+        ids, table = torch.tensor([31337, 40961, 27183]), torch.zeros(50000, 2)
+        F.embedding(ids, table), F.embedding(ids[:1], table), ids.float().neg(), ids == 40961, ids.clone().fill_(27183)
+        F.nll_loss(torch.zeros(3, 50000), torch.tensor([-100, 40961, 31337]))
+        table[ids] = 1.0
+        torch.arange(777)
+        torch.ops.aten.repeat_interleave.Tensor(torch.tensor([3, 0, 14]), output_size=17)
+        threading.Thread(target=lambda: (time.sleep(0.2), table.cos())).start()
+        """)
+    )
+    command("warmup", "--save", "calls.json", "tokens.py")
+    text = Path("calls.json").read_text()
+    assert not [token for token in ("31337", "40961", "27183") if token in text]
+    assert "777" in text and "[3, 3, 17]" in text  # these decide the work
+    calls = workload.load(Path("calls.json"))
+    assert {"embedding", "eq.Scalar", "nll_loss_forward", "cos"} <= {each.key for each in calls}
+    for each in calls:
+        each.with_data("cpu")()  # stock accepts the made-up data
+
+
+def test_a_workload_that_holds_whole_tensors_opens(tmp_path):
+    tensor = {"dtype": "int64", "shape": [3], "strides": [1], "values": [5, -7, 31337]}
+    workload.save([workload.RecordedCall("neg", [tensor], {})], tmp_path / "old.json")
+    get_backend_state().load()
+    [call] = workload.load(tmp_path / "old.json")
+    assert call.with_data("cpu").arguments[0].tolist() == [5, -7, 31337]
 
 
 @pytest.mark.parametrize(

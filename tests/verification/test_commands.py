@@ -144,8 +144,10 @@ def test_a_step_restarts_the_clock_and_a_crowded_job_runs_again_alone(tmp_path):
         "# mine\nExclude: mm  # slow\n",
     ],
 )
-def test_adding_to_a_file_keeps_what_it_had(text):
-    path = Path(script(text, "mine.yaml"))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_adding_to_a_file_keeps_what_it_had(text, encoding):
+    path = Path("mine.yaml")
+    path.write_text(text, encoding=encoding)
     exclusions.add(path, {"sin": "a reason: with\n- signs # in it"})
     assert exclusions.read(path) == ["mm", "sin", "sin_"]
     assert all(part in path.read_text() for part in ("# mine", "# slow", "add" * ("add" in text)))
@@ -240,6 +242,44 @@ def test_a_wrong_op_in_a_child_process_counts(capsys):
     with faulty.spoiled("sin", 2.0):
         assert main(["verify", "-o", "found.yaml", "--", name]) == 1
     assert "now excludes sin" in capsys.readouterr().err and left_to_stock("found.yaml") == keys_of("sin")
+
+
+def test_threads_and_processes_that_outlive_a_script_are_verified(python, device):
+    script(
+        f"""
+        import concurrent.futures, multiprocessing, threading, time, torch
+        def late(op):
+            time.sleep(0.5)
+            op(torch.ones(100, device={device!r}))
+        if {device!r} == "cpu":
+            multiprocessing.get_context("fork").Process(target=late, args=[torch.cos]).start()
+        pool = concurrent.futures.ThreadPoolExecutor()
+        pool.submit(int)
+        threading.Thread(target=lambda: (threading.main_thread().join(), late(torch.sin))).start()
+    """,
+        "late.py",
+    )
+    done = python(
+        f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        import faulty
+        from flag_gems.cli import main
+        with faulty.spoiled("sin", 2.0), faulty.spoiled("cos", 2.0):
+            assert main(["verify", "--include", "sin,cos", "--policy", "triton", "--", "late.py"]) == 1
+        """
+    )
+    assert f"now excludes {'cos, ' * (device == 'cpu')}sin" in done.stderr
+    assert "ours" not in Path("flag_gems_exclude.yaml").read_text()  # no value from the user's tensors
+
+
+def test_saved_tensors_are_announced_and_private(capsys, device, tmp_path):
+    x = torch.randn(100, device=device)
+    with faulty.spoiled("sin", 2.0), flag_gems.only_enable(include=["sin"], policy="triton"), flag_gems.verify():
+        x.sin()
+    [file] = (tmp_path / "verify").iterdir()
+    assert f"saved the tensors of this sin call in {file}" in capsys.readouterr().err
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
 _WHO_AM_I = (

@@ -290,6 +290,7 @@ def test_precision_check(options, lines, tmp_path):
     entries = [json.loads(line) for line in path.read_text().splitlines()]
     sample = json.loads((Path(__file__).parent / "data" / "precision_v1.log").read_text())
     assert len(entries) == lines and "sin" in flag_gems.all_registered_keys()
+    assert path.stat().st_mode & 0o777 == 0o600
     for entry in entries:
         assert entry.keys() == sample.keys() and all(entry[name] == sample[name] for name in ("version", "op", "key"))
 

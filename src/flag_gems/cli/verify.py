@@ -107,7 +107,7 @@ class _Watch(Switch):
         announce_finding(finding)
         (self.notes / finding.op).touch()
         if exclusions.names_to_exclude([finding.op]):
-            exclusions.add(self.output, {finding.op: f"{finding.call}: {finding.problem}"})
+            exclusions.add(self.output, {finding.op: finding.call})  # not the problem, which quotes the user's data
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from flag_gems.verification.report import announce
@@ -118,6 +118,7 @@ class _Watch(Switch):
 
 
 def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
+    from flag_gems.testing.workers import joining_leftovers
     from flag_gems.verification.exclusions import names_to_exclude
     from flag_gems.verification.report import announce
 
@@ -131,7 +132,8 @@ def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
         watch.turn_on()
         checker = watch.start()
         try:
-            status = watch.run(arguments.command)
+            with joining_leftovers():
+                status = watch.run(arguments.command)
         except KeyboardInterrupt:  # the way to end a long run
             status = 130
         finally:

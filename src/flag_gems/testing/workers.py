@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import multiprocessing
+import multiprocessing.util
 import os
 import random
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
@@ -178,6 +180,20 @@ def _settle() -> None:
     if hasattr(torch_device_fn, "empty_cache") and getattr(torch_device_fn, "is_initialized", lambda: True)():
         torch_device_fn.synchronize()
         torch_device_fn.empty_cache()
+
+
+@contextlib.contextmanager
+def joining_leftovers() -> Iterator[None]:
+    """Around a user's script: waits for the threads and processes that outlive it, as Python does before it exits.
+
+    A plain `join` could hang, since an idle thread pool or a manager ends only when these hooks tell it to.
+    """
+    before = {*threading.enumerate(), *multiprocessing.active_children()}
+    yield
+    if any(not each.daemon and each not in before for each in threading.enumerate()):
+        threading._shutdown()  # type: ignore[attr-defined]
+    if any(not each.daemon and each not in before for each in multiprocessing.active_children()):
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
 
 
 def in_child(job: Callable[[], bool]) -> bool:

@@ -22,13 +22,15 @@ from flag_gems.runtime.declines import NotOurs, Routed
 from flag_gems.runtime.describe import describe
 from flag_gems.runtime.devices.dry_driver import DryDriver
 from flag_gems.runtime.handover import HandOver
+from flag_gems.runtime.operands import Guard
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.python_replay import PythonReplay
+from flag_gems.runtime.schema import Role
 from flag_gems.runtime.script import run_script
 from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.workers import in_child
-from flag_gems.tuner import workload
+from flag_gems.testing.workers import in_child, joining_leftovers
+from flag_gems.tuner import contents, workload
 from flag_gems.tuner.workload import RecordedCall
 
 _RECORDING = NotOurs("the call is being recorded")
@@ -86,12 +88,32 @@ class Recorder:
         recorded = None
         if plan.launches or isinstance(plan.decline, Routed):
             is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            for encoded, value in zip(arguments, args):
+            args = self._with_rounded_integers(planning, args)
+            arguments = workload.encode(args, device_type)
+            for encoded, value, name in zip(arguments, args, planning.schema.names):
                 if (self._reads_data and not is_capturing) or _has_host_tensor(value):
-                    workload.add_contents(encoded, value)
+                    workload.add_contents(encoded, value, name)
             recorded = RecordedCall(planning.key, arguments, settings)
         alike[numbers] = recorded, plan.decline is None
         return plan.decline is None
+
+    def _with_rounded_integers(self, planning: Planning, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A scalar may be the user's data, as in `ids.fill_(token)`. It stays exact only if the plan needs that."""
+        dry = Planning(planning.key, planning.state, self._driver, routes=False)
+
+        def guards(args: tuple[Any, ...]) -> list[Guard]:
+            return dry.plan(describe(dry.schema, args, self._driver.device_type)).guards
+
+        for position, (role, value) in enumerate(zip(dry.schema.roles, args)):
+            is_tensor = isinstance(value, torch.Tensor)
+            on_host = is_tensor and not value.ndim and value.device.type != self._driver.device_type
+            number = value.item() if on_host else value
+            if role is not Role.VALUE and type(number) is int and abs(number) > 8:
+                rounded = contents.rounded_towards_zero(number)
+                changed = (*args[:position], value.new_tensor(rounded) if on_host else rounded, *args[position + 1 :])
+                if guards(changed) == guards(args):
+                    args = changed
+        return args
 
 
 def _has_host_tensor(value: Any) -> bool:
@@ -127,8 +149,9 @@ def record_script(script: str, args: Sequence[str], save_to: Path | None = None)
         def run() -> bool:
             with recording() as recorder:
                 flag_gems.enable()
-                if run_script(script, args):
-                    return False
+                with joining_leftovers():
+                    if run_script(script, args, restore=False):
+                        return False
             workload.save(recorder.calls, file)
             return True
 

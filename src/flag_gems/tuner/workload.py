@@ -1,11 +1,10 @@
-"""A workload: the distinct calls that a program made, as plain data from which like inputs can be made again."""
+"""A workload: the distinct calls that a program made, described well enough to make up similar inputs."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +19,11 @@ from flag_gems.runtime.files import write_whole
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.schema import Role
 from flag_gems.testing.calls import AtenCall
+from flag_gems.tuner import contents
+from flag_gems.tuner.contents import Description
 
 FORMAT_VERSION = 1
-MOST_VALUES = 1024  # an integer tensor up to this size is kept whole: it may hold offsets or lengths
-_SAMPLE = 4096
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-
-Description = dict[str, Any]
 
 
 class RecordedCall(NamedTuple):
@@ -43,6 +40,7 @@ class RecordedCall(NamedTuple):
         described: list[Description] = []
 
         def stand_in(tensor: Description) -> torch.Tensor:
+            contents.check(tensor, math.prod(tensor["shape"]))
             described.append(tensor)
             return _empty(tensor, "meta")
 
@@ -88,31 +86,14 @@ def without_numbers(key: str, arguments: Sequence[Any]) -> str:
     return repr([key, *(each if role is Role.VALUE else blank(each) for role, each in zip(roles, arguments))])
 
 
-def add_contents(encoded: Any, value: Any) -> None:
-    """Adds to each tensor's description what keeps made-up data valid: an index in range, a probability below 1.
-
-    It calls no composed op, which would run our kernels in the midst of a recording.
-    """
+def add_contents(encoded: Any, value: Any, argument: str) -> None:
+    """Adds a summary of its data to the description of each tensor in the argument of that name."""
     if isinstance(value, (list, tuple)):
         for pair in zip(encoded, value):
-            add_contents(*pair)
+            add_contents(*pair, argument)
     elif isinstance(value, torch.Tensor) and value.numel():
-        flat = value.detach().reshape(-1)
-        if value.is_floating_point() and (value.ndim or not encoded.get("host")):
-            if sample := [each for each in flat[:: len(flat) // _SAMPLE | 1].tolist() if abs(each) < 1e30]:
-                mean = statistics.fmean(sample)
-                deviation = math.sqrt(statistics.fmean([(each - mean) ** 2 for each in sample]))
-                encoded["range"] = [min(sample), max(sample)]
-                encoded["normal"] = [float(f"{each:.3g}") for each in (mean, deviation)]
-        elif len(flat) <= MOST_VALUES:
-            encoded["values"] = flat.tolist()
-        elif value.dtype is torch.bool:
-            encoded["share"] = flat.sum().item() / len(flat)
-        else:
-            flat = flat.long()
-            low, high = encoded["range"] = [each.item() for each in flat.aminmax()]
-            encoded["sorted"] = bool((flat[1:] >= flat[:-1]).all())
-            encoded["distinct"] = len(flat) <= high - low + 1 <= 2**26 and bool(flat.sort().values.diff().all())
+        is_number = encoded.get("host") and not value.ndim  # a planner may ask for its value
+        encoded.update({"values": [value.item()]} if is_number else contents.summarise(value, argument))
 
 
 def _decode(value: Any, tensor: Callable[[Description], Any], generator: Callable[[], Any]) -> Any:
@@ -129,7 +110,7 @@ def _decode(value: Any, tensor: Callable[[Description], Any], generator: Callabl
 
 def _constant(name: str) -> Any:
     if not isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
-        raise ValueError(f"{name!r} is no dtype, layout or memory format")
+        raise ValueError(f"{name!r} is not a dtype, a layout or a memory format")
     return getattr(torch, name)
 
 
@@ -142,21 +123,7 @@ def _empty(tensor: Description, device: str) -> torch.Tensor:
 
 def _filled(tensor: Description, device: str) -> torch.Tensor:
     out = _empty(tensor, "cpu" if tensor.get("host") else device)
-    count, where = math.prod(tensor["shape"]), out.device
-    low, high = tensor.get("range", (-4, 4) if out.is_floating_point() else (0, 0))
-    if "values" in tensor:
-        values = torch.tensor(tensor["values"], dtype=out.dtype, device=where)
-    elif out.is_floating_point():
-        mean, deviation = tensor.get("normal", (0, 1))
-        values = (torch.randn(count, device=where) * deviation + mean).clamp(low, high)
-    elif out.dtype is torch.bool:
-        values = torch.rand(count, device=where) < tensor.get("share", 0.5)
-    else:
-        if tensor.get("distinct"):
-            values = torch.randperm(high - low + 1, device=where)[:count] + low
-        else:
-            values = torch.randint(max(low, -(2**62)), min(high, 2**62 - 1) + 1, (count,), device=where)
-        values = values.sort().values if tensor.get("sorted") else values
+    values = contents.make_up(tensor, out.numel(), out.dtype, out.device)
     once = tuple(slice(None) if stride else slice(1) for stride in out.stride())
     out[once] = values.view(out.shape)[once].to(out.dtype)
     return out
@@ -210,8 +177,8 @@ def load(path: Path) -> list[RecordedCall]:
         content = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not a workload ({error.msg})") from None
-    except (UnicodeDecodeError, RecursionError):
-        content = None
+    except (ValueError, RecursionError) as error:  # not text, a number of absurd length, or nested too deeply
+        raise ValueError(f"{path}: not a workload ({error})") from None
     if not isinstance(content, dict) or not isinstance(content.get("calls"), list):
         raise ValueError(f"{path}: not a workload. Record one with --save")
     if content.get("version") != FORMAT_VERSION:
@@ -221,13 +188,13 @@ def load(path: Path) -> list[RecordedCall]:
         try:
             call = RecordedCall(**entry)
             if call.key not in DECLARED:
-                notices.warn_once(f"unknown {call.key}", f"{path}: leaving out {call.key}, which is no op of ours")
+                notices.warn_once(f"unknown {call.key}", f"{path}: leaving out {call.key}, which is not one of our ops")
                 continue
             if len(call.arguments) != len(schema_for(call.key).names) or call.calls < 0:
                 raise ValueError(f"it does not fit this PyTorch's {call.key}")
             with under(dict(call.settings)):
                 call.for_planner("cpu")
-        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        except (TypeError, ValueError, LookupError, RuntimeError, ArithmeticError, AttributeError) as error:
             raise ValueError(f"{path}: call {number} is malformed ({type(error).__name__}: {error})") from None
         calls.append(call)
     return calls

@@ -16,7 +16,7 @@ from flag_gems.runtime.files import write_whole
 from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.registry import split_key
 from flag_gems.runtime.selection import read_names
-from flag_gems.runtime.yaml_files import FORMAT_VERSION
+from flag_gems.runtime.yaml_files import FORMAT_VERSION, comments_in, text_of
 
 _NEW_FILE = f"# For flag_gems.enable(unused=<this file>), from `flag-gems verify`.\nversion: {FORMAT_VERSION}\n"
 
@@ -36,7 +36,7 @@ def read(path: Path) -> list[str]:
     if not os.access(path.resolve().parent, os.W_OK):
         raise PermissionError(f"{path}: its folder cannot be written. Choose another file with -o")
     if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is no regular file")
+        raise ValueError(f"{path} is not a regular file")
     return (read_names(path, "exclude") if path.exists() else None) or []
 
 
@@ -58,15 +58,15 @@ def add(path: Path, reasons: dict[str, str]) -> None:
 
 
 def _extended(path: Path, present: list[str], new: dict[str, str]) -> str:
-    """The file's own text with lines added, if that means what it should. That keeps the user's comments."""
-    content = path.read_bytes() if path.exists() else _NEW_FILE.encode()
-    old: Any = yaml.safe_load(content) or {}
+    """Appends to the file's own text, which keeps its layout. Where that would mean something else, writes it anew."""
+    text = (text_of(path.read_bytes()) if path.exists() else _NEW_FILE).rstrip().expandtabs(1)
+    text = "".join(f"{line}\n" for line in text.splitlines())
+    old: Any = yaml.safe_load(text) or {}
     if isinstance(old, dict):
         section = next((name for name in old if str(name).strip().lower() == "exclude"), "exclude")
         wanted: Any = {**old, section: [*present, *new]}
     else:
         wanted = [*present, *new]
-    text = content.decode(errors="replace").rstrip() + "\n"
     if not new:
         return text + "exclude: []\n"
     lines = [f"- {name}  # {json.dumps(why[:160])[1:-1]}\n" for name, why in new.items()]
@@ -76,5 +76,5 @@ def _extended(path: Path, present: list[str], new: dict[str, str]) -> str:
         with contextlib.suppress(yaml.YAMLError):
             if yaml.safe_load(candidate) == wanted:
                 return candidate
-    comments = [line[line.index("#") :] + "\n" for line in text.splitlines() if "#" in line and "\0" not in line]
+    comments = [f"{comment}\n" for _, comment, _ in comments_in(path)]
     return "".join(comments) + yaml.safe_dump(wanted, sort_keys=False)

@@ -20,6 +20,7 @@ from flag_gems.runtime.registry import split_key
 from flag_gems.runtime.torch_private import qualified
 from flag_gems.testing.calls import AtenCall, tensors_in
 from flag_gems.verification import copies
+from flag_gems.verification.report import announce
 
 MOST_TO_SPELL_OUT = 48  # elements
 MOST_TO_SAVE = 2**29  # bytes
@@ -119,8 +120,8 @@ def _saved(key: str, variables: dict[str, Any]) -> list[str] | None:
     path = None
     try:
         folder = (cache_root() / "verify").absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        handle, path = tempfile.mkstemp(".pt", key.replace("::", ".") + "-", folder)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, path = tempfile.mkstemp(".pt", key.replace("::", ".") + "-", folder)  # with mode 0o600
         with os.fdopen(handle, "wb") as file:
             torch.save(list(variables.values()), file)
     except (OSError, RuntimeError):
@@ -128,6 +129,8 @@ def _saved(key: str, variables: dict[str, Any]) -> list[str] | None:
             if path:
                 Path(path).unlink()
         return None
+    with contextlib.suppress(OSError, ValueError):  # the script may have closed stderr
+        announce(f"saved the tensors of this {key} call in {path}. Only you can read it; delete it when you are done")
     moved = {str(each.device): each.device.type for each in tensors if each.device.index}
     return [f"[{', '.join(variables)}] = torch.load({path!r}{f', map_location={moved}' if moved else ''})"]
 

@@ -70,9 +70,9 @@ class Journal:
 
 def _read_file(file: Path) -> list[Record]:
     records, damaged, foreign = [], [], []
-    lines = file.read_bytes().split(b"\n")
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     for number, line in enumerate(lines, 1):
-        record = _parse(line.rstrip(b"\r"))
+        record = _parse(line.strip())
         if record is None:
             if line.strip() and number < len(lines):  # the last may be unfinished, or still being written
                 damaged.append(number)
@@ -88,9 +88,9 @@ def _read_file(file: Path) -> list[Record]:
     return records
 
 
-def _parse(line: bytes) -> Record | None:
-    checksum, _, text = line.partition(b" ")
-    if checksum == b"%08x" % zlib.crc32(text):
+def _parse(line: str) -> Record | None:
+    checksum, _, text = line.partition(" ")
+    if checksum == f"{zlib.crc32(text.encode()):08x}":
         with contextlib.suppress(ValueError, RecursionError):
             record = json.loads(text)
             return record if isinstance(record, dict) else None
