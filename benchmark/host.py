@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.accuracy import in_norm
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
@@ -76,7 +77,7 @@ def _replayed(t: Tensors, effort: Effort, subject: Result) -> Iterator[Result]:
         result = run()
     if not flag_gems.stats() or any(each.stock for each in flag_gems.stats().values()):
         subject = replace(subject, error="it did not run in Triton")
-    elif not torch.allclose(result, expected, rtol=0.02, atol=0.02):
+    elif not in_norm.every_element_is_close(result, expected):
         subject = replace(subject, error="the result is wrong")
     yield _timed(subject, run, effort)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
+from flag_gems.accuracy import in_norm
 from flag_gems.benchmark import ceilings, timing
 from flag_gems.benchmark.case import DEFAULT_DTYPE, SUITE_OF_SHAPE_FILES, Case, Kind
 from flag_gems.benchmark.results import Result
@@ -27,7 +28,6 @@ from flag_gems.testing.workers import is_out_of_memory, try_all
 
 BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48
-TOLERANCE = 2e-2  # of `error_in_norm`
 
 
 class Options(NamedTuple):
@@ -60,27 +60,6 @@ def _stock_outcome(case: Case) -> Any:
     return inputs if result is None else result
 
 
-def error_in_norm(ours: torch.Tensor, stock: torch.Tensor) -> float:
-    """Infinite if we have a NaN where stock has none."""
-    a, b = (each.detach().float() for each in (ours, stock))
-    if (a.isnan() & ~b.isnan()).any():
-        return math.inf
-    a, b = (each.nan_to_num(0, 1e4, -1e4) for each in (a, b))
-    difference = (a - b).norm()
-    return (difference / b.norm()).nan_to_num(math.inf).item() if difference else 0.0
-
-
-def _relative_error(ours: Any, stock: Any) -> float:
-    """The largest over the results, in norm. Shapes, dtypes and integers have to be equal."""
-    worst = 0.0
-    for a, b in zip(tensors_in(ours), tensors_in(stock), strict=True):
-        if a.shape != b.shape or a.dtype != b.dtype or not (a.is_floating_point() or torch.equal(a, b)):
-            return math.inf
-        if a.is_floating_point():
-            worst = max(worst, error_in_norm(a, b))
-    return worst
-
-
 def enabled(keys: Sequence[str], policy: str) -> Callable[[], Any]:
     names = [key if "." in key else f"{key}.default" for key in keys if not is_own(key)]
     return functools.partial(flag_gems.use_gems, include=names, policy=policy)
@@ -99,7 +78,7 @@ def _trial(case: Case, expected: Any) -> Trial:
         if case.check:
             error, is_right = None, case.check(outcome, expected)
         else:
-            is_right = (error := _relative_error(outcome, expected)) <= TOLERANCE
+            is_right = (error := in_norm.worst_error(tensors_in(outcome), tensors_in(expected))) <= in_norm.TOLERANCE
         if not is_right:
             raise RuntimeError(f"the result is wrong under the {policy} policy")
     declines = [f"{key}: {reason}" for key, each in counts["triton"].items() for reason in each.reasons]

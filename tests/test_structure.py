@@ -11,6 +11,7 @@ FOLDERS = {"src/flag_gems": (), "vendors": ("vendors",), "benchmark": ("benchmar
 # Each may import from those before it.
 LAYERS = [
     "version",
+    "accuracy",
     "runtime",
     "engines",
     "utils",

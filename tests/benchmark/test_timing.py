@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from flag_gems.benchmark import kernels
+from flag_gems.accuracy import in_norm
 from flag_gems.benchmark.timing import Contender, Effort, take_turns
 
 
@@ -59,5 +59,5 @@ def test_a_duration_is_measured_in_whole_pairs_of_rounds():
 def test_one_stray_nan_is_an_error():
     stock = torch.ones(100_000)
     ours = stock.index_fill(0, torch.tensor(7), math.nan)
-    assert kernels.error_in_norm(ours, stock) > kernels.TOLERANCE
-    assert kernels.error_in_norm(ours, ours) == 0
+    assert in_norm.error_in_norm(ours, stock) > in_norm.TOLERANCE
+    assert in_norm.error_in_norm(ours, ours) == 0

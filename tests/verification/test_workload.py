@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems import logging_utils
+from flag_gems.accuracy import agreement
 from flag_gems.cli.demo_model import Transformer
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.precision_register import PrecisionCheckRegister
@@ -221,7 +222,7 @@ def test_cancellation_and_ties_are_no_alarm(dtype, most_in_float64, monkeypatch)
 
 
 def test_large_operands_are_shared_and_compared_in_pieces(monkeypatch):
-    for module, name, value in ((shadow, "MOST_TO_COPY", 0), (shadow, "_SMALL", 0), (copies, "PIECE", 64)):
+    for module, name, value in ((shadow, "MOST_TO_COPY", 0), (shadow, "_SMALL", 0), (agreement, "PIECE", 64)):
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(shadow, "MOST_IN_FLOAT64", 0)
     monkeypatch.setattr(reproducer, "MOST_TO_SAVE", 0)

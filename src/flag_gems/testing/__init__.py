@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from flag_gems.accuracy import compare as compare
+
 __all__ = ["RESOLUTION", "assert_close", "assert_equal"]
 
 RESOLUTION: dict[torch.dtype, float] = {

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
+from flag_gems.accuracy import compare
+from flag_gems.accuracy.configs import poison_free_memory
 from flag_gems.runtime import direct, notices, torch_private
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing import compare, hooks
+from flag_gems.testing import hooks
 from flag_gems.testing.calls import AtenCall, quietly, tensors_in
 from flag_gems.testing.tensors import seed
 
@@ -22,6 +24,7 @@ _LARGEST_TO_REPEAT = 2048  # elements, in the interpreter
 class Outcome(NamedTuple):
     is_valid: bool  # stock accepts the call
     decline: str | None  # why it did not run in Triton
+    is_rejected: bool = False  # stock raises, and so do we
 
 
 @dataclass
@@ -55,16 +58,9 @@ def _by_reference(call: AtenCall) -> Any:
     return hooks.REFERENCES[call.key](*call.arguments)
 
 
-def _poison_free_memory(like: list[torch.Tensor]) -> None:
-    """A GPU's allocator hands out the blocks that were freed last. Fill them, so that an unwritten element shows."""
-    sizes = [(each.untyped_storage().nbytes(), each.device) for each in like if not each.is_cpu]
-    blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size, device in sizes]
-    del blocks
-
-
 def _enabled(like: list[torch.Tensor]) -> Callable[[AtenCall], Any]:
     def how(call: AtenCall) -> Any:
-        _poison_free_memory(like)
+        poison_free_memory(each for each in like if not each.is_cpu)
         flag_gems.reset_stats()
         name = call.key if "." in call.key else f"{call.key}.default"
         with flag_gems.only_enable(include=[] if is_own(call.key) else [name], policy="triton"):
@@ -100,7 +96,7 @@ def _check(call: AtenCall, reference_device: str | None) -> Outcome:
     if stock.error is not None:
         # Stock's CPU kernels lack some dtypes that its GPU kernels have, and a planner follows the GPU.
         assert ours.error is not None or lacks_dtype, f"we returned a result, but stock raises {stock.error!r}"
-        return Outcome(False, decline)
+        return Outcome(False, decline, is_rejected=ours.error is not None)
     if ours.error is not None:
         is_documented = decline in hooks.EXPECTED_DECLINES.get(DECLARED[call.key].name, ())
         if (call.declined or is_documented) and not has_stock:

@@ -7,10 +7,8 @@ would stop accumulating into it in place.
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +16,6 @@ import torch
 from flag_gems.runtime import torch_device_fn
 from flag_gems.testing.calls import AtenCall, laid_out_like, with_lazy_bits_of
 
-PIECE = 2**21  # elements; a comparison holds about ten float64 tensors of this size
 _ALIGNMENT = 64
 _MOST_TO_KEEP = 2**30  # bytes
 
@@ -92,17 +89,6 @@ def copy(call: AtenCall, wanted: Callable[[Region], bool] = lambda region: True)
         return new.get(id(tensor), tensor)
 
     return call.map_tensors(replace)
-
-
-def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut a tensor into parts of at most `PIECE` elements."""
-    dim = next((dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= PIECE), None)
-    if dim is None:
-        yield ()
-    elif math.prod(shape):
-        step = PIECE // math.prod(shape[dim + 1 :])
-        for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], step)):
-            yield (*(slice(each, each + 1) for each in outer), slice(start, start + step))
 
 
 @contextlib.contextmanager

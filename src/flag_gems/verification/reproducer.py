@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from flag_gems.accuracy.agreement import pieces
 from flag_gems.runtime import ambient
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.native.build import cache_root
@@ -139,7 +140,7 @@ def _drawn(variables: dict[str, Any], has_data: bool) -> list[str]:
     def flat(tensor: torch.Tensor) -> str:
         low, high = 0.0, float(tensor.is_floating_point())
         if has_data:
-            sample = tensor[next(copies.pieces(tensor.shape))].double().nan_to_num(0, 0, 0).clamp(-1e37, 1e37)
+            sample = tensor[next(pieces(tensor.shape))].double().nan_to_num(0, 0, 0).clamp(-1e37, 1e37)
             low, high = sample.min().item(), sample.max().item()
         size = f"[{len(_memory(tensor))}], device={tensor.device.type!r}"
         if tensor.is_floating_point():

@@ -10,22 +10,23 @@ from typing import Any
 
 import torch
 
+from flag_gems.accuracy import agreement, compare
+from flag_gems.accuracy.agreement import Allowance, pieces
 from flag_gems.runtime import ambient, device, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.dtypes import HALVES
-from flag_gems.testing import compare, hooks
+from flag_gems.testing import hooks
 from flag_gems.testing.calls import AtenCall, tensors_in
 from flag_gems.testing.workers import is_out_of_memory
-from flag_gems.verification import agreement, copies
-from flag_gems.verification.agreement import Allowance
+from flag_gems.verification import copies
 
 MOST_TO_COPY = 2**30  # bytes; beyond it, large operands that the call only reads are shared with stock
 MOST_IN_FLOAT64 = 2**31  # bytes; beyond it, stock's own precision has to do
 _SMALL = 2**20
 _DEFAULT_RTOL = {torch.float32: 2**-14, torch.float64: 2**-36}
 _ROUND_ON_THE_WAY = ("attention", "fused")  # families whose kernels keep intermediate values in half precision
-_HAVE_STEPS = ("pointwise", "foreach", "spatial")  # such as floor, where a shaken input may change a result wholly
+_HAVE_STEPS = ("pointwise", "foreach", "spatial")  # such as floor, where a perturbed input may change a result wholly
 _USE_TF32 = {"attention": "matmul_tf32", "fused": "matmul_tf32", "products": "matmul_tf32", "conv": "conv_tf32"}
 
 
@@ -91,7 +92,7 @@ class Shadow:
         for name, now, then in zip(self._call.schema.names, self._call.arguments, self.before.arguments):
             for a, b in zip(tensors_in(now), tensors_in(then)):
                 if id(a) in only_read and a.data_ptr() != b.data_ptr():
-                    if not all(compare.same_bits(a[index], b[index]) for index in copies.pieces(a.shape)):
+                    if not all(compare.same_bits(a[index], b[index]) for index in pieces(a.shape)):
                         return name
         return None
 
@@ -126,7 +127,7 @@ class Shadow:
                 generator.set_state(present)
 
     def _check_values(self, ours: list[torch.Tensor], stock: list[torch.Tensor]) -> str | None:
-        """From the cheapest test to the dearest: most results pass the first."""
+        """From the cheapest test to the most expensive: most results pass the first."""
         doubtful = [
             position
             for position, (a, b) in enumerate(zip(ours, stock))
@@ -137,13 +138,13 @@ class Shadow:
             return None
         if self._generator is not None:
             return self._by_own_comparison(ours, stock, stock)
-        exact, shaken = self._yardsticks(stock)
+        exact, perturbed = self._references(stock)
         for position in doubtful:
-            a, b, c, d = (each[position] for each in (ours, stock, exact, shaken))
-            shake = self._fine_shake(a.dtype)
+            a, b, c, d = (each[position] for each in (ours, stock, exact, perturbed))
+            step = self._arithmetic_error(a.dtype)
             # For what cancels inside a function, as in 1 + erf(x). Without float64, stock's own share of it is unknown.
-            allowed = self._allowance(a.dtype, shake * agreement.typical_size(c, 1.0 if exact is stock else 0.5))
-            jump = 1024 * shake * self._largest_input() if self._family in _HAVE_STEPS else math.inf
+            allowed = self._allowance(a.dtype, step * agreement.typical_size(c, 1.0 if exact is stock else 0.5))
+            jump = 1024 * step * self._largest_input() if self._family in _HAVE_STEPS else math.inf
             if problem := agreement.disagreement(a, b, c, d, allowed, jump if exact is not stock else math.inf):
                 # These two families' comparisons only add an absolute tolerance, which would hide small gradients.
                 has_own = self._call.key in hooks.COMPARISONS and self._family not in ("attention", "softmax")
@@ -164,7 +165,7 @@ class Shadow:
             return " ".join(str(failure).split())
         return None
 
-    def _yardsticks(self, stock: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def _references(self, stock: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The exact results, and those for inputs that are off by a rounding error."""
         tensors = self._call.tensors
         size = 8 * sum(each.numel() for each in (*tensors, *stock, *stock))
@@ -175,18 +176,18 @@ class Shadow:
             with contextlib.suppress(Exception):  # the op has no float64 form, or that runs out of memory
                 exact = self._run(self.before.in_float64(), by_reference)[1]
                 if [each.shape for each in exact] == [each.shape for each in stock]:
-                    return exact, self._run(self._shaken(self.before.in_float64()), by_reference)[1]
-        return stock, self._run(self._shaken(copies.copy(self.before)))[1]
+                    return exact, self._run(self._perturbed(self.before.in_float64()), by_reference)[1]
+        return stock, self._run(self._perturbed(copies.copy(self.before)))[1]
 
-    def _shaken(self, call: AtenCall) -> AtenCall:
+    def _perturbed(self, call: AtenCall) -> AtenCall:
         """Moves each float of `call`, in place, by as much as a right kernel's roundings may."""
         generator = torch.Generator(device.name).manual_seed(0)
         for tensor, original in zip(call.tensors, self.before.tensors):
             if not tensor.is_floating_point() or tensor.itemsize == 1 or tensor.device.type != device.name:
                 continue
-            share = max(self._shake(original.dtype), _eps(tensor.dtype))
+            share = max(self._perturbation(original.dtype), _eps(tensor.dtype))
             distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-            for part in (distinct[index] for index in copies.pieces(distinct.shape)):
+            for part in (distinct[index] for index in pieces(distinct.shape)):
                 moved = torch.empty_like(part).uniform_(-share, share, generator=generator).mul_(part)
                 part += moved.masked_fill_(~(part.abs() < min(1e30, torch.finfo(part.dtype).max)), 0)  # masks stay
         if any(each.dtype is torch.float64 for each in self.before.tensors):
@@ -194,14 +195,14 @@ class Shadow:
         # Kernels hold numbers in float32, which shows in 1 - beta.
         return call.but(arguments=tuple(_in_float32(each) if type(each) is float else each for each in call.arguments))
 
-    def _shake(self, dtype: torch.dtype) -> float:
+    def _perturbation(self, dtype: torch.dtype) -> float:
         if dtype.itemsize == 1:
             return 2**-10  # tensor cores keep about 14 bits of a sum of fp8 products
         if dtype in HALVES and self._family in _ROUND_ON_THE_WAY:
             return _eps(dtype) / 2
-        return max(self._bits_lost(dtype), self._fine_shake(dtype))
+        return max(self._bits_lost(dtype), self._arithmetic_error(dtype))
 
-    def _fine_shake(self, dtype: torch.dtype) -> float:
+    def _arithmetic_error(self, dtype: torch.dtype) -> float:
         """Some steps of arithmetic in the type that `dtype` is computed in."""
         return 2**-48 if dtype is torch.float64 else 2**-18 if dtype is torch.float32 else 2**-16
 
@@ -227,7 +228,7 @@ class Shadow:
 
     def _largest_input(self) -> float:
         floats = [each for each in self.before.tensors if each.is_floating_point()]
-        parts = (each[index].double().abs().nan_to_num(0, 0) for each in floats for index in copies.pieces(each.shape))
+        parts = (each[index].double().abs().nan_to_num(0, 0) for each in floats for index in pieces(each.shape))
         return max((part.max().item() for part in parts), default=math.inf)
 
 

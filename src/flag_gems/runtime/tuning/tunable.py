@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
+from flag_gems.accuracy.configs import all_close, poison_free_memory
 from flag_gems.runtime import notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices.detection import find_arch, normalise_target
 from flag_gems.runtime.driver import TritonDriver
-from flag_gems.runtime.tuning import closeness, spaces
+from flag_gems.runtime.tuning import spaces
 from flag_gems.runtime.tuning.rules import Config
 from flag_gems.runtime.tuning.store import Store, Winner
 
@@ -143,7 +144,7 @@ class Kernel(abc.ABC):
         expected: list[torch.Tensor] = []
         for position, config in enumerate(configs):
             self.config, inputs = dict(config), scratch_copy(supplied)
-            closeness.poison_free_memory(expected)
+            poison_free_memory(expected)
             generator.manual_seed(0)
             try:
                 returned = self.forward(*inputs)
@@ -154,7 +155,7 @@ class Kernel(abc.ABC):
             else:
                 results = _values_in((returned, inputs))
                 expected = expected or [each.clone() for each in results]
-                if closeness.all_close(results, expected):
+                if all_close(results, expected):
                     times[position] = _milliseconds(functools.partial(self.forward, *inputs), warmup, rep)
                     outcome = f"{times[position]:.4f} ms"
                 else:

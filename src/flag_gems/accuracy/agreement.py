@@ -6,14 +6,14 @@ throughout, so here nothing is absolute: the error allowed is measured, from ans
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from flag_gems.verification.copies import pieces
-
+PIECE = 2**21  # elements; a comparison holds about ten float64 tensors of this size
 _MARGIN = 4  # times the error of a right answer
 _MASK = 6e4  # magnitudes from here on are as likely a mask's as data
 
@@ -24,6 +24,17 @@ class Allowance:
 
     relative: float
     absolute: float
+
+
+def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut a tensor into parts of at most `PIECE` elements."""
+    dim = next((dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= PIECE), None)
+    if dim is None:
+        yield ()
+    elif math.prod(shape):
+        step = PIECE // math.prod(shape[dim + 1 :])
+        for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], step)):
+            yield (*(slice(each, each + 1) for each in outer), slice(start, start + step))
 
 
 def _parts(*tensors: torch.Tensor) -> Iterator[tuple[tuple[slice, ...], list[torch.Tensor]]]:
@@ -62,7 +73,7 @@ def disagreement(
     ours: torch.Tensor,
     stock: torch.Tensor,
     exact: torch.Tensor,
-    shaken: torch.Tensor,
+    perturbed: torch.Tensor,
     allowed: Allowance,
     jump: float = math.inf,
 ) -> str | None:
@@ -70,12 +81,12 @@ def disagreement(
 
     Args:
         exact: the float64 result, or else stock's.
-        shaken: the same from inputs that were moved by a rounding error. It shows where terms cancel.
-        jump: a larger change in `shaken` is a step of the function, as `floor` has, and no measure of rounding.
+        perturbed: the same from inputs that were moved by a rounding error. It shows where terms cancel.
+        jump: a larger change in `perturbed` is a step of the function, as `floor` has, and no measure of rounding.
     """
     worst, squares, noise_worst, noise_squares = 0.0, 0.0, 0.0, 0.0
     count, place = 0, [0] * ours.ndim
-    for index, (a, b, c, d) in _parts(ours, stock, exact, shaken):
+    for index, (a, b, c, d) in _parts(ours, stock, exact, perturbed):
         errors = torch.minimum(_errors(a, b, allowed), _errors(a, c, allowed))
         count += int(errors.count_nonzero())
         squares += errors.square().sum().item()
