@@ -36,6 +36,7 @@ ADAPTERS = (
     "triton_private.py",
     "triton_backports.py",
     "interpreter/execute.py",
+    "interpreter/patching.py",
     "interpreter/repairs.py",
     "interpreter/shortcuts.py",
     "interpreter/libdevice.py",

@@ -1,4 +1,4 @@
-"""Runs one launch in Triton's interpreter. With `repairs` and `shortcuts`, this adapts its private API.
+"""Runs one launch in Triton's interpreter. With `patching`, `repairs` and `shortcuts`, this adapts its private API.
 
 It needs no TRITON_INTERPRET, which would have to be set before Triton's first import and affects every Triton user.
 Instead `triton.language` is patched for the length of a launch.
@@ -19,10 +19,9 @@ from triton.runtime.jit import JITFunction
 
 from flag_gems.runtime import triton_private
 from flag_gems.runtime.variants import Constant, Variant
-from flag_gems.vendors.interpreter import libdevice, repairs, shortcuts
+from flag_gems.vendors.interpreter import libdevice, patching, repairs, shortcuts
 
 _lock = threading.RLock()  # the interpreter's state is global
-_ABSENT = object()
 
 
 @functools.cache
@@ -35,24 +34,18 @@ def _call_device_function(jit: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _patches() -> list[tuple[Any, str, Any, Any]]:
-    """(owner, attribute, value while interpreting, value otherwise). Finding them takes far longer than a launch."""
-
-    class Namespace:
-        __globals__ = {"tl": tl, "core": tl.core}
-
-    scope = interpreter._patch_lang(Namespace)
-    scope.set_attr(JITFunction, "__call__", _call_device_function)
-    scope.set_attr(interpreter.InterpretedFunction, "__call__", _call_device_function)
+def _patches() -> list[patching.Change]:
+    """Finding them takes far longer than a launch."""
+    patches = patching.Patches()
+    patches.add(JITFunction, "__call__", _call_device_function)
+    patches.add(interpreter.InterpretedFunction, "__call__", _call_device_function)
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):  # methods such as x.sum()
-            scope.set_attr(tl.tensor, name, functools.partialmethod(_rewritten(member.fn)))
-    repairs.apply(scope.set_attr, _rewritten)
-    shortcuts.apply(scope.set_attr)
+            patches.add(tl.tensor, name, functools.partialmethod(_rewritten(member.fn)))
+    repairs.apply(patches.add, _rewritten)
+    shortcuts.apply(patches.add)
     libdevice.apply()
-    changed = {(id(owner), name): (owner, name, getattr(owner, name)) for owner, name, _ in scope._changes}
-    scope.restore()
-    return [(owner, name, value, vars(owner).get(name, _ABSENT)) for owner, name, value in changed.values()]
+    return patches.take_off()
 
 
 def _scalar(value: Any, type_name: str) -> Any:
@@ -96,8 +89,7 @@ def execute(variant: Variant, grid: tuple[int, ...], spans: dict[int, int] | Non
                 builder.set_grid_idx(x, y, z)
                 kernel(*arguments)
         finally:
-            for owner, name, _, original in patches:
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+            patching.undo(patches)
 
 
 def _ranges(spans: dict[int, int], parameters: tuple[Any, ...]) -> list[tuple[int, int]]:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from flag_gems.runtime import triton_backports, triton_private
 from flag_gems.vendors.interpreter import narrow_floats
+from flag_gems.vendors.interpreter.patching import FIRST_OPERAND, SEMANTIC
 
 Patch = Callable[[Any, str, Any], None]
 
@@ -53,12 +54,13 @@ def _repair_memory(patch: Patch) -> None:
         InterpreterBuilder.create_atomic_rmw,
     )
 
-    lower_load, has_other = TritonSemantic.load, False
+    lower_load, has_other = SEMANTIC.load, False
 
-    def note_other(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+    def note_other(*args: Any, **named: Any) -> Any:
         nonlocal has_other
+        other = args[FIRST_OPERAND + 2]
         has_other = other is not None  # the builder is given None for a single zero too, which is false here
-        return lower_load(self, pointers, mask, other, *rest, **named)
+        return lower_load(*args, **named)
 
     def checked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         _check_access(pointers, mask, 15)
@@ -88,7 +90,7 @@ def _repair_memory(patch: Patch) -> None:
         if not condition.data.all():
             raise RuntimeError(f"device-side assert triggered: {message}")
 
-    patch(TritonSemantic, "load", note_other)
+    patch(SEMANTIC, "load", note_other)
     patch(InterpreterBuilder, "create_masked_load", checked_load)
     patch(InterpreterBuilder, "create_masked_store", checked_store)
     patch(InterpreterBuilder, "create_atomic_rmw", checked_atomic)
@@ -168,11 +170,32 @@ def _repair_reductions(patch: Patch, rewritten: Callable[[Any], Any]) -> None:
             return own_reduce(self, inputs)
         return reduce(self, inputs)
 
+    def apply_to_tuple(self: Any, inputs: Any) -> Any:
+        """Before Triton 3.6, what this returns depends on the function that combines."""
+        if not isinstance(inputs, tuple):
+            return apply_to_tuple(self, (inputs,))[0]
+        results = self.apply_impl(inputs)
+        return tuple(results) if isinstance(results, (list, tuple)) else (results,)
+
+    if triton_private.NEEDS_BACKPORTS:
+        patch(interpreter.ReduceScanOpInterface, "apply", apply_to_tuple)
     patch(interpreter.ReduceOps, "apply_impl", apply_reduce)
     patch(interpreter.ScanOps, "generic_scan", scan)
+
+
+def _repair_histogram(patch: Patch) -> None:
+    """Gives Triton 3.3's the mask that `triton_backports` gives it in compiled code."""
+    unmasked = tl.histogram
+
+    def histogram(x: Any, bins: Any, mask: Any = None) -> Any:
+        return unmasked(x, bins) if mask is None else triton_backports.masked_histogram(x, bins, mask)
+
+    patch(tl, "histogram", histogram)
 
 
 def apply(patch: Patch, rewritten: Callable[[Any], Any]) -> None:
     _repair_memory(patch)
     _repair_arithmetic(patch)
     _repair_reductions(patch, rewritten)
+    if triton_private.VERSION == (3, 3):
+        _repair_histogram(patch)

@@ -6,16 +6,16 @@ import operator
 from typing import Any
 
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
+from flag_gems.vendors.interpreter.patching import FIRST_OPERAND, SEMANTIC
 from flag_gems.vendors.interpreter.repairs import Patch
 
 
 def apply(patch: Patch) -> None:
     """A type's name identifies it, and hashes far faster."""
     init_block, init_tensor = tl.block_type.__init__, tl.tensor.__init__
-    numpy_type, broadcast = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value
+    numpy_type, broadcast = interpreter._get_np_dtype, SEMANTIC.broadcast_impl_value
     blocks: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
     tensors: dict[str, dict[str, Any]] = {}
     numpy_types: dict[str, Any] = {}
@@ -38,8 +38,9 @@ def apply(patch: Patch) -> None:
             numpy_types[type.name] = numpy_type(type)
         return numpy_types[type.name]
 
-    def broadcast_if_needed(self: Any, a: Any, b: Any) -> tuple[Any, Any]:
-        return (a, b) if getattr(a.type, "sizes", 0) == getattr(b.type, "sizes", 1) else broadcast(self, a, b)
+    def broadcast_if_needed(*args: Any) -> tuple[Any, Any]:
+        a, b = args[FIRST_OPERAND], args[FIRST_OPERAND + 1]
+        return (a, b) if getattr(a.type, "sizes", 0) == getattr(b.type, "sizes", 1) else broadcast(*args)
 
     def equal(self: Any, other: Any) -> bool:
         return self.name == other.name if isinstance(other, tl.dtype) else equal_otherwise(self, other)
@@ -50,4 +51,4 @@ def apply(patch: Patch) -> None:
     patch(tl.tensor, "__init__", make_tensor)
     patch(tl.dtype, "__eq__", equal)
     patch(interpreter, "_get_np_dtype", find_numpy_type)
-    patch(TritonSemantic, "broadcast_impl_value", broadcast_if_needed)
+    patch(SEMANTIC, "broadcast_impl_value", broadcast_if_needed)

@@ -6,17 +6,29 @@ What differs is the frontend, which turns Python into Triton IR: mostly how it e
 from __future__ import annotations
 
 import ast
+import copy
 import functools
+import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import triton
 import triton.language as tl
+from triton._C import libtriton
 from triton.compiler import code_generator
 from triton.runtime.jit import JITFunction
 
+from flag_gems.runtime.declines import Unsupported
+from flag_gems.runtime.devices.stack import triton_release
+
+OPTIONS = ("enable_reflect_ftz",)  # compiler options that these releases lack, and `applied` honours
+
 _Generator: Any = code_generator.CodeGenerator
+_own_cache_key: Any = inspect.getattr_static(JITFunction, "cache_key")
+_being_hashed: set[Callable[..., Any]] = set()
 
 
 def _unwrapped(value: Any) -> Any:
@@ -36,6 +48,13 @@ class ConstexprFunction(JITFunction):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*map(_unwrapped, args), **{name: _unwrapped(each) for name, each in kwargs.items()})
+
+
+@triton.jit
+def masked_histogram(x, BINS: tl.constexpr, mask):
+    """Triton 3.3's `tl.histogram` takes no mask: masked elements are counted in bin 0, and taken out again."""
+    skipped = tl.sum(tl.where(mask, 0, 1), 0)
+    return tl.histogram(tl.where(mask, x, 0), BINS) - tl.where(tl.arange(0, BINS) == 0, skipped, 0)
 
 
 class _Evaluated(ast.expr):
@@ -74,6 +93,8 @@ class _Frontend(_Generator):
         owner = self.visit(node.value)
         if isinstance(owner, tl.constexpr) and node.attr not in ("value", "type"):
             owner = owner.value
+        if isinstance(owner, ModuleType):  # such as `libdevice`, reached through another module
+            owner = self.builder.module_map.get(owner.__name__, owner)
         if isinstance(owner, tl.tensor) and isinstance(method := getattr(tl, node.attr, None), JITFunction):
             return functools.partial(method, owner)  # such as x.sum
         if isinstance(owner, tl.tensor):
@@ -101,17 +122,52 @@ class _Frontend(_Generator):
         else:
             super().assignTarget(target, value)
 
+    def call_JitFunction(self, function: Any, *rest: Any, **named: Any) -> Any:
+        """Triton 3.3 takes functions of the same name in different modules for one."""
+        renamed = copy.copy(function)
+        renamed.__name__ = f"{function.__module__}.{function.__name__}"
+        return super().call_JitFunction(renamed, *rest, **named)
+
     def visit_Call(self, node: ast.Call) -> Any:
         function, arguments = _unwrapped(self.visit(node.func)), node.args
         if isinstance(function, functools.partial):
             function, arguments = function.func, [*map(_Evaluated, function.args), *arguments]
         if isinstance(function, ConstexprFunction):
             return tl.constexpr(function(*map(self.visit, arguments), **dict(map(self.visit, node.keywords))))
+        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
+            values = list(map(self.visit, arguments))
+            if not any(isinstance(each, tl.tensor) for each in values):
+                return tl.constexpr((min if node.func.id == "min" else max)(map(_unwrapped, values)))
+            arguments = list(map(_Evaluated, values))
+        if triton_release() == (3, 3):
+            if function is tl.histogram and len(arguments) + len(node.keywords) == 3:
+                function = masked_histogram
+            elif function is tl.atomic_add:
+                pointers = self.visit(arguments[0])
+                if pointers.dtype.element_ty == tl.bfloat16:
+                    raise Unsupported("an atomic add in bfloat16, which Triton 3.3 lacks")
+                arguments = [_Evaluated(pointers), *arguments[1:]]
         return super().visit_Call(ast.Call(_Evaluated(function), arguments, node.keywords))
 
 
+def _cache_key(function: Any) -> str:
+    """A function that calls itself would otherwise be hashed without end."""
+    if function.fn in _being_hashed:
+        return function.__name__
+    _being_hashed.add(function.fn)
+    try:
+        return _own_cache_key.__get__(function)
+    finally:
+        _being_hashed.remove(function.fn)
+
+
 @contextmanager
-def frontend() -> Iterator[None]:
-    """The generator makes another for each function that a kernel calls, so its module's name has to be replaced."""
-    with mock.patch.object(code_generator, "CodeGenerator", _Frontend):
+def applied(options: dict[str, Any]) -> Iterator[None]:
+    """For the length of one compilation. Triton makes a generator for each function, by its module's name for it."""
+    with ExitStack() as patches:
+        if triton_release() in ((3, 3), (3, 4)):
+            patches.enter_context(mock.patch.object(code_generator, "CodeGenerator", _Frontend))
+            patches.enter_context(mock.patch.object(JITFunction, "cache_key", property(_cache_key)))
+        if options.get("enable_reflect_ftz") is False:  # NVIDIA's libdevice would flush denormals, with no such option
+            patches.enter_context(mock.patch.object(libtriton.nvidia, "set_nvvm_reflect_ftz", lambda module: None))
         yield

@@ -64,7 +64,7 @@ def python_function(kernel: Any) -> Callable[..., Any]:
     return kernel.fn
 
 
-def function_in(constant: Any) -> Any:
+def function_in(constant: Any, **_: Any) -> Any:
     """For device code: the jit function in a constexpr argument, which `tl.reduce` does not unwrap itself."""
     return getattr(constant, "value", constant)
 
@@ -137,7 +137,7 @@ def default_options(target: Any) -> dict[str, Any]:
 
 
 def _options(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> dict[str, Any]:
-    known = default_options(target)
+    known = {*default_options(target), *(triton_backports.OPTIONS if NEEDS_BACKPORTS else ())}
     unknown = [name for name, _ in variant.options if name not in known]
     if unknown:
         raise TypeError(f"{variant.name} has no parameter or option {unknown[0]!r}")
@@ -146,24 +146,26 @@ def _options(variant: Variant, target: Any, vendor_options: dict[str, Any]) -> d
     return {**checks, **_FP_FUSION, **vendor_options, **dict(variant.options)}
 
 
-def _backports() -> AbstractContextManager[None]:
-    return triton_backports.frontend() if VERSION < (3, 5) else nullcontext()
+def _backports(options: dict[str, Any]) -> AbstractContextManager[None]:
+    return triton_backports.applied(options) if NEEDS_BACKPORTS else nullcontext()
 
 
 def compile_variant(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> Any:
     """Compile, or fetch from Triton's disk cache. Needs no device."""
-    with _backports():
-        return triton.compile(_source(variant, maths), target=target, options=_options(variant, target, vendor_options))
+    options = _options(variant, target, vendor_options)
+    with _backports(options):
+        return triton.compile(_source(variant, maths), target=target, options=options)
 
 
 def portable_code(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> str:
     """The variant in Triton's own IR, simplified, and before anything that is particular to the target."""
-    backend, source, context = make_backend(target), _source(variant, maths), ir.context()
+    backend, context = make_backend(target), ir.context()
     options = backend.parse_options(_options(variant, target, vendor_options))
     ir.load_dialects(context)
     backend.load_dialects(context)
     functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-    with _backports():
+    with _backports({}):
+        source = _source(variant, maths)
         module = source.make_ir(*([target] if VERSION >= (3, 5) else []), options, functions, modules, context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, *([source.language] if VERSION >= (3, 4) else []))
