@@ -14,5 +14,5 @@ VENDOR = Vendor(
     support_fp64=False,
     support_int64=False,
     limits=Limits(warps=1, processors=16),
-    unused_ops=("sort", "pow", "pow_", "lt", "le", "masked_fill_", "scatter", "scatter_"),
+    unused_ops=("clone", "sort", "pow", "pow_", "lt", "le", "masked_fill", "masked_fill_", "scatter", "scatter_"),
 )

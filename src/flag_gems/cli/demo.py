@@ -15,6 +15,7 @@ import torch
 
 import flag_gems
 from flag_gems.runtime.ambient import POLICIES
+from flag_gems.runtime.devices import stack
 
 
 class Outcome(NamedTuple):
@@ -66,6 +67,8 @@ def _train_and_decode(setting: Callable[[], Any], is_small: bool) -> Outcome:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if problem := stack.why_unusable():
+        raise ValueError(problem)
     if flag_gems.vendor_name in (None, "interpreter") and not importlib.util.find_spec("numpy"):
         raise ValueError("without an accelerator the demo runs in Triton's interpreter, which needs: pip install numpy")
     if flag_gems.vendor_name is None:  # the vendor is fixed at import

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.metadata
+import importlib
 import os
 import platform
 
@@ -12,6 +12,7 @@ import torch
 
 import flag_gems
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.devices import stack
 from flag_gems.runtime.dtypes import dtype_name
 from flag_gems.runtime.vendor import STATUSES, VENDORS_PACKAGE, Vendor, known_vendors
 
@@ -30,13 +31,13 @@ def _by_status() -> str:
     return "\n".join(f"{', '.join(some)}: {status}" for status, some in names.items())
 
 
-def _restrictions(vendor: Vendor) -> dict[str, str]:
+def _restrictions(vendor: Vendor, arch: str | None) -> dict[str, str]:
     """The rows that apply."""
     limits = [f"{value} {name}" for name, value in vars(vendor.limits).items() if value]
     rows = {
         "lacks": ", ".join([*sorted(map(dtype_name, vendor.missing_dtypes)), *vendor.missing_math]),
         "limits": ", ".join(limits),
-        "left to stock": ", ".join(vendor.unused_ops),
+        "left to stock": ", ".join(vendor.unused_on(arch)),
         "only these": ", ".join(vendor.only_ops or ()),
     }
     return {name: value for name, value in rows.items() if value}
@@ -57,20 +58,21 @@ def _store() -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from flag_gems.runtime.declare import DECLARED, is_own
-    from flag_gems.runtime.registry import REGISTRY, split_key
-
     state = get_backend_state()
     rows = {
         "flag_gems": flag_gems.__version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
-        "triton": importlib.import_module("triton").__version__,
+        "triton": importlib.import_module("triton").__version__ if stack.triton_release() else "none",
         "vendor": f"{state.vendor_name or 'none'} ({state.vendor_source})",
     }
     if state.vendor is None:
-        rows["hint"] = "enable() changes nothing here. GEMS_VENDOR=interpreter runs the kernels on the CPU"
+        advice = stack.why_unusable() or "GEMS_VENDOR=interpreter runs the kernels on the CPU"
+        rows["hint"] = f"enable() changes nothing here: {advice}"
     else:
+        from flag_gems.runtime.declare import DECLARED, is_own
+        from flag_gems.runtime.registry import REGISTRY, split_key
+
         state.load()
         with contextlib.suppress(RuntimeError):  # the rows below say why
             state.ask_device()
@@ -87,14 +89,15 @@ def run(arguments: argparse.Namespace) -> int:
             "tuning data": "\n".join(map(str, state.tuning.files + state.tuning.find("tune_configs.yaml"))) or "none",
             "ops": f"{len({DECLARED[key].name for key in keys})}, as {len(keys)} aten overloads",
             "vendor's ops": ", ".join(replaced) or "none",
-            **_restrictions(state.vendor),
+            **_restrictions(state.vendor, state.arch),
         }
         for name, describe in (("launcher", _launcher), ("tuning store", _store)):
             try:
                 rows[name] = describe()
             except RuntimeError as error:  # a vendor that was forced, and whose device is not there
                 rows[name] = f"none: {error}"
-    rows["providers"] = str(flag_gems.extern.enable())
+    if not stack.why_unusable():
+        rows["providers"] = str(flag_gems.extern.enable())
     rows["known vendors"] = _by_status()
     for name, value in rows.items():
         print(f"{name:<14} " + str(value).replace("\n", "\n" + " " * 15))

@@ -27,7 +27,7 @@ build-backend = "setuptools.build_meta"
 [project]
 name = "$package"
 version = "0.1.0"
-dependencies = ["flag-gems"]
+# Install flag_gems first. It is no dependency here, since `flag-gems` on PyPI is another project.
 
 [project.entry-points."flag_gems.vendors"]
 $name = "$package.descriptor:VENDOR"
@@ -96,7 +96,7 @@ def relu(p, x):
     supported(x.dtype is torch.float32 and x.is_contiguous() and x.numel < 2**30, "not a plain float32 tensor")
     out = p.output(x.shape, x.dtype)
     config = p.config("relu_kernel", dict(BLOCK=1024), numel=x.numel)
-    p.launch(gems_${name}_relu, triton.cdiv(x.numel, config["BLOCK"]), out, x, x.numel, **config)
+    p.launch(gems_${name}_relu, triton.cdiv(x.numel, config["BLOCK"]), out=out, x=x, n=x.numel, **config)
     return out
 ''',
     "$package/fused/__init__.py": '"""The fused ops that differ. Every module here is imported."""\n',

@@ -35,11 +35,14 @@ def select(include: Selector, exclude: Selector) -> frozenset[str]:
 
 
 def _used_by_vendor() -> frozenset[str]:
-    vendor = get_backend_state().vendor
+    state = get_backend_state()
+    vendor = state.vendor
     if vendor is None:
         return all_keys()
+    if vendor.arch_unused_ops:
+        state.ask_device()
     used = all_keys() if vendor.only_ops is None else _keys_for((name, "") for name in vendor.only_ops)
-    return used - _keys_for((name, "") for name in vendor.unused_ops)
+    return used - _keys_for((name, "") for name in vendor.unused_on(state.arch))
 
 
 def _resolve(selector: Any, section: str) -> frozenset[str] | None:

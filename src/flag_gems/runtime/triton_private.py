@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime import _allocation, cache, driver
+from triton.runtime import cache, driver
 from triton.runtime.jit import JITFunction
 
 from flag_gems.runtime import triton_backports
@@ -199,6 +200,14 @@ def has_backend(name: str) -> bool:
     return any(each.compiler.supports_target(GPUTarget(name, "", 0)) for each in backends.values())
 
 
+def activate_driver(backend: str | None = None, name: str = "") -> None:
+    """Makes the class `name` of a backend the active driver. Without one, has Triton find and load its own."""
+    if backend is None:
+        driver.active.get_active_torch_device()
+    else:
+        driver.set_active(getattr(importlib.import_module(f"triton.backends.{backend}.driver"), name)())
+
+
 def current_target() -> Any:
     return driver.active.get_current_target()
 
@@ -252,6 +261,8 @@ def launcher_call(
 
 
 def _with_scratch_allocator(launcher: Any) -> Callable[..., None]:
+    from triton.runtime import _allocation  # here, so that a Triton that is too old can still import this module
+
     def allocate(size: int, alignment: int, stream: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=driver.active.get_active_torch_device())
 

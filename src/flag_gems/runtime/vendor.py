@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ class Vendor:
     missing_math: tuple[str, ...] = ()  # functions that the library names, but that must not be used
     limits: Limits = Limits()
     unused_ops: tuple[str, ...] = ()  # left to PyTorch unless a user includes them by name
+    arch_unused_ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # more of them, by architecture
     only_ops: tuple[str, ...] | None = None  # if given, all others count as unused
 
     def __post_init__(self) -> None:
@@ -80,6 +82,11 @@ class Vendor:
     @property
     def vendor_name(self) -> str:
         return self.name
+
+    def unused_on(self, arch: str | None) -> tuple[str, ...]:
+        """Until the architecture is known, the ops that any of them leaves out."""
+        lists = self.arch_unused_ops.values() if arch is None else [self.arch_unused_ops.get(arch, ())]
+        return tuple(itertools.chain(self.unused_ops, *lists))
 
     @property
     def missing_dtypes(self) -> frozenset[torch.dtype]:
@@ -112,7 +119,7 @@ def _load(entry: importlib.metadata.EntryPoint) -> Vendor:
     except Exception as error:
         raise ImportError(
             f"the flag_gems vendor {entry.name!r} ({entry.value}) is broken: {type(error).__name__}: {error}. "
-            f"Mend or uninstall {entry.dist.name if entry.dist else 'its package'}"
+            f"Fix or uninstall {entry.dist.name if entry.dist else 'its package'}"
         ) from error
     return vendor
 

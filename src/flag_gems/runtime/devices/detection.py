@@ -52,9 +52,12 @@ def _searches(vendors: list[Vendor]) -> Iterator[tuple[Vendor, Detection | None]
 
 
 def prepare_torch(vendor: Vendor) -> Vendor:
-    """Import the vendor's extension if PyTorch has not. A device that renames PrivateUse1 dispatches on that key."""
+    """Make the vendor's device known to PyTorch. A device that renames PrivateUse1 dispatches on that key."""
     if vendor.activate:
-        vendor.activate()
+        try:
+            vendor.activate()
+        except Exception as error:  # importing must not fail; `enable()` then says what is missing
+            notices.warn(f"could not activate Triton's driver for {vendor.name}: {type(error).__name__}: {error}")
     if vendor.torch_extension and not hasattr(torch, vendor.device_name):
         optional_module(vendor.torch_extension)
     if vendor.dispatch_key != "PrivateUse1" and torch_private.private_use_name() == vendor.device_name:

@@ -48,6 +48,8 @@ def _torch_has_device(vendor: Vendor) -> bool:
     if vendor.device_name == "cuda":
         are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
         return torch.backends.cuda.is_built() and not are_hidden
+    if vendor.activate:  # which may be what adds the device
+        return True
     extension = vendor.torch_extension
     return hasattr(torch, vendor.device_name) or bool(extension and importlib.util.find_spec(extension))
 
