@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import backend, driver, selection, torch_private
+from flag_gems.runtime import backend, driver, selection, torch_private, triton_private
 from flag_gems.runtime.backend import BackendState
-from flag_gems.runtime.devices import probes
+from flag_gems.runtime.devices import probes, stack
 from flag_gems.runtime.vendor import Vendor, known_vendors
 
 pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")
@@ -47,9 +47,11 @@ def test_the_docs_give_each_vendors_status():
 @pytest.mark.parametrize("name", [name for name, each in BUILT_IN.items() if each.unused_ops or each.only_ops])
 def test_unused_ops_are_left_alone_unless_included(name, monkeypatch):
     backend.get_backend_state().load()
+    monkeypatch.setattr(backend.get_backend_state(), "ask_device", lambda: None)
+    monkeypatch.setattr(backend.get_backend_state(), "_arch", None)
     monkeypatch.setattr(backend.get_backend_state(), "vendor", vendor := BUILT_IN[name])
     used = selection.select(None, None)  # warns of a name that is no op's
-    unused = selection.select(vendor.unused_ops or ["add"], None)
+    unused = selection.select(vendor.unused_on(None) or ["add"], None)
     assert used and unused and not used & unused
     assert selection.select("default", None) == selection.all_keys()
 
@@ -66,6 +68,9 @@ class Machine:
     def __init__(self, monkeypatch, folder):
         self.patch, self.folder = monkeypatch, folder
         self.build(None)
+        self.triton(3, 6)
+        self.activated = []
+        monkeypatch.setattr(triton_private, "activate_driver", lambda *named: self.activated.append(named))
         monkeypatch.setenv("PATH", str(folder))
         for variable in ("CUDA", "HIP", "ROCR"):
             monkeypatch.delenv(f"{variable}_VISIBLE_DEVICES", raising=False)
@@ -79,6 +84,9 @@ class Machine:
         for each in ("cuda", "hip", "xpu"):
             self.patch.setattr(torch.version, each, "1.0" if each == kind else None)
         self.patch.setattr(torch.backends.cuda, "is_built", lambda: kind in ("cuda", "hip"))
+
+    def triton(self, *release):
+        self.patch.setattr(stack, "triton_release", lambda: release or None)
 
     def write(self, path, text):
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -155,6 +163,7 @@ def machine(monkeypatch, tmp_path):
         ({"attribute": "ptpu"}, "sunrise", None),
         ({"attribute": "txda"}, "tsingmicro", None),
         ({"attribute": "aipu"}, "aipu", None),
+        ({"tool": "aipu"}, "aipu", None),
         ({"extra": "cpu"}, None, None),
         ({"tool": "spacemit-tcm-smi"}, None, None),
         ({"tool": "spacemit-tcm-smi", "extra": "cpu"}, "spacemit", None),
@@ -194,6 +203,28 @@ def test_amd_honours_visible_devices(machine, monkeypatch, variables, arch):
     for name, value in variables.items():
         monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", value)
     assert BackendState({}).arch == arch
+
+
+def test_each_enflame_architecture_has_its_own_unused_ops():
+    assert "gelu" in BUILT_IN["enflame"].unused_on("gcu300")
+    assert BUILT_IN["enflame"].unused_on("gcu400") == ("to_copy", "copy_")
+
+
+@pytest.mark.parametrize("vendor, calls", [("aipu", [()]), ("spacemit", [("spine_triton", "CPUDriver")]), ("arm", [])])
+def test_a_driver_is_activated_when_its_vendor_is_chosen(machine, vendor, calls):
+    BackendState({"GEMS_VENDOR": vendor})
+    assert machine.activated == calls
+
+
+def test_a_driver_that_is_missing_does_not_break_the_import():
+    with pytest.warns(UserWarning, match="could not activate Triton's driver for spacemit.*spine_triton"):
+        assert BackendState({"GEMS_VENDOR": "spacemit"}).vendor_name == "spacemit"
+
+
+@pytest.mark.parametrize("release, arch", [((3, 5), None), ((3, 6), "hopper")])
+def test_hopper_needs_triton_3_6(machine, release, arch):
+    machine.triton(*release)
+    assert BackendState({"GEMS_VENDOR": "nvidia", "ARCH": "sm_90"}).arch == arch
 
 
 def test_the_ppu_sdk_comes_before_the_vendor_variables():

@@ -86,7 +86,7 @@ def find_arch(text: str, vendor: Vendor) -> Arch | None:
         if re.fullmatch(pattern, target) and (owner is vendor or owner.package.startswith(f"{VENDORS_PACKAGE}."))
     ]
     arch = next(iter(named + matched), None)
-    if arch and arch.name and (stack.triton_release() or ()) < arch.owner.arch_triton.get(arch.name, ()):
+    if arch and (oldest := arch.owner.arch_triton.get(arch.name or "")) and (stack.triton_release() or ()) < oldest:
         return Arch(None, arch.owner)  # its configs and routing were measured with its kernels, so they go too
     return arch
 
