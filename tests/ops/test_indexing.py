@@ -53,6 +53,8 @@ def test_deterministic_assignments_keep_the_last_value(t, deterministic):
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod"])
 def test_deterministic_reductions_repeat(t, deterministic, reduce):
+    if reduce == "prod" and not t.on_cpu:
+        pytest.skip("stock raises")
     n = 100 if t.on_cpu else 100000
     x, index, values = t(5, 2), t.indices(4, n, 2), 1 + t(n, 2) / n
     with flag_gems.use_gems(policy="strict"):

@@ -20,7 +20,7 @@ from flag_gems.runtime.declines import NotOurs, supported, valid
 from flag_gems.runtime.direct import kernel_for
 from flag_gems.runtime.dtypes import FP8, INDICES, REAL, compute_type
 from flag_gems.runtime.handover import HandOver, takes_over
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
 
 Indices = list[TensorSpec | None]
 
@@ -79,15 +79,32 @@ def _walk(p: PlanBuilder, x: TensorSpec, indices: Indices) -> Walk:
     return Walk(shape, [*kept[:first], *[None] * len(common), *kept[first:]], lookups, wraps=True)
 
 
+def _as_stock_reshapes(index: TensorSpec, before: int, after: int) -> TensorSpec:
+    """`index.reshape` with dims of size 1 added on both sides. Their strides decide ties between the other dims."""
+    shape = (1,) * before + index.shape + (1,) * after
+    strides = [0] * before + [*index.strides] + [0] * after
+    step = index.strides[-1] if index.shape else 1
+    for dim in reversed(range(len(shape))):
+        if shape[dim] == 1:
+            strides[dim] = step
+        step = strides[dim] * shape[dim]
+    return index.as_strided(shape, strides)
+
+
 def _result_strides(p: PlanBuilder, x: TensorSpec, walk: Walk) -> tuple[int, ...]:
     """Stock treats the table and the indices as the inputs of an elementwise op."""
     table = x.as_strided(walk.shape, [0 if dim is None else x.strides[dim] for dim in walk.dims])
-    indices = [each.positions for each in walk.lookups]
-    are_copied = p.device_type != "cpu" and len({each.strides for each in indices}) > 1
-    for i, each in enumerate(indices):
-        if are_copied or each.dtype is torch.int32:
-            strides = like_strides(each, torch.contiguous_format if are_copied else None)
-            indices[i] = each.as_strided(each.shape, strides)
+    rank = walk.dims.count(None)
+    before = len(walk.shape) - walk.lookups[0].positions.ndim
+    indices = []
+    for lookup in walk.lookups:
+        index = lookup.positions.as_strided(lookup.positions.shape[:rank], lookup.positions.strides[:rank])
+        if index.dtype is torch.int32:  # stock converts it to int64
+            index = index.as_strided(index.shape, like_strides(index))
+        indices.append(_as_stock_reshapes(index, before, len(walk.shape) - before - rank))
+    if p.stock.copies_unlike_indices and len({each.strides for each in indices}) > 1:
+        contiguous = contiguous_strides(indices[0].shape)
+        indices = [each if each.is_contiguous() else each.as_strided(each.shape, contiguous) for each in indices]
     return elementwise_strides(walk.shape, [table, *indices])
 
 

@@ -160,9 +160,10 @@ def nonzero(x: torch.Tensor) -> torch.Tensor:
 @op("nonzero_static", "nonzero_static.out", declines="an `out=` that has to be resized")
 def nonzero_static(p: PlanBuilder, x: TensorSpec, size: int, fill_value: int = -1) -> TensorSpec:
     valid(size >= 0, "a negative size")
-    given, on_cpu = p.destination(), p.device_type == "cpu"
-    valid(on_cpu or given is None or given.shape == (size, x.ndim), RESIZED)  # stock gives it the transposed shape
-    is_transposed = not on_cpu and given is None
+    given, transposes = p.destination(), p.stock.transposes_nonzero_static
+    # Stock would resize it to the transposed shape.
+    valid(not transposes or given is None or given.shape == (size, x.ndim), RESIZED)
+    is_transposed = transposes and given is None
     out = p.output((size, x.ndim), torch.int64, (1, size) if is_transposed else None, any_layout=True)
     elementwise.fill(p, out, fill_value)
     return _coordinates(p, out, x, None)

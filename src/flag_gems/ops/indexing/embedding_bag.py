@@ -9,6 +9,7 @@ import triton.language as tl
 from flag_gems.engines import elementwise, maths
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing import transfer
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.embedding import sum_into_rows
 from flag_gems.ops.indexing.update import combine
 from flag_gems.ops.indexing.walk import elements_walk, slices_walk
@@ -69,7 +70,8 @@ def embedding_bag_dense_backward(
     sizes = bag_sizes.as_strided((grad.shape[0], 1), (*bag_sizes.strides[:1], 0))
     casts = [(None, wide), *[(None, None)] * 3]
     if mode == _MAX:
-        valid(grad.dtype in _WITHOUT_BFLOAT16 or p.device_type == "cpu", "dtype bfloat16")
+        decline_if_deterministic(p)
+        valid(grad.dtype in _WITHOUT_BFLOAT16 or not p.stock.has_gpu_limits, "dtype bfloat16")
         valid(winners.shape == grad.shape and winners.dtype in INDICES, "the maximum indices are misshapen")
         kept = p.empty(grad.shape, grad.dtype), p.empty(grad.shape, winners.dtype)
         inputs = grad, winners, sizes, padding_idx
@@ -77,6 +79,7 @@ def embedding_bag_dense_backward(
         elementwise.fill(p, out, 0)
         combine(p, elements_walk(0, kept[1]), out, kept[0], "sum")
         return out
+    valid(bags.dtype is bag_sizes.dtype is indices.dtype, "offset2bag and bag_size must have the dtype of indices")
     if mode == _MEAN:
         shares = p.empty(grad.shape, grad.dtype)
         elementwise.map_elements(p, _share, (shares,), (grad, sizes), label="embedding_bag_mean", casts=casts[:2])
@@ -130,7 +133,8 @@ def embedding_bag_weights_backward(
     padding_idx: int = -1,
 ) -> TensorSpec:
     _valid_bags(grad, indices, bags)
-    valid(p.device_type != "cpu" or (indices.is_contiguous() and bags.is_contiguous()), "strided indices")
+    valid(not p.stock.needs_unit_strides or (indices.is_contiguous() and bags.is_contiguous()), "strided indices")
+    valid(bags.dtype is indices.dtype, "offset2bag must have the dtype of indices")
     valid(mode == _SUM, "weights for another mode than the sum")
     valid(weight.shape[1:] == grad.shape[1:] and weight.dtype is grad.dtype, "the weight does not match the gradient")
     out, width = p.output(indices.shape, grad.dtype), grad.shape[1]

@@ -6,6 +6,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.update import assign, combine, start_from
 from flag_gems.ops.indexing.walk import Walk, at_least_1d, elements_walk, slices_walk, valid_elements, valid_vector
 from flag_gems.runtime.builder import PlanBuilder
@@ -39,8 +40,10 @@ def _scatter(
         source = source.as_strided(index.shape, at_least_1d(source).strides) if index.numel else source
     else:
         source = _fitting(source, x.dtype)
-    has_bool = reduction in (None, "sum") or (p.device_type == "cpu" and reduction != "mean")
+    has_bool = reduction in (None, "sum") or (p.stock.scatter_reduces_bool and reduction != "mean")
     valid(x.dtype is not torch.bool or has_bool, "dtype bool")
+    if reduction == "prod":
+        decline_if_deterministic(p)
     out = start_from(p, x)
     if reduction is None:
         assign(p, elements_walk(dim, index), at_least_1d(out), source)
@@ -95,6 +98,7 @@ def index_reduce(
     valid(reduce in ("prod", "mean", "amax", "amin"), "an unknown reduction")
     valid(source.ndim == x.ndim, "the source has another number of dims")
     walk = _slices(x, dim, valid_vector(index), source)
+    decline_if_deterministic(p)
     out = start_from(p, x)
     combine(p, walk, at_least_1d(out), source, reduce, with_table=include_self)
     return out
@@ -123,6 +127,7 @@ def index_fill(p: PlanBuilder, x: TensorSpec, dim: int, index: TensorSpec, value
 def put(p: PlanBuilder, x: TensorSpec, index: TensorSpec, source: TensorSpec, accumulate: bool = False) -> TensorSpec:
     valid(index.dtype is torch.int64, "the index is not int64")
     valid(source.dtype is x.dtype and source.numel == index.numel, "the source has another dtype or size")
+    decline_if_deterministic(p, on_cpu_too=not accumulate)
     out = start_from(p, x, any_layout=False)
     table = out.as_strided((x.numel,), (1,))
     values = source.view(index.shape) or elementwise.contiguous(p, source).view(index.shape) or source

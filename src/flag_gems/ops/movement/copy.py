@@ -71,7 +71,9 @@ def clone(p: PlanBuilder, x: TensorSpec, memory_format: torch.memory_format | No
 @op("fill_.Scalar", "fill_.Tensor", "fill.Scalar", "fill.Tensor")
 def fill(p: PlanBuilder, x: TensorSpec, value: TensorSpec | Number) -> TensorSpec:
     if isinstance(value, TensorSpec):
-        valid(not value.shape, "the value is no 0-dim tensor")
+        valid(not value.shape, "value must be a 0-d tensor")
+        # Stock copies a value that is on the device, and a copy refuses an expanded destination.
+        valid(value.on_host or not (p.schema.in_place and x.is_expanded()), "the output's elements overlap")
     if isinstance(value, Number) or value.on_host:
         value = p.number(value)
         valid(value.fits(x.dtype), "the value overflows")

@@ -45,9 +45,9 @@ def _progression(p: PlanBuilder, start: Number, end: Number, step: Number, inclu
         supported(all(each == int(each) for each in (first, last, stride)), "fractional bounds for integers")
         first, last, stride = int(first), int(last), int(stride)
     if includes_end:
-        steps = (last - first) / stride + 1
+        steps = (float(last) - float(first)) / stride + 1
     else:
-        steps = -((first - last) // stride) if dtype is torch.int64 else (last - first) / stride
+        steps = -((first - last) // stride) if dtype is torch.int64 else (float(last) - float(first)) / stride
     valid(steps < 2**63, "the length overflows")
     wide = compute_type(dtype) if dtype.is_floating_point else torch.int64
     valid(start.fits(wide) and step.fits(wide), "a bound overflows")
@@ -86,6 +86,17 @@ def _power(position, start, end, steps, base):
     return libdevice.pow(base, _interpolate(position, start, end, steps))
 
 
+def _power_fits(base: float, exponent: float, dtype: torch.dtype) -> bool:
+    """Stock computes a one-element `logspace` on the host, and checks it as it checks a fill value."""
+    try:
+        power = math.pow(base, exponent)
+    except (OverflowError, ValueError):
+        power = math.inf
+    if dtype.is_floating_point:
+        return not math.isfinite(power) or abs(power) <= torch.finfo(dtype).max
+    return torch.iinfo(dtype).min <= power <= torch.iinfo(dtype).max
+
+
 def _spaced(p: PlanBuilder, start: Number, end: Number, steps: int, base: Number | None) -> TensorSpec:
     dtype = _dtype(p)
     valid(steps >= 0 and start.fits(dtype) and end.fits(dtype), "a negative length, or a bound overflows")
@@ -93,8 +104,12 @@ def _spaced(p: PlanBuilder, start: Number, end: Number, steps: int, base: Number
     if steps == 1 and base is None:
         elementwise.fill(p, out, start)
         return out
-    # Integer results are truncated, so they need stock's very precision.
-    in_double = dtype is torch.float64 or steps == 1 or (p.device_type == "cpu" and not dtype.is_floating_point)
+    if steps == 1 and base is not None:
+        valid(_power_fits(base.value, start.value, dtype), "the value overflows")
+    # Integer results are truncated, so they must be computed in the same precision as stock's.
+    in_double = (
+        dtype is torch.float64 or steps == 1 or (p.stock.integer_linspace_in_double and not dtype.is_floating_point)
+    )
     wide = torch.float64 if in_double else torch.float32
     bound = (wide if steps == 1 else dtype, wide)
     count = torch.int32 if steps < 2**31 else torch.int64

@@ -91,7 +91,7 @@ def flip(p: PlanBuilder, x: TensorSpec, dims: Shape) -> TensorSpec:
 @op("roll")
 def roll(p: PlanBuilder, x: TensorSpec, shifts: Shape, dims: Shape = ()) -> TensorSpec:
     valid(len(shifts) == max(len(dims), 1) and (x.shape or not dims), "shifts and dims do not match")
-    follows_format = p.device_type == "cpu" and dims
+    follows_format = p.stock.keeps_channels_last and dims
     out = p.output(x.shape, x.dtype, suggested_strides(x.shape, x) if follows_format else None)
     target = out
     if not dims:

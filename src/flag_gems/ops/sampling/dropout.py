@@ -67,8 +67,8 @@ def _masked_scale(grad, mask, scale):
 def native_dropout_backward(p: PlanBuilder, grad: TensorSpec, mask: TensorSpec, scale: Number) -> TensorSpec:
     valid(mask.dtype is torch.bool and not (mask.on_host or grad.on_host), "no bool mask, or a CPU operand")
     mask = mask.expand(grad.shape)
-    on_cpu = p.device_type == "cpu"
-    strides = elementwise_strides(grad.shape, [grad, mask]) if on_cpu else suggested_strides(grad.shape, grad)
+    follows_both = p.stock.keeps_channels_last
+    strides = elementwise_strides(grad.shape, [grad, mask]) if follows_both else suggested_strides(grad.shape, grad)
     out = p.output(grad.shape, grad.dtype, strides)
     casts = [(None, compute_type(grad.dtype))] * 3
     inputs = (grad, mask, scale.as_float())

@@ -52,6 +52,7 @@ def normal(p: PlanBuilder, mean: Operand, std: Operand, generator: GeneratorSpec
         given = p.destination()
         valid(given is None or given.shape == tensors[0].shape, "the output has the wrong shape")
     else:
+        valid(not isinstance(mean, Number) or mean.fits(dtype), "the mean overflows")
         p.prefer_stock(CHECKED_ON_HOST)
     out = p.output(broadcast_shape([each.shape for each in tensors]), dtype, any_layout=True)
     fn = _about_means if isinstance(std, Number) else _with_deviations

@@ -46,6 +46,8 @@ def rrelu_with_noise(
     generator: GeneratorSpec | None,
 ) -> TensorSpec:
     valid(math.isfinite(lower.value) and lower.value <= upper.value < math.inf, "the bounds are out of order")
+    valid(lower.fits(x.dtype) and upper.fits(x.dtype), "a bound overflows")
+    valid(noise.shape == x.shape, "noise must have the shape of the input")
     p.elementwise = True
     out = p.output(x.shape, x.dtype, any_layout=True)
     bounds = (lower.as_float(), upper.as_float())
@@ -53,7 +55,7 @@ def rrelu_with_noise(
         casts = [(None, compute_type(x.dtype)), (None, None), (None, None)]
         elementwise.map_elements(p, _with_mean_slope, (out,), (x, *bounds), label="rrelu", casts=casts)
     elif x.numel:
-        valid(noise.shape == x.shape and noise.dtype is x.dtype and not noise.is_expanded(), "the noise does not match")
+        valid(noise.dtype is x.dtype and not noise.is_expanded(), "noise has another dtype, or is expanded")
         sampler = random.uniform(x.dtype)
         state = random.reserve(p, generator, random.words_for(p, x.numel, sampler.samples))
         random.draw(p, state, sampler, _rrelu, (out, noise), (x,), bounds, pieces=sampler.samples)

@@ -45,7 +45,7 @@ def gems_mode(values, indices, ordered, places, length, BLOCK: tl.constexpr, IND
 
 @op("mode", declines="under the default policy on a GPU, where stock breaks ties otherwise")
 def mode(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, TensorSpec]:
-    if p.device_type != "cpu":
+    if not p.stock.mode_returns_last_index:
         p.prefer_stock("stock breaks ties otherwise")
     dim = x.wrap_dim(dim)
     values, indices, *kept = reduced_outputs(p, x, dim, keepdim)

@@ -14,6 +14,7 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, start_of
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.sorting import keys
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -146,7 +147,7 @@ def gems_select_pass(
 def reduced_outputs(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, ...]:
     """One value and one index for each line: the op's results, and then their views with `dim` kept."""
     valid(length_of(x, dim), "the dim is empty")
-    valid(x.ndim <= _MOST_DIMS or p.device_type == "cpu", "too many dims")
+    valid(x.ndim <= _MOST_DIMS or not p.stock.has_gpu_limits, "too many dims")
     shape = x.shape[:dim] + (1,) * (keepdim and x.ndim > 0) + x.shape[dim + 1 :]
     results = [p.output(shape, each, any_layout=True) for each in (x.dtype, torch.int64)]
     return *results, *(each.unsqueeze(dim) if each.ndim < x.ndim else each for each in results)
@@ -203,11 +204,13 @@ def kthvalue(p: PlanBuilder, x: TensorSpec, k: int, dim: int, keepdim: bool) -> 
 
 @op("median.dim", "median.dim_values", dtypes=NUMERIC)
 def median(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, TensorSpec]:
+    decline_if_deterministic(p)
     return _along(p, x, dim, keepdim, _MEDIAN.value)
 
 
 @op("nanmedian.dim", "nanmedian.dim_values", dtypes=NUMERIC)
 def nanmedian(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, TensorSpec]:
+    decline_if_deterministic(p)
     return _along(p, x, dim, keepdim, _NAN_MEDIAN.value)
 
 

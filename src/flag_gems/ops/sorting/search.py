@@ -175,7 +175,7 @@ def isin(p: PlanBuilder, elements: Operand, tests: Operand, assume_unique: bool,
         return out
     flat = (tests if tests.is_dense() else elementwise.contiguous(p, tests)).as_strided((tests.numel,), (1,))
     common = _common_type(p, elements.unsqueeze(0) if isinstance(elements, TensorSpec) else elements, flat)
-    if isinstance(elements, Number) and (flat.numel >= 10 or p.device_type != "cpu"):  # stock makes it a vector
+    if isinstance(elements, Number) and (flat.numel >= 10 or p.stock.isin_promotes_scalar):  # stock makes it a vector
         common = torch.promote_types(elements.dtype, flat.dtype)
     if flat.numel > _MOST_TO_TRY_IN_TURN:
         ordered = p.empty(flat.shape, flat.dtype)

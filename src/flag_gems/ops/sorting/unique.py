@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 
+from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.dtypes import REAL
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+NAN_SLICES = "slices that hold NaN, whose order and number depend on stock's sorting algorithm"
+
+
+def _like_cpu() -> bool:
+    """Stock's CPU kernels differ from its GPU kernels in which results they fill, and in their layouts."""
+    return get_backend_state().driver.stock.unique_fills_every_result
 
 
 def _screen(x: torch.Tensor) -> None:
@@ -34,7 +43,7 @@ def _of_elements(x: torch.Tensor, sorts: bool, wants_inverse: bool, wants_counts
     flat = x.reshape(-1)
     rows, order = flat.sort(stable=True) if sorts else (flat, None)
     values, inverse, counts = _runs(rows, order, wants_inverse, wants_counts)
-    keeps_shape = wants_inverse or (not x.numel() and not x.is_cpu)
+    keeps_shape = wants_inverse or (not x.numel() and not _like_cpu())
     return values, inverse.view(x.shape) if keeps_shape else inverse, counts
 
 
@@ -55,17 +64,19 @@ def _of_slices(x: torch.Tensor, dim: int, sorts: bool, wants_inverse: bool, want
         return x.new_empty(x.shape), x.new_empty(0, dtype=torch.int64), x.new_empty(0, dtype=torch.int64)
     slices = x.movedim(dim, 0)
     rows = slices.reshape(len(slices), -1)
+    # Stock's comparison ties NaN with every value. That is no ordering, so equal slices may or may not end up adjacent.
+    supported(not (sorts and x.is_floating_point() and x.isnan().any()), NAN_SLICES)
     order = _lexical_order(rows) if sorts else None
     rows = rows if order is None else rows.index_select(0, order)
-    values, inverse, counts = _runs(rows, order, wants_inverse or x.is_cpu, wants_counts or x.is_cpu)
+    values, inverse, counts = _runs(rows, order, wants_inverse or _like_cpu(), wants_counts or _like_cpu())
     values = values.view(-1, *slices.shape[1:]).movedim(0, dim)
-    return values if x.is_cpu else values.contiguous(), inverse, counts
+    return values if _like_cpu() else values.contiguous(), inverse, counts
 
 
 @op("_unique2", composed=True)
 def unique(x: torch.Tensor, sorted: bool, return_inverse: bool, return_counts: bool) -> tuple[Any, ...]:
     _screen(x)
-    if x.dtype is torch.bool and not x.is_cpu and x.numel():  # stock always counts, and leaves no empty inverse
+    if x.dtype is torch.bool and not _like_cpu() and x.numel():  # stock always counts, and leaves no empty inverse
         values, inverse, counts = _of_elements(x, True, return_inverse, True)
         return values, inverse if return_inverse else None, counts
     return _of_elements(x, True, return_inverse, return_counts)
@@ -76,7 +87,7 @@ def unique_without_counts(x: torch.Tensor, sorted: bool, return_inverse: bool) -
     return unique(x, sorted, return_inverse, False)[:2]
 
 
-@op("unique_dim", name="unique", composed=True, opinfos=[])
+@op("unique_dim", name="unique", composed=True, opinfos=[], declines=NAN_SLICES)
 def unique_dim(x: torch.Tensor, dim: int, sorted: bool, return_inverse: bool, return_counts: bool) -> Results:
     _screen(x)
     return _of_slices(x, dim, True, return_inverse, return_counts)
@@ -85,6 +96,6 @@ def unique_dim(x: torch.Tensor, dim: int, sorted: bool, return_inverse: bool, re
 @op("unique_consecutive", composed=True)
 def unique_consecutive(x: torch.Tensor, return_inverse: bool, return_counts: bool, dim: int | None) -> Results:
     _screen(x)
-    if dim is None or (x.is_cpu and dim == 0 and x.ndim == 1):
+    if dim is None or (_like_cpu() and dim == 0 and x.ndim == 1):
         return _of_elements(x, False, return_inverse, return_counts)
     return _of_slices(x, dim, False, return_inverse, return_counts)

@@ -9,8 +9,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil, upsampling
+from flag_gems.ops.spatial.nonfinite_gradients import interpolation_backward
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.ops.spatial.upsampling import Scale
 from flag_gems.runtime.builder import PlanBuilder
@@ -109,10 +112,19 @@ def upsample_antialiased_backward(
     dx, taps = upsampling.gradient(p, dy, lengths, shape, scales), []
     # Stock's GPU kernel then copies the gradient, although its forward filters.
     supported(dx.shape != dy.shape or all(each is None for each in scales), SIZES_KEPT)
-    for each, size, length in zip(_filters(p, shape[2:], lengths, corners, scales), shape[2:], lengths):
+    decline_if_deterministic(p)
+    if dx.shape == dy.shape and p.stock.upsample_copies_kept_shape:
+        elementwise.copy(p, dx, dy)
+        return dx
+    filters = _filters(p, shape[2:], lengths, corners, scales)
+    for each, size, length in zip(filters, shape[2:], lengths):
         reciprocals, inverse = p.empty((length,), compute_type(dy.dtype)), 1 / each[0] if each[0] else 0.0
         p.launch(gems_antialiasing_totals, cdiv(length, 128), reciprocals, Opaque(each), size, length, 128)
         count = min(math.ceil(2 * each[1] * inverse), length) or length
         taps.append(Taps(count, (*each, inverse, reciprocals)))
-    stencil.launch(p, "upsample_antialiased_backward", stencil.weigh, filter_users, taps, dx, dy, divisor=None)
+    forward_taps = [Taps(math.ceil(2 * each[1]) + 1, each) for each in filters]
+    label = "upsample_antialiased_backward"
+    interpolation_backward(
+        p, label, dx, dy, rule=filter_users, taps=taps, forward_rule=filtered, forward_taps=forward_taps
+    )
     return dx

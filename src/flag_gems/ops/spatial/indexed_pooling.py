@@ -15,6 +15,7 @@ from flag_gems.engines import elementwise, maths
 from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import cdiv, index_type, suggested_strides
 from flag_gems.ops.indexing import transfer
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.update import combine
 from flag_gems.ops.indexing.walk import Lookup, Walk
 from flag_gems.ops.spatial import stencil
@@ -109,7 +110,7 @@ def fractional_max_pool(
         flat + kernel,
     )
     real = compute_type(x.dtype)
-    constants = (x.dtype if p.device_type == "cpu" else real, real, 256, index_type(x, y, samples))
+    constants = (real if p.stock.widens_halves else x.dtype, real, 256, index_type(x, y, samples))
     operands = map(Opaque, (y, indices, x, samples, *layout, y.numel))
     p.launch(gems_fractional_max_pool, cdiv(y.numel, 256), *operands, *constants)
     return y, indices
@@ -135,6 +136,7 @@ def fractional_max_pool_backward(
     dims = _dims(p, x, kernel, lengths)
     valid(dy.shape == indices.shape == (*x.shape[:-dims], *lengths), "the gradient or the indices are misshapen")
     valid(dy.dtype is x.dtype and indices.dtype is torch.int64, "the gradient or the indices have the wrong dtype")
+    decline_if_deterministic(p)
     dx = stencil.output(p, x.shape, x.dtype, contiguous_strides(x.shape))
     combine(p, *_zeroed_planes(p, dx, indices, dims), dy, "sum")
     return dx
@@ -152,8 +154,8 @@ def max_unpool(p: PlanBuilder, x: TensorSpec, indices: TensorSpec, sizes: Shape,
     valid(indices.shape == x.shape and indices.dtype is torch.int64, "the indices are unlike the input")
     valid(min(sizes) >= 0 and (not window or min(window[0]) > 0), "a negative size, or a stride that is not positive")
     shape = (*x.shape[:-dims], *sizes)
-    keeps_format = p.device_type == "cpu" and (dims, x.ndim) == (2, 4)
+    keeps_format = p.stock.keeps_channels_last and (dims, x.ndim) == (2, 4)
     out = stencil.output(p, shape, x.dtype, suggested_strides(shape, x) if keeps_format else contiguous_strides(shape))
-    valid(not p.setting("deterministic"), "indices may repeat, for which stock raises in deterministic mode")
+    decline_if_deterministic(p, on_cpu_too=True)
     transfer.write(p, *_zeroed_planes(p, out, indices, dims), x)
     return out

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import suggested_strides
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.runtime.builder import PlanBuilder
@@ -76,7 +77,7 @@ def _padded(p: PlanBuilder, x: TensorSpec, padding: Shape) -> tuple[Shape, list[
 
 
 def _output(p: PlanBuilder, shape: Shape, x: TensorSpec, dims: int) -> TensorSpec:
-    keeps_format = p.device_type == "cpu" and x.ndim == dims + 2
+    keeps_format = p.stock.keeps_channels_last and x.ndim == dims + 2
     return stencil.output(p, shape, x.dtype, suggested_strides(shape, x) if keeps_format else contiguous_strides(shape))
 
 
@@ -90,6 +91,7 @@ def _pad(p: PlanBuilder, label: str, rule: object, x: TensorSpec, padding: Shape
 def _gradient(p: PlanBuilder, dy: TensorSpec, x: TensorSpec, padding: Shape) -> tuple[TensorSpec, list[int]]:
     shape, amounts = _padded(p, x, padding)
     valid(dy.shape == shape and dy.dtype is x.dtype, "the gradient is unlike the result")
+    decline_if_deterministic(p)
     return _output(p, x.shape, x, len(amounts)), [before for before, _ in amounts]
 
 

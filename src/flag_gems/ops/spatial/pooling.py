@@ -10,6 +10,7 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, channels_last_strides, suggested_strides
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.runtime.builder import PlanBuilder
@@ -117,7 +118,7 @@ def _strides(shape: Shape, x: TensorSpec, dims: int) -> Shape:
 
 
 def _max_pool_strides(p: PlanBuilder, shape: Shape, x: TensorSpec, dims: int) -> Shape:
-    if dims == 3 and x.ndim == 4 and p.device_type != "cpu" and not x.is_contiguous():
+    if dims == 3 and x.ndim == 4 and p.stock.unbatched_channels_last_pool and not x.is_contiguous():
         if x.unsqueeze(0).has_strides(channels_last_strides((1, *x.shape))):
             return channels_last_strides((1, *shape))[1:]
     return suggested_strides(shape, x) if x.ndim == dims + 2 else contiguous_strides(shape)
@@ -183,6 +184,8 @@ def max_pool_backward(
     dims = _dims(p, x)
     windows, shape = _windows(x, dims, kernel, stride, padding, dilation, ceil_mode)
     _check_gradient(dy, x, shape)
+    if dims == 3:
+        decline_if_deterministic(p)
     dx = stencil.output(p, x.shape, x.dtype, _max_pool_strides(p, x.shape, x, dims))
     return _route(p, "max_pool_backward", windows_over, _transposed(windows), dx, dy, indices)
 
@@ -237,8 +240,12 @@ def avg_pool_backward(
     valid(divisor != 0, "the divisor is zero")
     windows, shape = _averaged(p, x, (kernel, stride, padding), ceil_mode, counts_padding)
     _check_gradient(dy, x, shape)
+    if len(windows) == 3:
+        decline_if_deterministic(p)
     dx = stencil.output(p, x.shape, x.dtype, _strides(x.shape, x, len(windows)))
-    supported(p.device_type == "cpu" or dx.is_contiguous() or not any(padding), PADDED_CHANNELS_LAST)
+    supported(
+        not p.stock.padded_channels_last_pool_differs or dx.is_contiguous() or not any(padding), PADDED_CHANNELS_LAST
+    )
     rule, over = (windows_over, float(divisor)) if divisor else (shares_of_windows, None)
     stencil.launch(p, "avg_pool_backward", stencil.weigh, rule, _transposed(windows), dx, dy, divisor=over)
     return dx
@@ -292,6 +299,7 @@ def _adaptive_gradient_dims(p: PlanBuilder, dy: TensorSpec, x: TensorSpec) -> in
 def adaptive_avg_pool_backward(p: PlanBuilder, dy: TensorSpec, x: TensorSpec) -> TensorSpec:
     dims = _adaptive_gradient_dims(p, dy, x)
     dx = stencil.output(p, x.shape, x.dtype, _strides(x.shape, x, dims))
+    decline_if_deterministic(p)
     taps = _adaptive_taps(dy, dx, dims)
     stencil.launch(p, "adaptive_avg_pool_backward", stencil.weigh, adaptive_shares, taps, dx, dy, divisor=None)
     return dx
@@ -321,5 +329,7 @@ def adaptive_max_pool(p: PlanBuilder, x: TensorSpec, lengths: Ints) -> tuple[Ten
 def adaptive_max_pool_backward(p: PlanBuilder, dy: TensorSpec, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
     dims = _adaptive_gradient_dims(p, dy, x)
     dx = stencil.output(p, x.shape, x.dtype, _strides(x.shape, x, dims))
+    if dims == 2:
+        decline_if_deterministic(p)
     supported(dims == 2 or indices.is_contiguous(), STRIDED_RESULT)
     return _route(p, "adaptive_max_pool_backward", adaptive, _adaptive_taps(dy, dx, dims), dx, dy, indices)

@@ -108,7 +108,7 @@ def _trips(axes, at, DIM: tl.constexpr, NEEDED: tl.constexpr):
 
 
 @triton.jit
-def _fold(
+def fold_taps(
     STEP: tl.constexpr, state, operands,
     RULE: tl.constexpr, NEEDED: tl.constexpr, axes, at, has_lane, REAL: tl.constexpr,
 ):  # fmt: skip
@@ -177,14 +177,15 @@ def weigh(
     out, source, divisor, planes, axes,
     RULE: tl.constexpr, REAL: tl.constexpr,
     PIXELS: tl.constexpr, LANES: tl.constexpr, REPEAT: tl.constexpr, INDEX: tl.constexpr,
-    EXTENT: tl.constexpr = None, NEEDED: tl.constexpr = None,
+    EXTENT: tl.constexpr = None, NEEDED: tl.constexpr = None, nonfinite=None,
 ):  # fmt: skip
     """The weighted sum of the taps, over `divisor` or over the product of each axis's `EXTENT(axis, coordinate, REAL)`.
 
     Where few pixels have many taps, `NEEDED(axis, coordinate)` counts them, and a program stops at its own most.
+    The flag at `nonfinite` is set if any sum is NaN or infinite.
     """
     at, sources, targets, masks, has_lane = _locate(planes, axes, PIXELS, LANES, REPEAT, INDEX)
-    totals = _fold(_add, _filled(sources, 0, REAL), _moved(source, sources), RULE, NEEDED, axes, at, has_lane, REAL)
+    totals = fold_taps(_add, _filled(sources, 0, REAL), _moved(source, sources), RULE, NEEDED, axes, at, has_lane, REAL)
     size = tl.full(at[0].shape, 1, REAL)
     if divisor is not None:
         size *= tl.cast(divisor, REAL)
@@ -199,6 +200,11 @@ def weigh(
         else:
             value = totals[r] * (1 / size)
         tl.store(out + targets[r], value, masks[r])
+    if nonfinite is not None:
+        probe = totals[0] * 0  # 0 for a finite sum, and otherwise NaN
+        for r in tl.static_range(1, REPEAT):
+            probe += totals[r] * 0
+        tl.store(nonfinite + tl.zeros(probe.shape, tl.int32), 1, probe != probe)
 
 
 @triton.jit
@@ -225,7 +231,7 @@ def maximum(
     state = _filled(sources, float("-inf"), REAL)
     for _ in tl.static_range(REPEAT):
         state += (_first_tap(FIRST, axes, at, has_lane, REAL)[1] + tl.zeros_like(sources[0]),)
-    state = _fold(_keep_larger, state, _moved(source, sources), RULE, None, axes, at, has_lane, REAL)
+    state = fold_taps(_keep_larger, state, _moved(source, sources), RULE, None, axes, at, has_lane, REAL)
     for r in tl.static_range(REPEAT):
         tl.store(out + targets[r], state[r], masks[r])
         tl.store(indices + targets[r], state[REPEAT + r], masks[r])
@@ -254,7 +260,7 @@ def route(
     for dim in tl.static_range(1, len(axes)):
         pixel = pixel * axes[dim].length + at[dim]
     operands = _moved(source, sources), _moved(indices, sources), pixel
-    totals = _fold(_add_if_chosen, _filled(sources, 0, REAL), operands, RULE, None, axes, at, has_lane, REAL)
+    totals = fold_taps(_add_if_chosen, _filled(sources, 0, REAL), operands, RULE, None, axes, at, has_lane, REAL)
     for r in tl.static_range(REPEAT):
         tl.store(out + targets[r], totals[r], masks[r])
 

@@ -13,7 +13,9 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type, suggested_strides
+from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil
+from flag_gems.ops.spatial.nonfinite_gradients import interpolation_backward
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
@@ -70,6 +72,13 @@ def linear(axis, o, k, REAL: tl.constexpr):
     below = tl.minimum(position.to(o.dtype), axis.size - 1)
     fraction = position - below.to(REAL)
     return tl.minimum(below + k, axis.size - 1), tl.where(k == 0, 1 - fraction, fraction), True
+
+
+@triton.jit
+def linear_unless_kept(axis, o, k, REAL: tl.constexpr):
+    """Stock's CPU kernels put both taps on the same pixel along an axis whose size does not change."""
+    index, weight, exists = linear(axis, o, k, REAL)
+    return tl.where(axis.size == axis.length, o, index), weight, exists
 
 
 @triton.jit
@@ -234,7 +243,7 @@ def _interpolate(
     scales: Sequence[Scale],
 ) -> TensorSpec:
     y = result(p, x, lengths, scales)
-    if y.shape == x.shape:
+    if y.shape == x.shape and p.stock.upsample_copies_kept_shape:
         elementwise.copy(p, y, x)
     else:
         steps = ratios(x.shape[2:], lengths, corners, scales)
@@ -247,13 +256,15 @@ def _distribute(
     p: PlanBuilder,
     label: str,
     rule: Any,
+    forward_rule: Any,
     radius: int,
     dx: TensorSpec,
     dy: TensorSpec,
     corners: bool,
     scales: Sequence[Scale],
 ) -> TensorSpec:
-    if dx.shape == dy.shape:
+    decline_if_deterministic(p)
+    if dx.shape == dy.shape and (p.stock.upsample_copies_kept_shape or rule is cubic_users):
         elementwise.copy(p, dx, dy)
         return dx
     taps, half, sizes, lengths = [], 0.0 if corners else 0.5, dx.shape[2:], dy.shape[2:]
@@ -263,14 +274,19 @@ def _distribute(
         beyond = length - math.floor((size - 1 - radius + half) * inverse - half) - 1
         count = max(math.ceil(2 * radius * inverse), beyond + (not inverse.is_integer())) if ratio else length
         taps.append(Taps(min(count, length), (ratio, half, inverse)))
-    stencil.launch(p, label, stencil.weigh, rule, taps, dx, dy, divisor=None)
+    forward_taps = [Taps(2 * radius, each.arguments[:2]) for each in taps]
+    interpolation_backward(p, label, dx, dy, rule=rule, taps=taps, forward_rule=forward_rule, forward_taps=forward_taps)
     return dx
+
+
+def _linear_rule(p: PlanBuilder) -> Any:
+    return linear_unless_kept if p.stock.upsample_ignores_scale_of_kept_size else linear
 
 
 @op(*overloads(*_LINEAR), dtypes=FLOATS, declines=STRIDED_RESULT, opinfos=_LINEAR_INFOS)
 def upsample_linear(p: PlanBuilder, x: TensorSpec, lengths: Shape, corners: bool, *scales: Scale) -> TensorSpec:
-    used = _unless_kept(x.shape[2:], lengths, scales) if p.device_type == "cpu" else scales
-    return _interpolate(p, "upsample_linear", linear, 1, x, lengths, corners, used)
+    used = _unless_kept(x.shape[2:], lengths, scales) if p.stock.upsample_ignores_scale_of_kept_size else scales
+    return _interpolate(p, "upsample_linear", _linear_rule(p), 1, x, lengths, corners, used)
 
 
 @op(
@@ -280,8 +296,8 @@ def upsample_linear_backward(
     p: PlanBuilder, dy: TensorSpec, lengths: Shape, shape: Shape, corners: bool, *scales: Scale
 ) -> TensorSpec:
     dx = gradient(p, dy, lengths, shape, scales)
-    used = _unless_kept(shape[2:], lengths, scales) if p.device_type == "cpu" else scales
-    return _distribute(p, "upsample_linear_backward", linear_users, 1, dx, dy, corners, used)
+    used = _unless_kept(shape[2:], lengths, scales) if p.stock.upsample_ignores_scale_of_kept_size else scales
+    return _distribute(p, "upsample_linear_backward", linear_users, _linear_rule(p), 1, dx, dy, corners, used)
 
 
 @op(*overloads("upsample_bicubic2d"), dtypes=FLOATS, declines=STRIDED_RESULT, opinfos=_CUBIC_INFOS)
@@ -294,4 +310,4 @@ def upsample_bicubic_backward(
     p: PlanBuilder, dy: TensorSpec, lengths: Shape, shape: Shape, corners: bool, *scales: Scale
 ) -> TensorSpec:
     dx = gradient(p, dy, lengths, shape, scales)
-    return _distribute(p, "upsample_bicubic_backward", cubic_users, 2, dx, dy, corners, scales)
+    return _distribute(p, "upsample_bicubic_backward", cubic_users, cubic, 2, dx, dy, corners, scales)
