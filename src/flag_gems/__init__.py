@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from flag_gems import fused, runtime
+from flag_gems.runtime import interrupts as _interrupts
 from flag_gems.runtime.counters import reset_stats, stats
 from flag_gems.version import __version__
 
@@ -71,6 +72,11 @@ _INTERNAL = ("benchmark", "cli", "engines", "patches", "tuner", "vendors", "veri
 
 
 def __getattr__(name: str) -> Any:
+    with _interrupts.deferred():  # a module that is interrupted while it declares ops cannot be imported again
+        return _load(name)
+
+
+def _load(name: str) -> Any:
     value: Any = None
     if name in _SUBPACKAGES:
         value = importlib.import_module(f"{__name__}.{name}")

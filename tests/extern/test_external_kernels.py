@@ -6,7 +6,7 @@ import torch
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, OpSlot
 from flag_gems.extern import Decline
-from flag_gems.runtime import switch, torch_private
+from flag_gems.runtime import scopes, torch_private
 from flag_gems.runtime.overrides import get_overrides
 
 
@@ -102,12 +102,12 @@ def test_a_preference_may_change_under_an_observer(register, device):
         return run()
 
     with flag_gems.only_enable(include=["add"]):
-        switch.observe(observer)
+        scopes.observe(observer)
         try:
             KERNEL_REGISTRY.prefer("add", "Tensor", "mine")
             assert (x + x).tolist() == [102] * 4 and "add.Tensor" in seen
         finally:
-            switch.observe(observer, False)
+            scopes.observe(observer, False)
     assert torch_private.dispatch_table("add.Tensor") == table
 
 

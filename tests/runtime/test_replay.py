@@ -13,6 +13,7 @@ from flag_gems.runtime import declare, notices
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import NotOurs, Unsupported
 from flag_gems.runtime.describe import describe
+from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
 
@@ -27,16 +28,20 @@ def planned_by(key, planner):
 
 
 @contextlib.contextmanager
-def declining(key, kind):
-    def decline(*args):
-        raise kind("for the test")
-
+def replaced_by(key, planner):
     generic = REGISTRY.implementations(*split_key(key))[0]
-    REGISTRY.add(*split_key(key), Implementation(generic.name, decline))
+    REGISTRY.add(*split_key(key), Implementation(generic.name, planner))
     try:
         yield
     finally:
         REGISTRY.add(*split_key(key), generic)
+
+
+def declining(key, kind):
+    def decline(*args):
+        raise kind("for the test")
+
+    return replaced_by(key, decline)
 
 
 @contextlib.contextmanager
@@ -109,6 +114,20 @@ def test_overlap_is_checked_on_every_call(device):
     assert flag_gems.stats()["add_.Tensor"].reasons == {"operands overlap": 1}
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this PyTorch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_dimension_names_are_never_dropped(device):
+    x = torch.ones(2, 3, device=device)
+    named = x.refine_names("N", "C")
+    with flag_gems.enable(policy="triton"):
+        assert x.neg().names == (None, None)
+        if get_overrides().launcher.name == "native":
+            assert named.neg().names == ("N", "C") and named.sum(0).names == ("C",)
+        else:  # PyTorch passes no named tensor to a Python kernel
+            with pytest.raises(RuntimeError, match="Named tensors are currently unsupported"):
+                named.neg()
+
+
 def test_alignment_is_in_the_key(device):
     x = torch.arange(4100.0, device=device)
     with flag_gems.enable(policy="strict"):
@@ -169,7 +188,7 @@ def test_a_kernel_that_fails_falls_back_with_one_warning(device, monkeypatch):
     monkeypatch.setattr(notices, "_given", set())
     inputs = [torch.ones(n, device=device) for n in (2, 2, 3)]
     with (
-        planned_by("neg_", planner),
+        replaced_by("neg_", planner),
         flag_gems.only_enable(include=["neg_"]),
         warnings.catch_warnings(record=True) as caught,
     ):

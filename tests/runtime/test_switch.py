@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import ambient, torch_private
+from flag_gems.cli.run import Switch
+from flag_gems.runtime import ambient, notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.notices import GemsWarning
 from flag_gems.runtime.overrides import get_overrides
@@ -145,6 +146,30 @@ def test_record(device, tmp_path, once, lines):
     assert len(logged) == lines
     assert logged[0] == "[DEBUG] flag_gems.ops.pointwise.neg: GEMS NEG (neg)"
     assert logged[1].endswith("STOCK NEG (neg): dtype complex64")
+
+
+def test_a_log_survives_another_entry_and_an_inner_scope(device, tmp_path):
+    path, x = tmp_path / "ops.log", torch.ones(3, device=device)
+    path.write_text("from an earlier run\n")
+    scope = flag_gems.use_gems(include=["neg"], record=True, path=path)
+    for _ in range(2):
+        with scope:
+            x.neg()
+            with flag_gems.use_gems(include=["neg"], record=True, path=path):
+                x.neg()
+    assert ["GEMS NEG" in line for line in path.read_text().splitlines()] == [True] * 4
+
+
+@pytest.mark.parametrize("selectors", [(None, "neg"), ("abs", None)])
+def test_a_script_cannot_enable_what_its_command_left_out(selectors):
+    Switch(*selectors, "triton").turn_on()
+    assert is_on("abs") and not is_on()
+    flag_gems.disable()
+    flag_gems.enable()
+    assert is_on("abs") and not is_on() and ambient.policy == "triton"
+    notices._given.discard("overruled neg")
+    with pytest.warns(GemsWarning, match="flag-gems run.*neg"), flag_gems.use_gems(include=["neg"]):
+        assert not is_on()
 
 
 def test_record_makes_its_default_folder(device, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 
 from flag_gems.cli import main
 from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.notices import KernelFailureWarning
 from flag_gems.runtime.vendor import known_vendors
 
 HERE = Path(__file__).parent
@@ -160,13 +161,22 @@ def test_the_interpreter_borrows_an_installed_vendors_layers(install):
     assert BackendState({"GEMS_VENDOR": "interpreter", "ARCH": "sm_80"}).arch == "ampere"
 
 
-@pytest.mark.parametrize("name", ["driver", "maths", "heuristics", "ops/relu", "fused/gated", "beta1/__init__"])
+@pytest.mark.parametrize("name", ["driver", "maths", "heuristics"])
 def test_a_broken_module_is_an_error(install, name):
     install({f"{name}.py": "import beta_sdk"})
     state = BackendState({"GEMS_VENDOR": "beta", "ARCH": "beta1"})
     with pytest.raises(ModuleNotFoundError, match="beta_sdk"):
         state.load()
         _ = state.driver
+
+
+@pytest.mark.parametrize("name", ["ops/relu", "fused/gated", "beta1/__init__"])
+def test_kernels_that_cannot_be_imported_are_left_out(install, name):
+    install({f"{name}.py": "import beta_sdk", "ops/sound.py": ""})
+    state = BackendState({"GEMS_VENDOR": "beta", "ARCH": "beta1"})
+    with pytest.warns(KernelFailureWarning, match="more general kernels.*beta_sdk"):
+        state.load()
+    assert len(state.import_errors) == 1 and "flag_gems_beta.ops.sound" in sys.modules and state.planners("relu")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,11 +16,12 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from flag_gems.runtime import triton_private
+from flag_gems.runtime import interrupts, triton_private
+from flag_gems.runtime.locks import fork_safe_lock
 from flag_gems.runtime.variants import Constant, Variant
 from flag_gems.vendors.interpreter import libdevice, patching, repairs, shortcuts
 
-_lock = threading.RLock()  # the interpreter's state is global
+_lock = fork_safe_lock()  # the interpreter's state is global
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def _argument(entry: Any, parameters: Iterator[Any]) -> Any:
 def execute(variant: Variant, grid: tuple[int, ...], spans: dict[int, int] | None, *parameters: Any) -> None:
     """`spans` has the bytes that each pointer parameter may reach, by position. An access outside them raises."""
     builder = interpreter.interpreter_builder
-    with _lock, np.errstate(all="ignore"):
+    with interrupts.deferred(), _lock, np.errstate(all="ignore"):
         patches = _patches()
         for owner, name, value, _ in patches:
             setattr(owner, name, value)

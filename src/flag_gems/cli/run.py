@@ -35,10 +35,9 @@ class Switch:
     prints_stats: bool = False
 
     def turn_on(self) -> None:
-        if self.include is None:
-            flag_gems.enable(unused=_selector(self.exclude), policy=self.policy)
-        else:
-            flag_gems.only_enable(include=_selector(self.include), policy=self.policy)
+        from flag_gems.runtime.switch import enable_for_script
+
+        enable_for_script(_selector(self.include), _selector(self.exclude), self.policy)
         if self.prints_stats:
             atexit.register(_print_stats)
 

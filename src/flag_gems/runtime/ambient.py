@@ -11,7 +11,7 @@ from flag_gems.runtime import torch_private
 
 POLICIES = ("fastest", "triton", "strict")
 
-policy = "fastest"  # set by `switch`
+policy = "fastest"  # set by `scopes`
 
 # The native replay reads the same settings, by their position here.
 READERS: dict[str, Callable[[], Any]] = {

@@ -7,12 +7,13 @@ import importlib
 import importlib.util
 import os
 import pkgutil
-import threading
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from flag_gems.runtime import notices
+from flag_gems.runtime import interrupts, notices
 from flag_gems.runtime.devices.detection import choose_arch, choose_vendor, own_arch, prepare_torch
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.registry import REGISTRY, split_key
 from flag_gems.runtime.vendor import Vendor, known_vendors, optional_module
 
@@ -37,7 +38,7 @@ class BackendState:
         self._arch, self.arch_source = choose_arch(self.vendor, self.found, environ) if self.vendor else (None, "")
         self.loaded: list[str] = []  # the layers whose ops have been imported
         self.confirmed = False
-        self._lock = threading.RLock()
+        self.import_errors: dict[str, str] = {}  # by module, for the vendor's and the architecture's kernels
         self._planners: dict[str, list[Callable[..., Any]]] = {}
         REGISTRY.listeners.append(lambda op, variant: self._planners.clear())
 
@@ -58,21 +59,34 @@ class BackendState:
             layers.insert(0, self._arch.owner.package)
         if self._arch and self.arch and importlib.util.find_spec(f"{self._arch.owner.package}.{self.arch}"):
             layers.insert(0, f"{self._arch.owner.package}.{self.arch}")
-        return layers
+        return [layer for layer in layers if layer not in self.import_errors]
 
     def load(self) -> None:
         """Import the generic ops and fused ops, and over them the vendor's and the architecture's."""
-        with self._lock:
+        with interrupts.deferred(), LOCK:
             for layer in reversed(self.layers):
                 if layer not in self.loaded:
-                    for package in (
-                        _GENERIC_PACKAGES if layer == GENERIC_PACKAGE else [f"{layer}.ops", f"{layer}.fused"]
-                    ):
-                        import_tree(package)
-                    if layer != GENERIC_PACKAGE:
-                        import_tree(f"{layer}.maths")
-                    self.loaded.append(layer)
+                    self._load_layer(layer)
             _ = self.tuning  # so that broken data is an error here, and not a failure of each op
+
+    def _load_layer(self, layer: str) -> None:
+        """A specialised kernel that cannot be imported is left out, so its ops run the next planner."""
+        errors: dict[str, str] = {}
+        if layer == GENERIC_PACKAGE:
+            for package in _GENERIC_PACKAGES:
+                import_tree(package)
+        elif _imported(layer, errors):
+            for package in (f"{layer}.ops", f"{layer}.fused"):
+                import_tree(package, errors)
+            import_tree(f"{layer}.maths")  # generic kernels call it too, so nothing can take its place
+        self.import_errors |= errors
+        if layer not in errors:
+            self.loaded.append(layer)
+        if errors:
+            module, error = next(iter(errors.items()))
+            others = f" (and {len(errors) - 1} more modules)" if len(errors) > 1 else ""
+            message = f"more general kernels replace those of {module}{others}, which cannot be imported: {error}"
+            notices.warn(message, notices.KernelFailureWarning)
 
     @functools.cached_property
     def tuning(self) -> Tuning:
@@ -101,7 +115,8 @@ class BackendState:
     def ask_device(self) -> None:
         """Settle the architecture before any plan does. This initialises the device."""
         if self.vendor and not self.confirmed:
-            self.confirm_arch(self.driver.target(self.driver.current_device()))
+            with interrupts.deferred(), LOCK:
+                self.confirm_arch(self.driver.target(self.driver.current_device()))
 
     def confirm_arch(self, target: str | None) -> None:
         """Called with the device's real target before the first plan is made. Import has only a guess to go by."""
@@ -118,13 +133,22 @@ class BackendState:
             self.load()
 
 
-def import_tree(package: str) -> None:
-    """Import a package and all beneath it. A missing one is passed over; a broken one is an error."""
-    if importlib.util.find_spec(package) is None:
-        return
-    module = importlib.import_module(package)
-    for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        import_tree(f"{package}.{child.name}")
+def import_tree(package: str, errors: dict[str, str] | None = None) -> None:
+    """Import a package and all beneath it. A missing one is skipped. A broken one raises, or is added to `errors`."""
+    with interrupts.deferred():
+        if importlib.util.find_spec(package) is not None and (module := _imported(package, errors)):
+            for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
+                import_tree(f"{package}.{child.name}", errors)
+
+
+def _imported(name: str, errors: dict[str, str] | None) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if errors is None:
+            raise
+        errors[name] = f"{type(error).__name__}: {error}"
+        return None
 
 
 _state = BackendState(os.environ)

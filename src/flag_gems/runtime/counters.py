@@ -31,8 +31,9 @@ _by_address: dict[int, Tally] = {}
 def tally(key: str, reason: str | None = None) -> Tally:
     found = _tallies.get((key, reason))
     if found is None:
-        found = _tallies.setdefault((key, reason), Tally(key, reason))
-        _by_address[found.address] = found
+        new = Tally(key, reason)
+        _by_address[new.address] = new  # first, so that an interrupt leaves no tally without its address
+        found = _tallies.setdefault((key, reason), new)
     return found
 
 

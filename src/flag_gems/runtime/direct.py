@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import external, torch_private, watch
+from flag_gems.runtime import external, interrupts, torch_private, watch
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.declines import Decline
@@ -35,7 +35,10 @@ def kernel_for(key: str) -> Callable[..., Any]:
 
 
 class _Route(torch_private.TorchDispatchMode):
-    """Sends this thread's calls of some keys to our kernels. Autograd and autocast sit above a mode, so both work."""
+    """Sends this thread's calls of some keys to our kernels. Autograd and autocast sit above a mode, so both work.
+
+    Enter it inside `interrupts.deferred()`: an interrupt in a mode's `__enter__` or `__exit__` would leave it on.
+    """
 
     def __init__(self, keys: Sequence[str], kernel: Callable[..., Any] | None = None) -> None:
         super().__init__()
@@ -58,7 +61,7 @@ def slot_kernel(key: str, in_front: Implementation | None) -> Callable[..., Any]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.is_autocast_enabled(device_type) or external.needs_grad((*args, *kwargs.values())):
-            with _Route([key], kernel):
+            with interrupts.deferred(), _Route([key], kernel):
                 return overload(*args, **kwargs)
         return kernel(*args, **kwargs)
 
@@ -88,7 +91,7 @@ def direct_call(name: str) -> Callable[..., Any] | None:
         missing = {name: default for position, name, default in defaults if position >= len(args)}
         if state.vendor is None:
             return packet(*args, **missing | kwargs)
-        with _Route(routed):
+        with interrupts.deferred(), _Route(routed):
             return packet(*args, **missing | kwargs)
 
     call.__name__ = call.__qualname__ = name

@@ -83,8 +83,8 @@ def dispatcher_kernel(key: str, implementation: Implementation, fallback: Kernel
         inside = _thread.inside
         if key in inside and fallback:
             return fallback(*args, **kwargs)
-        inside.add(key)
         try:
+            inside.add(key)
             return run(*schema.bind(args, kwargs))
         finally:
             inside.discard(key)

@@ -15,7 +15,7 @@ class GemsWarning(UserWarning):
 
 
 class KernelFailureWarning(GemsWarning):
-    """A kernel could not be planned, compiled or loaded, and PyTorch's own ran instead."""
+    """A kernel could not be imported, planned, compiled or loaded. A more general one, or PyTorch's, ran instead."""
 
 
 def warn(message: str, category: type[Warning] = GemsWarning) -> None:

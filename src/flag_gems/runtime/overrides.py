@@ -14,11 +14,12 @@ from typing import Any, Protocol
 
 import torch
 
-from flag_gems.runtime import external, notices, record, torch_private, watch
+from flag_gems.runtime import external, interrupts, notices, record, torch_private, watch
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, NAMESPACE, is_own, schema_for
 from flag_gems.runtime.declines import Decline, Unsupported
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.native.build import BuildError
 from flag_gems.runtime.native.launcher import NativeLauncher, native_library
 from flag_gems.runtime.planning import Planning
@@ -30,7 +31,7 @@ LAUNCHERS = ("python", "native")
 
 
 class Launcher(Protocol):
-    """One way from the dispatcher to a plan."""
+    """One way from the dispatcher to a plan. Installing a key twice, or removing it twice, does nothing."""
 
     name: str
 
@@ -59,6 +60,8 @@ class PythonLauncher:
 
     def install(self, keys: list[str]) -> None:
         for key in keys:
+            if key in self._removers:
+                continue
             if key not in self._kernels:
                 stock = Stock(schema_for(key), self._dispatch_key)
                 self._kernels[key] = stock, python_kernel(key, self._state, stock.take_over)
@@ -69,7 +72,7 @@ class PythonLauncher:
             self._removers[key] = torch_private.register_kernel(key, kernel, self._dispatch_key)
 
     def remove(self, keys: list[str]) -> None:
-        for key in keys:
+        for key in self._removers.keys() & keys:
             self._retired.append(torch.library.get_kernel(schema_for(key).overload, self._dispatch_key))
             self._removers.pop(key)()
 
@@ -107,31 +110,39 @@ def python_kernel(key: str, state: BackendState, fallback: Fallback, routes: boo
 class Overrides:
     """The keys that are overridden now. Ops of our own namespace always are."""
 
-    def __init__(self, state: BackendState) -> None:
+    def __init__(self, state: BackendState, native: Launcher | None) -> None:
         assert state.vendor is not None
-        native = _load_beside_the_build(state)
         torch_private.spend_override_warning()
+        torch_private.with_numbers_as_tensors(
+            lambda: None
+        )  # its first call defines an op, which must not be interrupted
         self.dispatch_key = state.vendor.dispatch_key
         self._python = PythonLauncher(state)
         self.launcher: Launcher = native or self._python
         self.keys: frozenset[str] = frozenset()
         self._own: set[str] = set()
-        self._lock = threading.RLock()
         self._stock: dict[str, Callable[..., Any]] = {}
         self._python.in_front = {key: each for key, each in REGISTRY.preferences().items() if each.external}
         self.install_own()
         REGISTRY.listeners.append(self._registry_changed)
 
     def install_own(self) -> None:
-        with self._lock:
+        with interrupts.deferred(), LOCK:
             new = [key for key in DECLARED if is_own(key) and key not in self._own]
             self._own.update(new)
             self._install(new)
 
     def set_keys(self, keys: frozenset[str]) -> None:
-        with self._lock:
-            self._remove(self.keys - keys)
-            self._install(keys - self.keys)
+        """All or nothing."""
+        with interrupts.deferred(), LOCK:
+            old, new = self.keys - keys, keys - self.keys
+            try:
+                self._remove(old)
+                self._install(new)
+            except BaseException:
+                self._remove(new)
+                self._install(old)
+                raise
             self.keys = keys
 
     def forget_plans(self) -> None:
@@ -141,7 +152,7 @@ class Overrides:
     def stock_kernel(self, key: str) -> Callable[..., Any]:
         """PyTorch's own kernel for the device, whether or not `key` is overridden. It knows nothing of autograd."""
         if key not in self._stock:
-            with self._lock, self._lifted(key):
+            with interrupts.deferred(), LOCK, self._lifted(key):
                 kernel = torch.library.get_kernel(schema_for(key).overload, self.dispatch_key)
             self._stock[key] = functools.partial(kernel.call_boxed, torch_private.keyset(self.dispatch_key))
         return self._stock[key]
@@ -151,7 +162,7 @@ class Overrides:
         key, preferred = join_key(op, variant), REGISTRY.preferred(op, variant)
         chosen = preferred if preferred and preferred.external else None
         if chosen is not self._python.in_front.get(key):
-            with self._lock, self._lifted(key):
+            with interrupts.deferred(), LOCK, self._lifted(key):
                 self._python.in_front.pop(key, None)
                 if chosen:
                     self._python.in_front[key] = chosen
@@ -183,8 +194,8 @@ class Overrides:
         return [(self._python, in_python), (self.launcher, planned)]
 
 
-def _load_beside_the_build(state: BackendState) -> Launcher | None:
-    """Loads the ops, and returns the native replay if it is wanted and can be had. Another thread waits for C++."""
+def _load_beside_the_build(state: BackendState) -> Future[Path] | None:
+    """Loads the ops while another thread builds the native replay, if that is wanted. Returns the finished build."""
     wanted = os.environ.get("GEMS_LAUNCHER", "").strip().lower()
     if wanted and wanted not in LAUNCHERS:
         raise ValueError(f"GEMS_LAUNCHER={wanted!r} is no launcher. Choose from: {', '.join(LAUNCHERS)}")
@@ -208,24 +219,32 @@ def _load_beside_the_build(state: BackendState) -> Launcher | None:
                 driver.prepare_compiler()
     finally:
         builder.join()  # the caller may fork next
+    return built
+
+
+def _native_launcher(state: BackendState, built: Future[Path]) -> Launcher | None:
     try:
         return NativeLauncher(state, built.result())
     except BuildError as error:
-        if wanted:
+        if os.environ.get("GEMS_LAUNCHER", "").strip():
             raise RuntimeError(f"GEMS_LAUNCHER=native, but the native replay is unavailable: {error}") from None
         notices.warn(f"using the slower Python replay, because the native one is unavailable: {error}")
         return None
 
 
-_creation = threading.RLock()
-
-
-@functools.cache
-def _create() -> Overrides:
-    return Overrides(get_backend_state())
+_overrides: Overrides | None = None
 
 
 def get_overrides() -> Overrides:
     """The first call loads the ops and builds the native replay."""
-    with _creation:
-        return _create()
+    global _overrides
+    if _overrides is None:
+        state = get_backend_state()
+        with interrupts.deferred(), LOCK:
+            built = None if _overrides else _load_beside_the_build(state)
+            was_killed = built and built.exception() and interrupts.is_pending()  # Ctrl-C reaches the compiler too
+        with interrupts.deferred(), LOCK:
+            if _overrides is None:
+                built = _load_beside_the_build(state) if was_killed else built
+                _overrides = Overrides(state, _native_launcher(state, built) if built else None)
+    return _overrides

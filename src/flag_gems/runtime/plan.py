@@ -68,6 +68,7 @@ class Plan:
         "launches",
         "bumps",
         "results",
+        "is_transient",
     )
 
     def __init__(self, guards: list[Guard], ambient: dict[str, Any], device_index: int) -> None:
@@ -84,3 +85,4 @@ class Plan:
         self.launches: list[Launch] = []
         self.bumps: list[int] = []  # operands whose version counter the dispatcher does not move by itself
         self.results: tuple[Any, ...] = ()  # for each return: a TensorSpec, a list of them, an int or None
+        self.is_transient = False  # made after a failure that may not recur, so it is not cached

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from flag_gems.runtime import notices, torch_private
+from flag_gems.runtime import interrupts, notices, torch_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.builder import Call, NeedsResize, PlanBuilder
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
@@ -22,7 +23,12 @@ from flag_gems.runtime.schema import Role, Schema
 MOST_KEYS = 32768
 MOST_PLANS_PER_KEY = 16  # they differ in their guards
 
-LOCK = threading.RLock()  # held while planning: Triton's compiler is not known to be thread-safe
+_MOST_RETRIES = 8  # of an op's failures in a row that look transient: each costs a compilation
+_KERNEL_FAILED = "the kernel failed to compile or load"
+# Triton reports these as ordinary errors: no device memory, a graph capture in progress, and a killed ptxas.
+_TRANSIENT = re.compile(r"out of memory|stream is capturing|error code -(2|9|15)\b", re.IGNORECASE)
+
+T = TypeVar("T")
 
 
 class Planning:
@@ -40,51 +46,82 @@ class Planning:
         dispatch_key = state.vendor.dispatch_key if state.vendor else "CPU"
         self.routes = routes and not is_own(key) and torch_private.has_stock_kernel(key, dispatch_key)
         tensors = [i for i, role in enumerate(self.schema.roles) if role in (Role.TENSOR, Role.TENSORS)]
+        self._retries = 0
         self._first_tensor = tensors[0] if tensors else None
 
-    def plan(self, call: Call) -> Plan:
-        """Always a plan: one that cannot be made, for whatever reason, declines."""
-        try:
-            return self.plan_or_raise(call)
-        except Exception as error:
-            return self.failed(call, error)
+    def plan(self, call: Call, prepare: Callable[[Plan], T]) -> T:
+        """Plans the call, and returns what `prepare` makes of the plan. Call it inside `interrupts.deferred()`.
 
-    def failed(self, call: Call, error: Exception) -> Plan:
-        notices.warn_once(
-            f"failure of {self.key}",
-            f"{self.key} falls back to PyTorch, because its kernel failed: {type(error).__name__}: {error}",
-            notices.KernelFailureWarning,
-        )
-        plan = Plan(call.guards, {}, -1)
-        plan.decline = Unsupported("the kernel failed to compile or load")
-        return plan
+        If a planner, its kernel or `prepare` fails, the next planner is tried. After the last, the plan declines.
+        """
+        failures: list[Exception] = []
+        plan, prepared = self._first_plan(call, prepare, failures)
+        self._retries = self._retries + 1 if plan.is_transient else self._retries if failures else 0
+        if failures and not interrupts.is_pending():
+            successor = "PyTorch" if plan.decline else "a more general kernel"
+            cause = f"{type(failures[0]).__name__}: {failures[0]}"
+            message = f"{self.key} falls back to {successor}, because its kernel failed: {cause}"
+            notices.warn_once(f"failure of {self.key}", message, notices.KernelFailureWarning)
+        return prepared
 
     def plan_or_raise(self, call: Call) -> Plan:
         """As `plan`, but lets a planner's or the compiler's error through."""
+        with interrupts.deferred():
+            return self._first_plan(call, lambda plan: None, None)[0]
+
+    def _first_plan(self, call: Call, prepare: Callable[[Plan], T], failures: list[Exception] | None) -> tuple[Plan, T]:
+        """Tries the planners in the order architecture, vendor, generic. Errors are added to `failures`, or raised."""
         index = -1 if call.device_index is None else call.device_index
+        # Guards and settings carry over from one attempt to the next: they are why the earlier planner declined.
+        settings: dict[str, Any] = {}
+        decline: Decline = Unsupported(_KERNEL_FAILED)
+        for planner in self._planners(call, failures):
+            plan = Plan(call.guards, settings, index)
+            if failures:
+                plan.is_transient = self._may_not_recur(failures)
+            try:
+                self._fill(plan, call, planner)
+                return plan, prepare(plan)
+            except Decline as declined:
+                decline = declined.with_traceback(None)
+                if not isinstance(decline, Unsupported):
+                    break
+            except Exception as error:
+                if failures is None:
+                    raise
+                failures.append(error)
+                decline = Unsupported(_KERNEL_FAILED)
+        plan = Plan(call.guards, settings, index)
+        plan.decline = decline
+        if failures:
+            plan.is_transient = self._may_not_recur(failures)
+        return plan, prepare(plan)
+
+    def _planners(self, call: Call, failures: list[Exception] | None) -> list[Callable[..., Any]]:
         if call.device_index is None:
             call.refusal = NotOurs("no operand is on the device")
         elif not self.state.confirmed:
-            self.state.confirm_arch(self.driver.target(index))
-        settings: dict[str, Any] = {}
-        for planner in self.state.planners(self.key):
-            # Guards carry over from one attempt to the next: they are why the earlier planner declined.
-            plan = Plan(call.guards, settings, index)
-            builder = PlanBuilder(self.schema, call, plan, self._planners_driver, self.state.tuning, self.routes)
             try:
-                self._screen(builder, call)
-                self._finish(builder, call, planner(builder, *call.arguments[: self.schema.inputs]))
-                if self._restrictions:
-                    self._restrictions.check_plan(plan, call)
-                return plan
-            except NeedsResize:
-                return plan
-            except Decline as decline:
-                plan = Plan(call.guards, settings, index)
-                plan.decline = decline.with_traceback(None)
-                if not isinstance(decline, Unsupported):
-                    break
-        return plan
+                self.state.confirm_arch(self.driver.target(call.device_index))
+            except Exception as error:
+                if failures is None:
+                    raise
+                failures.append(error)
+                return []
+        return self.state.planners(self.key)
+
+    def _may_not_recur(self, failures: list[Exception]) -> bool:
+        return interrupts.is_pending() or (self._retries < _MOST_RETRIES and any(map(_is_transient, failures)))
+
+    def _fill(self, plan: Plan, call: Call, planner: Callable[..., Any]) -> None:
+        builder = PlanBuilder(self.schema, call, plan, self._planners_driver, self.state.tuning, self.routes)
+        try:
+            self._screen(builder, call)
+            self._finish(builder, call, planner(builder, *call.arguments[: self.schema.inputs]))
+        except NeedsResize:
+            return
+        if self._restrictions:
+            self._restrictions.check_plan(plan, call)
 
     def _screen(self, builder: PlanBuilder, call: Call) -> None:
         if call.refusal is not None:
@@ -120,6 +157,13 @@ class Planning:
         copy.arguments, copy.operand_count = [destination, buffer, False], call.operand_count
         inner = PlanBuilder(schema_for("copy_"), copy, builder.plan, self._planners_driver, self.state.tuning, False)
         self.state.planners("copy_")[-1](inner, *copy.arguments)
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Whether the machine's state caused it, such as a full disk, and not the kernel. Triton wraps such errors."""
+    if isinstance(error, (MemoryError, OSError)):
+        return not isinstance(error, (FileNotFoundError, PermissionError))
+    return bool(_TRANSIENT.search(str(error))) or (error.__cause__ is not None and _is_transient(error.__cause__))
 
 
 def _overlaps(schema: Schema, arguments: list[Any], elementwise: bool, interleaved: tuple[Any, ...]) -> list[Overlap]:

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import ambient, plan, record, torch_private
+from flag_gems.runtime import ambient, interrupts, plan, record, torch_private
 from flag_gems.runtime.builder import Call
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declines import Decline, NotOurs
 from flag_gems.runtime.describe import describe, leaves
 from flag_gems.runtime.driver import STREAM, Driver
 from flag_gems.runtime.handover import HandOver, hand_over
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.planning import LOCK, MOST_KEYS, MOST_PLANS_PER_KEY, Planning
+from flag_gems.runtime.planning import MOST_KEYS, MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.schema import Role, Schema
 from flag_gems.runtime.stock import OVERLAP
 from flag_gems.runtime.triton_private import HostDescriptor
@@ -90,18 +91,13 @@ class PythonReplay:
 
     def _miss(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> _Replay:
         planning = self.planning
-        with LOCK:
+        with interrupts.deferred(), LOCK:
             call = describe(planning.schema, args, planning.driver.device_type)
             if observer := PythonReplay.observer:
                 observer(planning, args, call)
-            made = planning.plan(call)
-            try:
-                replay = _Replay(made, planning, call.operand_count, set(call.host_values), self.fallback)
-            except Exception as error:  # building Triton's launcher needs a C compiler
-                replay = _Replay(
-                    planning.failed(call, error), planning, call.operand_count, set(call.host_values), self.fallback
-                )
-            if observer:
+            count, on_host = call.operand_count, set(call.host_values)
+            replay = planning.plan(call, lambda made: _Replay(made, planning, count, on_host, self.fallback))
+            if observer or replay.plan.is_transient:
                 return replay
             if key not in self.plans:
                 if PythonReplay._cached_keys >= MOST_KEYS:

@@ -20,7 +20,7 @@ from flag_gems.runtime.stock import Stock
 # Takes the key, all the arguments, whether the call is a direct one, and `run`. Returns what `run()` returned.
 Observer = Callable[[str, tuple[Any, ...], bool, Callable[[], Any]], Any]
 
-observers: tuple[Observer, ...] = ()  # set by `switch`
+observers: tuple[Observer, ...] = ()  # set by `scopes`
 
 
 class _Thread(threading.local):

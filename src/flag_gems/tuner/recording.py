@@ -82,7 +82,7 @@ class Recorder:
             alike[numbers] = known and known._replace(calls=known.calls + 1), is_ours
             return is_ours
         dry = Planning(planning.key, planning.state, self._driver, planning.routes)
-        plan = dry.plan(describe(planning.schema, args, device_type))
+        plan = dry.plan(describe(planning.schema, args, device_type), lambda plan: plan)
         if plan.resize or isinstance(plan.decline, HandOver):
             return None
         recorded = None
@@ -102,7 +102,7 @@ class Recorder:
         dry = Planning(planning.key, planning.state, self._driver, routes=False)
 
         def guards(args: tuple[Any, ...]) -> list[Guard]:
-            return dry.plan(describe(dry.schema, args, self._driver.device_type)).guards
+            return dry.plan(describe(dry.schema, args, self._driver.device_type), lambda plan: plan.guards)
 
         for position, (role, value) in enumerate(zip(dry.schema.roles, args)):
             is_tensor = isinstance(value, torch.Tensor)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from flag_gems.runtime import ambient, device, switch, torch_device_fn, watch
+from flag_gems.runtime import ambient, device, scopes, switch, torch_device_fn, watch
 from flag_gems.runtime.backend import get_backend_state, import_tree
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, is_own
@@ -80,10 +80,10 @@ class Checker:
     def start(self) -> None:
         get_backend_state().load()
         import_tree("flag_gems.testing.cases")  # for the references and comparisons
-        switch.observe(self._observe)
+        scopes.observe(self._observe)
 
     def stop(self) -> None:
-        switch.observe(self._observe, wanted=False)
+        scopes.observe(self._observe, wanted=False)
 
     def _observe(self, key: str, arguments: tuple[Any, ...], is_direct: bool, run: Callable[[], Any]) -> Any:
         if _is_a_step(key):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import os
 import platform
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime import notices, torch_private
 from flag_gems.runtime.files import write_whole
 
 Make = Callable[[Path], None]  # writes a library to the path, or raises `BuildError`
@@ -39,7 +40,26 @@ class BuildError(RuntimeError):
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("FLAGGEMS_CACHE_DIR") or "~/.flaggems").expanduser()
+    chosen = os.environ.get("FLAGGEMS_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else default_cache_root()
+
+
+def default_cache_root() -> Path:
+    try:
+        return Path.home() / ".flaggems"
+    except RuntimeError:  # as in a container that runs under a user id without an account
+        folder = _temporary_folder()
+        notices.warn_once(
+            "no home", f"there is no home directory, so {folder} serves until exit. Set FLAGGEMS_CACHE_DIR"
+        )
+        return folder
+
+
+@functools.cache
+def _temporary_folder() -> Path:
+    folder, owner = Path(tempfile.mkdtemp(prefix="flag_gems_")), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
 
 
 def library_for(driver_source: Path) -> Path:
@@ -59,9 +79,7 @@ def cached_library(kind: str, name: str, identity: object, inputs: Iterable[Path
         folder = cache_root() / kind
         return _intact(folder, stem) or _build_once(folder, stem, make)
     except OSError:
-        folder = Path(tempfile.mkdtemp(prefix="flag_gems_"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        return _build_once(folder, stem, make)
+        return _build_once(_temporary_folder(), stem, make)
 
 
 def _digest(content: bytes) -> str:

@@ -1,4 +1,7 @@
-"""The Python side of the native replay: registers ops with it, and plans the calls that it has not seen."""
+"""The Python side of the native replay: registers ops with it, and plans the calls that it has not seen.
+
+C++ calls back through ops with Python kernels. Unlike a ctypes callback, those let an exception through as itself.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +12,31 @@ from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from flag_gems.runtime import ambient, planning, record, torch_private, triton_private
+import torch
+
+from flag_gems.runtime import ambient, interrupts, planning, record, torch_private, triton_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.counters import tally, tally_at
+from flag_gems.runtime.declare import NAMESPACE
 from flag_gems.runtime.driver import Driver
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.native import build, wire
+from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import Planning
 from flag_gems.runtime.stock import OVERLAP, refusal_message
 
-_Words = ctypes.POINTER(c_int64)
-_PlanHook = ctypes.CFUNCTYPE(None, c_int64, _Words, c_int64, _Words, c_int64, c_void_p)
-_ExplainHook = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_void_p)
-_LogHook = ctypes.CFUNCTYPE(None, c_void_p)
+# Apart from `op` and the sizes, the integers are addresses.
+_HOOKS = {
+    "plan": "(int op, int key, int key_size, int numbers, int operand_count, int answer) -> ()",
+    "explain": "(int tally, int has_stock) -> str",
+    "log": "(int tally) -> ()",
+    "defer": "(int task) -> ()",
+}
 
 
 class _Setup(ctypes.Structure):
     _fields_ = [
         ("driver", c_void_p),
-        ("plan", _PlanHook),
-        ("explain", _ExplainHook),
-        ("log", _LogHook),
-        ("interrupt", c_void_p),
         ("dispatch_key", c_char_p),
         ("most_keys", c_int64),
         ("most_plans_per_key", c_int64),
@@ -43,8 +50,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the argument
     "gems_remove": (None, c_void_p, c_int64),
     "gems_configure": (None, ctypes.c_int, ctypes.c_int, ctypes.c_int),
     "gems_forget_plans": (None,),
-    "gems_answer": (None, c_void_p, c_void_p),
-    "gems_fail": (None, c_void_p, c_char_p),
+    "gems_answer": (None, c_void_p, c_void_p, ctypes.c_int),
+    "gems_run_task": (None, c_void_p),
 }
 
 
@@ -79,11 +86,13 @@ class NativeLauncher:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
-        hooks = (_PlanHook(self._plan), _ExplainHook(self._explain), _LogHook(self._log))
-        interrupt = ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, c_void_p)
+        self._hooks = torch.library.Library(NAMESPACE, "FRAGMENT")
+        for name, schema in _HOOKS.items():
+            self._hooks.define(f"_native_{name}{schema}")
+            self._hooks.impl(f"_native_{name}", getattr(self, f"_{name}"), "CPU")
         limits = (planning.MOST_KEYS, planning.MOST_PLANS_PER_KEY)
         table = state.driver.native_table()
-        self._setup = _Setup(table, *hooks, interrupt, state.vendor.dispatch_key.encode(), *limits)
+        self._setup = _Setup(table, state.vendor.dispatch_key.encode(), *limits)
         if error_text := self._library.gems_start(ctypes.addressof(self._setup)):
             raise build.BuildError(error_text.decode())
         atexit.register(self._before_exit)
@@ -94,7 +103,7 @@ class NativeLauncher:
             raise RuntimeError(error.decode())
 
     def remove(self, keys: list[str]) -> None:
-        handles = array("Q", [self._handles[key] for key in keys])
+        handles = array("Q", [self._handles[key] for key in keys if key in self._handles])
         self._library.gems_remove(*handles.buffer_info())
 
     def forget_plans(self) -> None:
@@ -124,29 +133,34 @@ class NativeLauncher:
         return self._handles[key]
 
     @torch_private.hidden_from_compiler
-    def _plan(self, number: int, key: Any, key_size: int, numbers: Any, operand_count: int, answer: int) -> None:
-        planned = self._plannings[number]
+    def _plan(self, op: int, key: int, key_size: int, numbers: int, operand_count: int, answer: int) -> None:
+        planned = self._plannings[op]
         driver = planned.driver
-        try:
-            with planning.LOCK:
-                call = wire.decode_call(planned.schema, key[:key_size], numbers[:operand_count], driver.device_type)
-                plan = planned.plan(call)
-                try:
-                    words = wire.encode_plan(planned.key, plan, driver)
-                except Exception as error:
-                    words = wire.encode_plan(planned.key, planned.failed(call, error), driver)
-            self._library.gems_answer(answer, words.buffer_info()[0])
-        except KeyboardInterrupt:
-            pass  # no answer: the call goes to stock, and the interrupt is raised again after it
-        except BaseException as error:  # such as a warning that the user's filters make an error
-            self._library.gems_fail(answer, f"{type(error).__name__}: {error}".encode(errors="replace"))
+
+        def deliver(plan: Plan) -> None:
+            words = wire.encode_plan(planned.key, plan, driver)
+            self._library.gems_answer(answer, words.buffer_info()[0], plan.is_transient)
+
+        words = _words_at(key, key_size), _words_at(numbers, operand_count)
+        call = wire.decode_call(planned.schema, *words, driver.device_type)
+        with interrupts.deferred(), LOCK:
+            planned.plan(call, deliver)
 
     @torch_private.hidden_from_compiler
-    def _explain(self, address: int, has_stock: int, answer: int) -> None:
+    def _explain(self, address: int, has_stock: int) -> str:
         counted = tally_at(address)
-        self._library.gems_fail(answer, refusal_message(counted.key, counted.reason, bool(has_stock)).encode())
+        return refusal_message(counted.key, counted.reason, bool(has_stock))
 
     @torch_private.hidden_from_compiler
     def _log(self, address: int) -> None:
-        if record.active:
-            record.active.log(tally_at(address))
+        if recorder := record.active:
+            recorder.log(tally_at(address))
+
+    @torch_private.hidden_from_compiler
+    def _defer(self, task: int) -> None:
+        with interrupts.deferred():
+            self._library.gems_run_task(task)
+
+
+def _words_at(address: int, count: int) -> list[int]:
+    return array("q", ctypes.string_at(address, 8 * count)).tolist()

@@ -3,9 +3,11 @@
 // Nothing here is ever freed, and the kernel has no state of its own, so that another thread may be inside it while
 // it is unregistered or while the process exits. No lock is held during a call into Python.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <unordered_map>
 
@@ -15,20 +17,38 @@
 namespace gems {
 namespace {
 
-// Filled by the `plan` hook through gems_answer and gems_fail. Left empty if the user interrupted planning.
+// Filled by the `plan` hook, through gems_answer.
 struct Answer {
   std::shared_ptr<Plan> plan;
-  std::string error;
+  bool is_transient = false;
+};
+
+// Run by the `defer` hook, through gems_run_task.
+struct Task {
+  std::function<void()> body;
+  std::exception_ptr error = {};
 };
 
 struct Setup {  // as in launcher.py
-  const GemsDriver* driver;  // or null
-  void (*plan)(int64_t op, const int64_t* key, int64_t key_size, const int64_t* numbers, int64_t indexs, Answer*);
-  void (*explain)(int64_t* tally, int64_t has_stock, Answer*);  // why a declined call raises
-  void (*log)(int64_t* tally);
-  void (*interrupt)();
+  const GemsDriver* driver;  // one that is written in Python, or null
   const char* dispatch_key;
   int64_t most_keys, most_plans_per_key;
+};
+
+// One of the ops in launcher.py's _HOOKS. What Python raises in it passes through us as a C++ exception.
+class Hook {
+ public:
+  void find(const char* name) { handle_ = c10::Dispatcher::singleton().findSchemaOrThrow(name, ""); }
+
+  template <class... Arguments>
+  [[gnu::noinline]] Stack operator()(Arguments... arguments) const {
+    Stack stack{c10::IValue((int64_t)arguments)...};
+    handle_->callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
+    return stack;
+  }
+
+ private:
+  std::optional<c10::OperatorHandle> handle_;
 };
 
 struct Op {
@@ -45,6 +65,7 @@ struct Op {
 enum Policy { kFastest, kTriton, kStrict };
 
 Setup setup;
+Hook plan_hook, explain_hook, log_hook, defer_hook;
 std::array<std::atomic<Op*>, 16384> ops;  // open addressing, by the operator's entry in the dispatcher
 std::atomic<int64_t> cached_keys;
 std::atomic<int> policy;
@@ -102,12 +123,8 @@ std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
   Key numbers;
   for (const Operand& operand : call.operands) numbers.push_back(operand.number);
   Answer answer;
-  setup.plan(op.number, call.key.data(), std::ssize(call.key), numbers.data(), std::ssize(numbers), &answer);
-  TORCH_CHECK(answer.error.empty(), answer.error);
-  if (!answer.plan) {
-    setup.interrupt();
-    return nullptr;
-  }
+  plan_hook(op.number, call.key.data(), std::ssize(call.key), numbers.data(), std::ssize(numbers), &answer);
+  if (answer.is_transient) return answer.plan;
   answer.plan->ambient = read_ambient(answer.plan->ambient_mask, policy == kFastest);
   if (cached_keys >= setup.most_keys) forget_plans();
   const std::lock_guard lock(op.mutex);
@@ -120,7 +137,7 @@ std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
 
 void count(int64_t* tally) {
   __atomic_fetch_add(tally, 1, __ATOMIC_RELAXED);
-  if (is_recording && !python_is_gone) setup.log(tally);
+  if (is_recording && !python_is_gone) log_hook(tally);
 }
 
 // `tally` is null if there is no plan at all.
@@ -129,11 +146,11 @@ void call_stock(Op& op, c10::DispatchKeySet keys, Stack* stack, int64_t* tally, 
   const bool is_invalid = tally && !is_unsupported && op.handle.operator_name().name.starts_with("flag_gems::");
   const c10::KernelFunction* stock = is_invalid ? nullptr : op.stock.load();
   if (!stock || (is_unsupported && policy == kStrict && !stock_depth)) {
-    Answer answer{.error = "flag_gems could not plan the call"};
-    if (tally && !python_is_gone) setup.explain(tally, stock != nullptr, &answer);
+    const bool can_explain = tally && !python_is_gone;
+    const std::string why = can_explain ? explain_hook(tally, stock != nullptr)[0].toStringRef() : "flag_gems could not plan the call";
     if (tally && !stock) count(tally);
-    TORCH_CHECK_NOT_IMPLEMENTED(!is_unsupported, answer.error);
-    TORCH_CHECK(false, answer.error);
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_unsupported, why);
+    TORCH_CHECK(false, why);
   }
   if (tally) count(tally);
   struct Inside {
@@ -158,6 +175,13 @@ bool operands_overlap(const Plan& plan, const Call& call) {
   return false;
 }
 
+// A driver in Python is called through ctypes, which would swallow the exception of a signal's handler.
+[[gnu::noinline]] void run_with_signals_deferred(const Plan& plan, Call& call, Stack* stack, size_t arguments) {
+  Task task{[&] { run(plan, call, stack, arguments); }};
+  defer_hook(&task);
+  if (task.error) std::rethrow_exception(task.error);
+}
+
 void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   Op& op = *entry_for(handle);
   const size_t arguments = op.roles.size();
@@ -175,9 +199,21 @@ void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* 
     return replay(handle, keys, stack);
   }
   if (operands_overlap(*plan, call)) return call_stock(op, keys, stack, op.overlap_tally, false);
-  run(*plan, call, stack, arguments);
+  if (setup.driver && !python_is_gone) [[unlikely]] run_with_signals_deferred(*plan, call, stack, arguments);
+  else run(*plan, call, stack, arguments);
   count(plan->tally);
 }
+
+// A child must not inherit a mutex that a thread of its parent holds.
+thread_local std::vector<std::unique_lock<std::mutex>> held_over_fork;
+
+void before_fork() {
+  for (const auto& entry : ops) {
+    if (Op* op = entry) held_over_fork.emplace_back(op->mutex);
+  }
+}
+
+void after_fork() { held_over_fork.clear(); }
 
 // Exceptions must not reach ctypes. Returns the message, or null.
 template <class Body>
@@ -202,6 +238,11 @@ extern "C" {
 const char* gems_start(const Setup* given) {
   return caught([&] {
     setup = *given;
+    plan_hook.find("flag_gems::_native_plan");
+    explain_hook.find("flag_gems::_native_explain");
+    log_hook.find("flag_gems::_native_log");
+    defer_hook.find("flag_gems::_native_defer");
+    pthread_atfork(before_fork, after_fork, after_fork);
     driver = setup.driver ? *setup.driver : *gems_driver();
     driver.reserve_random = gems_driver()->reserve_random;
     dispatch_key = c10::parseDispatchKey(setup.dispatch_key);
@@ -222,6 +263,7 @@ const char* gems_install(void* const* chosen, int64_t size) {
   return caught([&] {
     for (int64_t i = 0; i < size; ++i) {
       Op& op = *static_cast<Op*>(chosen[i]);
+      if (op.registration) continue;
       op.stock = current_kernel(op);
       op.registration = c10::Dispatcher::singleton().registerImpl(
           op.handle.operator_name(), dispatch_key, c10::KernelFunction::makeFromBoxedFunction<&replay>(), std::nullopt,
@@ -242,9 +284,15 @@ void gems_configure(int new_policy, int recording, int exiting) {
 
 void gems_forget_plans() { forget_plans(); }
 
-void gems_answer(Answer* answer, const int64_t* words) { answer->plan = read_plan(words); }
+void gems_answer(Answer* answer, const int64_t* words, int is_transient) { *answer = {read_plan(words), is_transient != 0}; }
 
-void gems_fail(Answer* answer, const char* message) { answer->error = message; }
+void gems_run_task(Task* task) {
+  try {
+    task->body();
+  } catch (...) {
+    task->error = std::current_exception();
+  }
+}
 }
 #pragma GCC visibility pop
 

@@ -12,10 +12,11 @@ from flag_gems.runtime.declare import DECLARED, NAMESPACE, schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.describe import describe
 from flag_gems.runtime.devices.dry_driver import DryDriver
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.names import function_names
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.planning import LOCK, Planning
+from flag_gems.runtime.planning import Planning, T
 from flag_gems.runtime.python_replay import PythonReplay
 from flag_gems.runtime.tuning import spaces
 from flag_gems.runtime.tuning.rules import Config
@@ -87,9 +88,9 @@ class OpKernel(Kernel):
 class _Forcing(Planning):
     forced: dict[str, Config]
 
-    def plan(self, call: Call) -> Plan:
+    def plan(self, call: Call, prepare: Callable[[Plan], T]) -> T:
         with self.state.tuning.trying(self.forced):
-            return self.plan_or_raise(call)
+            return prepare(self.plan_or_raise(call))
 
 
 @functools.cache
