@@ -5,6 +5,8 @@ import pytest
 from flag_gems.runtime.dtypes import dtype_name
 from flag_gems.testing import hooks, opinfo, suite
 
+ACCEPT_ANY_TENSOR = {"isinf", "isnan", "nonzero", "zero"}  # so there is no invalid call to try
+
 
 def dtypes_to_test(op, config):
     if wanted := config.getoption("--dtypes"):
@@ -21,7 +23,7 @@ def pytest_generate_tests(metafunc):
             parameters += [
                 pytest.param(op, dtype, marks=marks, id=f"{op.name}-{dtype_name(dtype)}") for dtype in dtypes
             ]
-        else:
+        elif metafunc.function is not test_rejects_what_stock_rejects or op.name not in ACCEPT_ANY_TENSOR:
             parameters.append(pytest.param(op, marks=marks, id=op.name))
     metafunc.parametrize("op, dtype" if "dtype" in metafunc.fixturenames else "op", parameters)
 
@@ -33,7 +35,11 @@ def test_matches_stock(op, dtype, device, pytestconfig):
 
 
 def test_rejects_what_stock_rejects(op, device):
-    suite.check_errors(op, device).assert_no_failure()
+    report = suite.check_errors(op, device)
+    if not report.rejected and not report.failures:
+        report = suite.check_spoiled(op, device)
+    report.assert_no_failure()
+    assert report.rejected, "found no call that stock rejects: add a way to spoil one to testing/invalid.py"
 
 
 def test_is_fully_declared(op):

@@ -74,6 +74,15 @@ def _by_python_replay(call: AtenCall) -> Any:
     return direct.kernel_for(call.key)(*args, **kwargs)
 
 
+def _has_stock(call: AtenCall) -> bool:
+    return not is_own(call.key) and torch_private.has_stock_kernel(call.key, get_overrides().dispatch_key)
+
+
+def stock_error(call: AtenCall) -> Exception | None:
+    """What stock raises, or the reference where stock has no kernel."""
+    return _run(call, AtenCall.__call__ if _has_stock(call) else _by_reference).error
+
+
 def check_call(call: AtenCall, reference_device: str | None = None) -> Outcome:
     """Raises AssertionError, naming the call, unless our kernel does what stock does. The library must be off."""
     try:
@@ -83,7 +92,7 @@ def check_call(call: AtenCall, reference_device: str | None = None) -> Outcome:
 
 
 def _check(call: AtenCall, reference_device: str | None) -> Outcome:
-    has_stock = not is_own(call.key) and torch_private.has_stock_kernel(call.key, get_overrides().dispatch_key)
+    has_stock = _has_stock(call)
     stock = _run(call, AtenCall.__call__ if has_stock else _by_reference)
     lacks_dtype = flag_gems.device == "cpu" and "not implemented for" in str(stock.error)
     if lacks_dtype and call.key in hooks.REFERENCES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from flag_gems.runtime.backend import get_backend_state, import_tree
 from flag_gems.runtime.declare import DECLARATIONS, Declaration, schema_for
 from flag_gems.runtime.dtypes import REAL
 from flag_gems.runtime.schema import Role
-from flag_gems.testing import hooks, opinfo
+from flag_gems.testing import hooks, invalid, opinfo
 from flag_gems.testing.calls import AtenCall, collect, quietly
 from flag_gems.testing.conformance import check_call
 from flag_gems.testing.tensors import Tensors, scattered
@@ -102,6 +103,7 @@ class Report:
     failures: list[str] = field(default_factory=list)
     ran: collections.Counter[str] = field(default_factory=collections.Counter)  # valid calls in Triton, by key
     fell_back: list[str] = field(default_factory=list)  # valid calls that were not meant to
+    rejected: int = 0  # invalid calls, for which stock raised and so did we
 
     def add(self, op: Op, call: AtenCall, reference_device: str | None) -> None:
         begin_step(str(call))
@@ -112,6 +114,7 @@ class Report:
                 raise
             self.failures.append(str(failure))
             return
+        self.rejected += outcome.is_rejected
         if outcome.is_valid and outcome.decline is None:
             self.ran[call.key] += 1
         elif outcome.is_valid and not call.declined and outcome.decline not in hooks.EXPECTED_DECLINES.get(op.name, ()):
@@ -149,12 +152,24 @@ def check_op(
 def check_errors(op: Op, device: str) -> Report:
     """PyTorch's error inputs, and the op's first case in each ordinary dtype that it does not declare."""
     report = Report()
-    calls = list(opinfo.error_calls(op.opinfos, op.keys, device))
     declared = torch.float32 if torch.float32 in op.dtypes else op.dtypes[0]
     first = next(own_calls(op, device, declared), None)
+    for each in opinfo.error_calls(op.opinfos, op.keys, device):
+        report.add(op, each, None)
     for dtype in (dtype for dtype in REAL if first and dtype not in op.dtypes):
         assert first is not None
-        calls.append(first.map_tensors(lambda t: t.detach().to(dtype) if t.dtype is declared else t))  # noqa: B023
-    for each in calls:
+        report.add(op, first.map_tensors(lambda t: t.detach().to(dtype) if t.dtype is declared else t), None)  # noqa: B023
+    return report
+
+
+def check_spoiled(op: Op, device: str) -> Report:
+    """The first call that stock rejects among spoiled forms of the op's cases, for where `check_errors` found none."""
+    report = Report()
+    first_calls: dict[str, AtenCall] = {}
+    for call in own_calls(op, device, torch.float32 if torch.float32 in op.dtypes else op.dtypes[0]):
+        if not call.faults:
+            first_calls.setdefault(call.key, call)
+    forms = (form for call in first_calls.values() for form in itertools.chain([call], other_forms(op, call)))
+    for each in itertools.islice(invalid.rejected_by_stock(forms), 1):
         report.add(op, each, None)
     return report
