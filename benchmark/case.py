@@ -26,7 +26,7 @@ class Case:
     make: Callable[[], Sequence[Any]]
     run: Callable[..., Any]
     flops: float = 0
-    bytes: int | None = None  # the least traffic, if it is not every input read once and every result written once
+    bytes: int | None = None  # minimum traffic; default: each input read once, each result written once
     check: Callable[[Any, Any], bool] | None = None  # (ours, stock), where results may rightly differ
     stock: Callable[..., Any] | None = None  # what to time with the library off, if it is not `run`
     on_wall: bool = False  # its cost is the host's, so the mode `kernel` times it as `operator` does

@@ -1,4 +1,4 @@
-"""The best rates that stock reaches on this device, and the least time that they allow a case."""
+"""The roofline: stock's best bandwidth and flop rate on this device, and the minimum time that they imply for a case."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def bytes_per_second() -> float:
 
 @functools.cache
 def flops_per_second(dtype: str) -> float:
-    """Of a large matrix product, or of a float16 one if stock has none in that dtype."""
+    """Of a large matmul, or of a float16 one if stock has none in that dtype."""
     t = Tensors(flag_gems.device, getattr(torch, dtype))
     size = 8192 if t.dtype.itemsize <= 2 else 4096
     a, b = t(size, size), t(size, size).T

@@ -47,7 +47,7 @@ def _judge(old: Result, new: Result, threshold: float, same_device: bool) -> Cha
     if old.speedup and new.speedup:
         detail += f", speed-up {old.speedup:.2f} to {new.speedup:.2f}"
         margin = 1 + threshold + 2 * math.hypot(old.noise or 0, new.noise or 0)
-    else:  # no stock was timed beside it to cancel the machine's mood
+    else:  # no stock baseline was timed to cancel drift
         margin = 1 + 5 * threshold
     verdict = "regression" if slowdown > margin else "improvement" if slowdown < 1 / margin else "same"
     return Change(verdict, new, detail, slowdown)

@@ -47,8 +47,7 @@ def _find_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str
     raise ValueError(f"has no header with the columns {', '.join(columns[:4])} and so on")
 
 
-def decimal_mark(rows: Collection[Row], columns: Sequence[str]) -> str:
-    """A comma only if no number in `columns` has a point, so that 1,234 is never a guess."""
-    numbers = [row[name] for row in rows for name in columns if name in row]
-    has_fraction = any(re.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,}|\d+[eE][-+]?\d+)", each) for each in numbers)
-    return "," if has_fraction and not any("." in each for each in numbers) else "."
+def has_decimal_commas(rows: Collection[Row], columns: Sequence[str]) -> bool:
+    """Whether some number in `columns` has a comma that cannot separate thousands. Then 1,234 is a fraction too."""
+    cells = [row[name] for row in rows for name in columns if name in row]
+    return any(re.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,}|\d+[eE][-+]?\d+)", each) for each in cells)

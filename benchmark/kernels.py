@@ -89,7 +89,7 @@ def _trial(case: Case, expected: Any) -> Trial:
 
 
 def _try_or_skip(case: Case, mode: str, is_usual: bool) -> Trial | str:
-    """Text says why it is skipped. Stock need not accept every dtype and shape that a user asks for."""
+    """Returns a reason if the case is skipped. Stock need not accept every dtype and shape that a user asks for."""
     try:
         expected = _stock_outcome(case)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:

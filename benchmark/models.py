@@ -114,7 +114,7 @@ def _measure(workload: Workload, subjects: Sequence[Result], options: Options) -
     yield _profiled(result, stock) if options.profiles else result
     for subject in subjects[1:]:
         ours, results, result = _first_calls(workload, subject)
-        # Liger patches stock's model as well, whose last time has to do.
+        # Liger patches the stock model too, so its previous timing is reused.
         timings = take_turns(
             {"ours": ours} if subject.variant == "liger" else dict(stock=stock, ours=ours), method, effort
         )

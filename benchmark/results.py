@@ -7,6 +7,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -176,11 +177,15 @@ def _from_csv(text: str) -> Run:
     rows = csv_files.read_rows(text, (*_COLUMNS, *_HEAD))
     if not rows:
         raise ValueError(f"holds no results of {FORMAT}")
-    mark = csv_files.decimal_mark(rows.values(), _FIGURES)
+    if any("device_memory" in row and "device" not in row for row in rows.values()):  # comparing depends on it
+        raise ValueError("the header has no column 'device'. Restore that column, or its name")
+    mark = "," if csv_files.has_decimal_commas(rows.values(), _FIGURES) else "."
     runs = []  # rows may have been pasted together from several runs, so each has its own environment
     for line, row in rows.items():
         try:
-            _check_format(row.get("format"), _figure("version", row.get("version", "0"), mark))
+            if "format" not in row:
+                raise ValueError("this row has no format, so it is not a result. Delete it")
+            _check_format(row["format"], _figure("version", row.get("version", "0"), mark))
             if (complete := row.get("complete", "").lower()) not in ("true", "false"):
                 raise ValueError(f"complete must be True or False, not {complete!r}")
             cells: dict[str, Any] = {name: row[name] for name in _TEXTS if name in row}
@@ -195,6 +200,8 @@ def _from_csv(text: str) -> Run:
 
 def _figure(name: str, cell: str, decimal_mark: str) -> float:
     try:
+        if decimal_mark == "," and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell):  # the point may separate thousands
+            raise ValueError
         return int(cell) if cell.isdecimal() else float(cell.replace(decimal_mark, "."))
     except ValueError:
         raise ValueError(f"{name} must be a plain number such as 1234{decimal_mark}5, not {cell[:40]!r}") from None
@@ -210,7 +217,7 @@ def _series(cell: str) -> Any:
 def _check_format(name: Any, version: Any) -> None:
     if name != FORMAT:
         raise ValueError(f"holds no results of {FORMAT}: its format is {name!r}")
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"format version {version!r}, but this release reads version {FORMAT_VERSION}")
 
 

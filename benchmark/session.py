@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 
 class Task(NamedTuple):
-    subjects: Sequence[Result]  # those that it has not given when it raises or crashes are recorded as failed
+    subjects: Sequence[Result]  # if the task raises or crashes, those still missing are recorded as failed
     measure: Callable[[], Iterable[Result | Step]]
     steps: int = 0  # how many `Step`s it gives
 

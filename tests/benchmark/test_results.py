@@ -67,6 +67,7 @@ def test_a_spreadsheet_may_save_the_file_again(tmp_path, change, delimiter):
     "cell, message",
     [
         ((1, "stock_seconds", "stock time"), "line 1: the header has no column 'stock_seconds'"),
+        ((1, "device", "GPU"), "the header has no column 'device'"),
         ((5, "bytes", "100,663"), "line 5: bytes must be a plain number"),
         ((6, "version", "2"), "line 6: format version 2"),
         ((3, "complete", "WAHR"), "line 3: complete must be True or False"),

@@ -142,7 +142,7 @@ def test_an_op_of_ours_shares_its_yaml_and_its_store(install, restart, monkeypat
     assert kernel.name == "elementwise" and torch.equal(kernel(x), -x)
     with pytest.raises(ValueError, match="unknown key"):
         OpKernel("neg", x, config={"TILE": 1})
-    with pytest.raises(ValueError, match="no overload"):
+    with pytest.raises(ValueError, match="not an overload"):
         OpKernel("linear", x)
 
     monkeypatch.setattr(tunable, "_milliseconds", lambda *_: 1 / kernel.config["BLOCK"])

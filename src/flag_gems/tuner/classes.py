@@ -15,7 +15,7 @@ When = dict[str, Any]
 _AMOUNTS = frozenset({"rows", "cols", "lines", "numel", "outputs", "gflop", "slots", "key_rows", "streams", "batch"})
 _LABELS = frozenset(
     {"itemsize", "operands", "dims", "lanes", "across", "head", "sums", "inputs", "terms"}
-)  # numbers without neighbours
+)  # categories, although they are numbers
 _HALVES = ["float16", "bfloat16"]  # the same traffic, and the same instructions
 
 
@@ -23,7 +23,7 @@ def _is_size(name: str, values: Sequence[Any]) -> bool:
     return name not in _LABELS and all(type(value) in (int, float) and value > 0 for value in values)
 
 
-def _octave(value: float) -> tuple[float, float]:
+def _power_of_two_bucket(value: float) -> tuple[float, float]:
     """The sizes that are padded to the same power of two."""
     top = 2.0 ** math.ceil(math.log2(value))
     return (int(top) // 2 + 1, int(top)) if type(value) is int else (top / 2, top)
@@ -40,7 +40,7 @@ def hull(members: Sequence[Features], reach: int = 1, endless: Container[str] = 
     for name in members[0]:
         values: list[Any] = [each.get(name) for each in members]
         if _is_size(name, values):
-            low, high = _octave(min(values))[0], _octave(max(values))[1]
+            low, high = _power_of_two_bucket(min(values))[0], _power_of_two_bucket(max(values))[1]
             if name in _AMOUNTS and high != 1:
                 low = (low - 1) // reach + 1 if type(low) is int else low / reach
                 high = math.inf if name in endless else high * reach

@@ -37,7 +37,7 @@ _RECORDING = NotOurs("the call is being recorded")
 
 
 class _Thread(threading.local):
-    is_busy = False  # the recorder's own calls are no part of the workload
+    is_busy = False  # the recorder's own calls are not part of the workload
     hidden_beyond = sys.maxsize  # nor are those of a stock kernel that stands in for ours, at this depth
 
 

@@ -138,7 +138,7 @@ class Session:
         self.keep("baseline", subject.digest, subject.label, about | found)
 
     def _to_search(self, subjects: Sequence[Subject]) -> list[Subject]:
-        ranked = sorted(self._verdicts(subjects), key=lambda each: -each.hope)
+        ranked = sorted(self._verdicts(subjects), key=lambda each: -each.possible_saving)
         return [each.subject for each in ranked if not each.is_final]
 
     def _search(self, subjects: list[Subject]) -> None:

@@ -1,4 +1,4 @@
-"""What follows from one subject's timings."""
+"""Decides from one case's timings which config to store, and whether stock is faster."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flag_gems.tuner.subjects import Subject
 
 CRASHED = "crashed or hung"
 
-_BEST_HOPE = 0.7  # the share of its time that a kernel is expected to keep, whatever its config
+_BEST_CASE = 0.7  # the share of its time that a kernel is expected to keep, whatever its config
 _SUITE_WEIGHTS = {"mid": 0.5, "other": 0.25}  # these hold the rarer shapes and ops
 
 
@@ -27,11 +27,11 @@ class Verdict(NamedTuple):
         return bool(self.searched) or not self.subject.candidates
 
     @property
-    def hope(self) -> float:
+    def possible_saving(self) -> float:
         """What a search may save: seconds of a workload, or a share of a benchmark case's time."""
         ours = min(self.timed["ours"])
         now = min([ours, *self.timed.get("stock", [])])
-        saved, suite = now - max(self.timed["floor"], _BEST_HOPE * ours), self.subject.suite
+        saved, suite = now - max(self.timed["floor"], _BEST_CASE * ours), self.subject.suite
         return saved * self.subject.repeats if suite is None else saved / now * _SUITE_WEIGHTS.get(suite, 1)
 
     @property

@@ -181,7 +181,7 @@ def load(path: Path) -> list[RecordedCall]:
         raise ValueError(f"{path}: not a workload ({error})") from None
     if not isinstance(content, dict) or not isinstance(content.get("calls"), list):
         raise ValueError(f"{path}: not a workload. Record one with --save")
-    if content.get("version") != FORMAT_VERSION:
+    if content.get("version") not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"{path}: format version {content.get('version')!r}, but this release reads {FORMAT_VERSION}")
     calls = []
     for number, entry in enumerate(content["calls"], 1):
@@ -195,6 +195,7 @@ def load(path: Path) -> list[RecordedCall]:
             with under(dict(call.settings)):
                 call.for_planner("cpu")
         except (TypeError, ValueError, LookupError, RuntimeError, ArithmeticError, AttributeError) as error:
-            raise ValueError(f"{path}: call {number} is malformed ({type(error).__name__}: {error})") from None
+            problem = str(error).partition("\n")[0][:200]
+            raise ValueError(f"{path}: call {number} is malformed ({type(error).__name__}: {problem})") from None
         calls.append(call)
     return calls

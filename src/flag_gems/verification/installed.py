@@ -37,7 +37,7 @@ class Results:
     calls: int = 0  # that ran in Triton, and agreed
     ran: set[str] = field(default_factory=set)  # the ops of those
     wrong: dict[str, str] = field(default_factory=dict)  # by op, its first failure
-    unchecked: set[str] = field(default_factory=set)  # ops with a failure that no kernel is to blame for
+    unchecked: set[str] = field(default_factory=set)  # ops whose check failed outside our kernels
 
 
 def choose_ops(names: Sequence[str]) -> list[suite.Op]:
@@ -52,7 +52,7 @@ def choose_ops(names: Sequence[str]) -> list[suite.Op]:
     for name in names:
         if not known.get(name):
             if name.endswith(".py"):
-                raise ValueError(f"{name!r} is no op. To verify a script: flag-gems verify -- {name}")
+                raise ValueError(f"{name!r} is not an op. To verify a script: flag-gems verify -- {name}")
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise ValueError(f"no op or family is called {name!r}. The nearest match is {nearest!r}")
     return [ops[each] for each in dict.fromkeys(each for name in names or ops for each in known[name])]

@@ -38,7 +38,7 @@ class OpKernel(Kernel):
         state.load()
         self.key = key if key in DECLARED else f"{NAMESPACE}::{key}"
         if self.key not in DECLARED or DECLARED[self.key].composed:
-            raise ValueError(f"{key!r} is no overload with a kernel of ours, as '_softmax' and 'add.Tensor' are")
+            raise ValueError(f"{key!r} is not an overload that we have a kernel for, such as '_softmax'")
         schema = schema_for(self.key)
         if len(args) > len(schema.names) or any(schema.required[len(args) :]):
             raise TypeError(f"{key} takes {', '.join(schema.names)}, but got {len(args)} arguments")
