@@ -1,4 +1,4 @@
-"""The roofline: stock's best bandwidth and flop rate on this device, and the minimum time that they imply for a case."""
+"""The roofline: stock's best bandwidth and flop rate on this device, and the minimum time for a case."""
 
 from __future__ import annotations
 
