@@ -47,6 +47,7 @@ class StockConventions:
     pads_attention_lse: bool = True  # efficient attention's logsumexp, to a multiple of 32 queries
     flash_seed_is_scalar: bool = False  # flash attention's seed and offset are two int64 scalars
     pads_grouped_mm_rows: bool = True  # to a multiple of 16 bytes
+    conv_nhwc_variable: str | None = None  # if given, convolution returns channels-last only while this variable is 1
 
     # Values
     widens_halves: bool = True  # norms' statistics, clamp's bounds and fractional pooling's samples are float32
@@ -61,7 +62,13 @@ class StockConventions:
 
 
 CUDA_STOCK = StockConventions()
-ROCM_STOCK = replace(CUDA_STOCK, pads_attention_lse=False, flash_seed_is_scalar=True, pads_grouped_mm_rows=False)
+ROCM_STOCK = replace(
+    CUDA_STOCK,
+    pads_attention_lse=False,
+    flash_seed_is_scalar=True,
+    pads_grouped_mm_rows=False,
+    conv_nhwc_variable="PYTORCH_MIOPEN_SUGGEST_NHWC",
+)
 CPU_STOCK = StockConventions(
     has_gpu_limits=False,
     has_dnn_library=False,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 
 import torch
 
@@ -66,9 +67,11 @@ class _Geometry:
         self.result_shape = (x.shape[0], narrow if transposed else wide, *sizes[2 - rank :])
         # Stock makes a 1-d input contiguous first, and cuDNN has no channels-last kernels for float64.
         self.channels_last = looks_channels_last(_planar(weight)) or (rank == 2 and looks_channels_last(x))
-        if p.device_type != "cpu":
+        if p.stock.has_dnn_library:
             is_cudnn = not transposed or all(more < step for more, step in zip(extra, self.steps[0]))
             self.channels_last &= is_cudnn and x.dtype is not torch.float64
+        if variable := p.stock.conv_nhwc_variable:
+            self.channels_last &= os.environ.get(variable) == "1"
 
     def result(self, shape: Shape, dtype: torch.dtype) -> TensorSpec:
         if not self.channels_last:

@@ -26,7 +26,7 @@ def _product(p: PlanBuilder, a: TensorSpec, b: TensorSpec, ndim: int, dtype: tor
         dtype in (None, a.dtype) or (dtype is torch.float32 and a.dtype in HALVES), "the result cannot have that dtype"
     )
     shape = (*a.shape[:-1], b.shape[-1])
-    if dtype and ndim == 3 and p.device_type != "cpu":
+    if dtype and ndim == 3 and p.stock.has_gpu_limits:
         given = p.destination()
         valid(given is None or given.shape == shape, "stock does not resize this output")
     out = p.output(shape, dtype or a.dtype, any_layout=True)
@@ -100,7 +100,7 @@ def addmm_activation(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number, use_gelu: bool,
     *, multiply: Multiply = portable,
 ) -> TensorSpec:  # fmt: skip
-    gelu = epilogue.GELU if p.device_type == "cpu" else epilogue.GELU_TANH  # as stock's kernels differ
+    gelu = epilogue.GELU_TANH if p.stock.addmm_gelu_is_tanh else epilogue.GELU
     product = with_addend(_product(p, a, b, 2), addend, 2, beta, alpha)
     multiply(p, product._replace(activation=(gelu if use_gelu else epilogue.RELU).value))
     return product.out

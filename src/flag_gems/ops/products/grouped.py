@@ -137,7 +137,7 @@ def _check_layout(p: PlanBuilder, x: TensorSpec) -> None:
     by_column = down == 1 and across >= max(rows, 1)
     valid(by_column or (across == 1 and down >= max(columns, 1)), "neither rows nor columns are contiguous")
     valid(not (across if by_column else down) * x.itemsize % 16, "a stride is no multiple of 16 bytes")
-    valid(x.aligned or p.device_type == "cpu", "an operand is not aligned")
+    valid(x.aligned or not p.stock.has_gpu_limits, "an operand is not aligned")
 
 
 @op(
@@ -160,7 +160,7 @@ def grouped_mm(
     _check_layout(p, a)
     _check_layout(p, b)
     *outer, n = (*([count] if a.ndim == b.ndim else []), a.shape[-2], b.shape[-1])
-    lanes = 16 // a.itemsize
+    lanes = 16 // a.itemsize if p.stock.pads_grouped_mm_rows else 1
     out = p.output((*outer, n), a.dtype, contiguous_strides((*outer, cdiv(n, lanes) * lanes)))
     product = Product(as_batch(out), as_batch(a), as_batch(b))
     if ends is None:

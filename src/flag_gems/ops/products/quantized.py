@@ -18,7 +18,8 @@ from flag_gems.runtime.operands import TensorSpec
 def int_mm(p: PlanBuilder, a: TensorSpec, b: TensorSpec, *, multiply: Multiply = portable) -> TensorSpec:
     check_operands(a, b, 2)
     (m, k), n = a.shape, b.shape[1]
-    valid(p.device_type == "cpu" or (m > 16 and k and n and not k % 8 and not n % 8), "stock rejects these sizes")
+    if p.stock.has_gpu_limits:
+        valid(m > 16 and k and n and not k % 8 and not n % 8, "M must exceed 16, and N and K be multiples of 8")
     given = p.destination()
     valid(given is None or (given.shape == (m, n) and given.is_contiguous()), "the output is not a contiguous result")
     out = p.output((m, n), torch.int32)
@@ -53,7 +54,7 @@ def scaled_mm(
         supported(dtype in HALVES and b.dtype is torch.float8_e4m3fn, "per-row scales with these dtypes")
     if bias is not None:
         supported(bias.shape == (n,) and bias.dtype is dtype and dtype in HALVES, "a bias unlike a row of the result")
-    if p.device_type != "cpu":
+    if p.stock.has_gpu_limits:
         valid(not k % 16 and not n % 16, "a size is no multiple of 16")
         valid(torch.float8_e4m3fn in (a.dtype, b.dtype), "both operands are e5m2")
         supported(a.strides[1] == 1 and b.strides[0] == 1, "an operand is not contiguous along K")
