@@ -11,7 +11,7 @@ from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing.calls import call
 from flag_gems.testing.conformance import check_call
 from flag_gems.testing.tensors import Tensors
-from flag_gems.vendors.nvidia.hopper.ops.specialised import choice
+from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized import cost_model
 
 pytestmark = pytest.mark.products
 needs_hopper = pytest.mark.skipif(get_backend_state().arch != "hopper", reason="needs Hopper's kernels")
@@ -49,7 +49,7 @@ def _tile(height, width, turns=False):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", [(128, 256), (192, 128), (192, 128, True), (128, 128, True), (128, 64)], ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(520, 776, 8200), (2312, 2056, 4104)])
-def test_specialised_tiles_with_a_last_wave_to_share(t, tuning, tile, m, n, k):
+def test_warp_specialized_tiles_with_stream_k(t, tuning, tile, m, n, k):
     tuning.forced = {"matmul_specialised": _tile(*tile)}
     assert check_call(call("addmm", t(n), t(m, k), t(n, k).t())).decline is None
     assert {name for name, _, _ in tuning.consulted} == {"matmul_specialised"}
@@ -57,7 +57,7 @@ def test_specialised_tiles_with_a_last_wave_to_share(t, tuning, tile, m, n, k):
 
 @needs_hopper
 @pytest.mark.gpu
-def test_shared_tiles_leave_their_flags_clear_for_a_replay(t):
+def test_stream_k_leaves_its_flags_clear_for_a_replay(t):
     a, b = t(16384, 768).t(), t(16384, 3072)
     with flag_gems.use_gems(include=["mm"], policy="strict"):
         expected, graph = a @ b, torch.cuda.CUDAGraph()
@@ -80,15 +80,15 @@ def test_a_tile_that_cannot_promote_goes_to_the_portable_kernel(t, tuning):
 
 
 @pytest.mark.parametrize("promoted", [False, True])
-def test_helpers_leave_a_tiles_owner_the_longest_run(promoted):
+def test_stream_k_leaves_a_tiles_owner_the_most_steps(promoted):
     sizes = itertools.product((1, 3), (128, 768, 4160), (520, 3072), (1, 13, 64, 2004), (114, 132))
-    choices = [(problem, choice.choose(problem, promoted)[1]) for problem in map(choice.Problem._make, sizes)]
-    shared = [(problem.steps, *sharing) for problem, sharing in choices if sharing.helpers]
-    assert shared and all(0 < run <= steps - helpers * run for steps, helpers, run in shared)
+    choices = [(problem, cost_model.choose(problem, promoted)[1]) for problem in map(cost_model.Problem._make, sizes)]
+    shared = [(problem.steps, *split) for problem, split in choices if split.peers]
+    assert shared and all(0 < run <= steps - peers * run for steps, peers, run in shared)
 
 
 @needs_hopper
-def test_unaligned_operands_go_through_scratch_in_bands(t, tuning):
+def test_unaligned_operands_go_through_scratch_in_panels(t, tuning):
     tuning.forced = {"matmul_unaligned": dict(STAGING_BYTES=128 * 67 * 2)}
     for a, b in ((t(257, 67), t(131, 67).t()), (t(67, 257).t(), t(67, 136))):
         assert check_call(call("addmm", t(257, b.shape[1]), a, b)).decline is None

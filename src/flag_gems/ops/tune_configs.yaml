@@ -209,7 +209,7 @@ random_runs:
 
 
 
-# --- products and convolution ---
+# --- matmul and convolution ---
 
 matmul:
   - {META: {BLOCK_M: 128, BLOCK_N: 128}, num_warps: 8, num_stages: 4}

@@ -1,7 +1,7 @@
 # Reasoned from the hardware and from the compiler's output, not measured. See docs/tuning.md.
 version: 2
 
-# RDNA 3's WMMA holds each operand twice in registers, so steps are shallow and tiles are spread over eight waves.
+# RDNA 3's WMMA holds each operand twice in registers, so BLOCK_K is small and tiles are spread over eight waves.
 # It has no float8 instructions, and emulating them over a large tile takes half a minute to compile.
 matmul: &products
   - when: {dtype: [float8_e4m3fn, float8_e5m2]}

@@ -6,7 +6,7 @@ matmul:
   - when: {dtype: [float16, bfloat16], m: {min: 2048}, n: {min: 2048}, k: {min: 512}}
     use: {BLOCK_M: 128, BLOCK_N: 256, BLOCK_K: 64, num_warps: 8, num_stages: 3}
 
-# Stock computes float32 attention from three TF32 products as well. Keeping denormal weights would triple the cost of exp2.
+# Stock computes float32 attention from three TF32 matmuls (3xTF32) as well. Keeping denormal weights would triple the cost of exp2.
 attention_forward:
   - &float32 {when: {dtype: [float32]}, use: {PRECISION: tf32x3, enable_reflect_ftz: true}}
   - when: {dtype: [float16, bfloat16], head: {max: 64}, bias: [none], queries: {min: 256}}

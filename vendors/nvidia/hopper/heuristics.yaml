@@ -2,7 +2,7 @@
 # `flag-gems tune --export` maintains this file: see docs/tuning.md. `measured` is our speed over stock's in each class.
 version: 2
 
-# Left alone, the compiler spends registers on loading early, and fewer programs fit on a processor.
+# Left alone, the compiler spends registers on loading early, and fewer programs fit on an SM.
 norm_rows:
   - when: {dtype: [float16, bfloat16], length: {min: 14337, max: 16384}}
     use: {maxnreg: 64}
@@ -30,7 +30,7 @@ sort_items:
     why: float64 runs at half the rate of float32
     measured: '36 cases, 1.40x to 12.53x stock'
 
-# Stock computes float32 attention from three TF32 products as well.
+# Stock computes float32 attention from three TF32 matmuls (3xTF32) as well.
 # Keeping denormal weights would triple the cost of exp2.
 attention_forward:
   - when: {dtype: [float32], head: {max: 128}}

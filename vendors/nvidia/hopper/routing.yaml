@@ -194,7 +194,7 @@ repeat_interleave:
 
 # --- scans, sorting and random ---
 
-# stock scans a single line in one pass, where we take two
+# stock scans a single row in one pass, where we take two
 scan_along:
   - when: {op: [cumsum, cumprod], lines: 1, length: {min: 24577, max: 1000000}}
     measured: '1 case, 0.98x stock'
@@ -206,7 +206,7 @@ scan_across:
   - when: {turned: true, length: {min: 17}}
     measured: '2 cases, 0.61x to 0.81x stock'
 
-# a radix sort needs no more passes as a line grows
+# a radix sort needs no more passes as a row grows
 sort_long:
   - when: {length: {min: 500000}, numel: {min: 900000}}
     measured: '7 cases, 0.38x to 0.90x stock'
@@ -230,7 +230,7 @@ unique_consecutive:
     keep: true
     why: host time
 
-# --- products and convolution ---
+# --- matmul and convolution ---
 
 matmul:
   - when: {k: {min: 5}}
@@ -251,7 +251,7 @@ matvec_across:
   - when: {}
     measured: '2 cases, 0.83x to 0.88x stock'
 
-# Large aligned products have nothing to gain. We keep small shallow ones, unaligned ones and large int8.
+# Large aligned GEMMs have nothing to gain. We keep small ones with a short K, unaligned ones and large int8.
 matmul_persistent:
   - when: {precision: tf32}
     measured: '2 cases, 0.98x to 1.31x stock'
@@ -269,7 +269,7 @@ matmul_persistent:
       addend: [false]}
     measured: '3 cases, 0.86x to 0.94x stock'
 
-# Deep products lose where their last wave is part-filled.
+# GEMMs with a long K lose to wave quantization.
 matmul_specialised:
   - when: {batch: {min: 2}}
     measured: '8 cases, 0.92x to 1.31x stock'
@@ -335,7 +335,7 @@ attention_backward_specialised:
     measured: '1 case, 1.02x stock'
   - when: {backend: [cudnn], causal: false, head: {min: 65}, rows: {max: 32767}}
     measured: '4 cases, 0.52x to 1.48x stock'
-  # A program takes a block of keys through a whole group of heads, so few keys leave processors idle.
+  # A program takes a block of keys through all heads of a GQA group, so few keys leave SMs idle.
   - when: {backend: [cudnn], group: {min: 2}, key_rows: {max: 24575}}
     measured: '6 cases, 0.59x to 1.73x stock'
   - when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}

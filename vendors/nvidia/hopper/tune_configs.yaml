@@ -1,9 +1,9 @@
 # Search spaces of the kernels in `ops`. See docs/tuning.md.
 version: 1
 
-# --- products and convolution ---
+# --- matmul and convolution ---
 
-# The depth of a step, the split along K and the number of stages follow from the tile.
+# BLOCK_K, split-K and the number of stages follow from the tile.
 matmul_persistent:
   - {META: {BLOCK_M: 128, BLOCK_N: 256}}
   - {META: {BLOCK_M: 256, BLOCK_N: 128}}

@@ -1,1 +1,1 @@
-"""Convolution in one and two dims, as matrix products whose operands are gathered on the fly."""
+"""1-d and 2-d convolution as implicit GEMM: the im2col matrix is gathered tile by tile, and never stored."""

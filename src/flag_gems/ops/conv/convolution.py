@@ -11,8 +11,8 @@ from flag_gems.engines.layout import channels_last_strides, looks_channels_last
 from flag_gems.engines.reduction import SUM, reduce
 from flag_gems.ops.conv import passes
 from flag_gems.ops.conv.passes import Convolution
-from flag_gems.ops.products.gemm import Multiply
-from flag_gems.ops.products.multiply import portable
+from flag_gems.ops.products.gemm import PlanGemm
+from flag_gems.ops.products.portable import plan_portable
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -38,7 +38,9 @@ class _Geometry:
         self, p: PlanBuilder, x: TensorSpec, weight: TensorSpec, stride: Shape, padding: Shape, dilation: Shape,
         transposed: bool, output_padding: Shape, groups: int,
     ) -> None:  # fmt: skip
-        valid(x.ndim == weight.ndim >= 3 and x.dtype is weight.dtype, "the input does not suit the weight")
+        valid(
+            x.ndim == weight.ndim >= 3 and x.dtype is weight.dtype, "the input and the weight differ in rank or dtype"
+        )
         supported(x.ndim <= 4, "three or more spatial dims")
         supported(x.numel and weight.numel, "an empty tensor")
         rank = x.ndim - 2
@@ -53,7 +55,7 @@ class _Geometry:
         supported(math.prod(self.steps[0]) <= 1024, "very long strides")
         valid(groups > 0 and weight.shape[0] % groups == 0, "the groups do not divide the weight")
         wide, narrow = weight.shape[0], weight.shape[1] * groups
-        valid(x.shape[1] == (wide if transposed else narrow), "the input's channels do not suit the weight")
+        valid(x.shape[1] == (wide if transposed else narrow), "the input's channels do not match the weight's")
         sizes = []
         for size, taps, step, pad, gap, more in zip(
             _planar(x).shape[2:], _planar(weight).shape[2:], *self.steps, extra
@@ -104,14 +106,14 @@ class _Geometry:
 @op("convolution", dtypes=FLOATS, opinfos=_OPINFOS, declines=_DECLINES)
 def convolution(
     p: PlanBuilder, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, stride: Shape, padding: Shape,
-    dilation: Shape, transposed: bool, output_padding: Shape, groups: int, *, multiply: Multiply = portable,
+    dilation: Shape, transposed: bool, output_padding: Shape, groups: int, *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
     geometry = _Geometry(p, x, weight, stride, padding, dilation, transposed, output_padding, groups)
     shape = geometry.result_shape
-    valid(bias is None or (bias.shape == shape[1:2] and bias.dtype is x.dtype), "the bias does not suit the weight")
+    valid(bias is None or (bias.shape == shape[1:2] and bias.dtype is x.dtype), "the bias has the wrong shape or dtype")
     geometry.route("conv_forward", x, weight)
     out = geometry.result(shape, x.dtype)
-    (passes.backward_data if transposed else passes.forward)(p, geometry.between(x, weight, out), bias, multiply)
+    (passes.backward_data if transposed else passes.forward)(p, geometry.between(x, weight, out), bias, plan_gemm)
     return out
 
 
@@ -119,10 +121,10 @@ def convolution(
 def convolution_backward(
     p: PlanBuilder, grad: TensorSpec, x: TensorSpec, weight: TensorSpec, bias_sizes: Shape | None, stride: Shape,
     padding: Shape, dilation: Shape, transposed: bool, output_padding: Shape, groups: int, wanted: tuple[bool, ...],
-    *, multiply: Multiply = portable,
+    *, plan_gemm: PlanGemm = plan_portable,
 ) -> tuple[TensorSpec | None, ...]:  # fmt: skip
     geometry = _Geometry(p, x, weight, stride, padding, dilation, transposed, output_padding, groups)
-    valid(grad.shape == geometry.result_shape and grad.dtype is x.dtype, "the gradient does not suit the result")
+    valid(grad.shape == geometry.result_shape and grad.dtype is x.dtype, "the gradient has the wrong shape or dtype")
     geometry.route("conv_backward", x, weight)
     x_grad = geometry.result(x.shape, x.dtype) if wanted[0] else None
     weight_grad = geometry.result(weight.shape, x.dtype) if wanted[1] else None
@@ -133,7 +135,7 @@ def convolution_backward(
         grad = passes.channels_last(p, geometry.between(x, weight, grad), _planar(grad))
     if x_grad:
         data_pass = passes.forward if transposed else passes.backward_data
-        data_pass(p, geometry.between(x_grad, weight, grad), None, multiply)
+        data_pass(p, geometry.between(x_grad, weight, grad), None, plan_gemm)
     if weight_grad:
-        passes.backward_weight(p, geometry.between(x, weight_grad, grad), multiply)
+        passes.backward_weight(p, geometry.between(x, weight_grad, grad), plan_gemm)
     return x_grad, weight_grad, bias_grad

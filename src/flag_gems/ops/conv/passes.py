@@ -1,4 +1,4 @@
-"""The three passes of a 2-d convolution from `x` to `y`. A transposed convolution uses the same, with roles swapped."""
+"""Plans the forward, dgrad and wgrad passes of a 2-d convolution from `x` to `y`. A transposed one swaps the roles."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, channels_last_strides, index_type
-from flag_gems.ops.conv.kernels import Axis, gems_conv, gems_conv_filter_grad
+from flag_gems.ops.conv.kernels import Axes, Axis, ConvDims, FilterGradDims, gems_conv, gems_conv_filter_grad
 from flag_gems.ops.products.epilogue import epilogue_of
-from flag_gems.ops.products.gemm import IN_ORDER, Multiply, Product, as_batch, strides_of
-from flag_gems.ops.products.split import even_split, partial_sums
+from flag_gems.ops.products.gemm import IN_ORDER, Gemm, PlanGemm, as_batch, strides_of
+from flag_gems.ops.products.split_k import even_split, split_k
 from flag_gems.ops.products.tiled import precision_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.variants import constant
 
 # Up to this many multiply-adds the launch is all the cost, so all layouts share one variant.
 _TINY = 2**19
@@ -42,14 +43,14 @@ class Convolution(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it is a plain matrix product. That of float32 is not, as it follows another TF32 setting."""
+        """Whether it is a plain matmul. In float32 it is not: convolution has a TF32 setting of its own."""
         is_plain = self.weight.shape[2:] == self.stride == (1, 1) and self.padding == (0, 0) and self.groups == 1
         return is_plain and self.x.dtype is not torch.float32
 
-    def axes(self) -> list[Axis]:
+    def axes(self) -> Axes:
         origins = [-each for each in self.padding]
         columns = self.y.shape[2:], self.weight.shape[2:], origins, self.stride, self.dilation, self.x.shape[2:]
-        return [Axis(*each) for each in zip(*columns)]
+        return Axes(*(Axis(*each) for each in zip(*columns)))
 
     def filters(self) -> TensorSpec:
         (outputs, *shape), strides = self.weight.shape, self.weight.strides
@@ -75,15 +76,20 @@ def _as_matrices(*images: TensorSpec) -> list[Any] | None:
     return None
 
 
-def _multiply_pixels(
-    p: PlanBuilder, out: TensorSpec, source: TensorSpec, matrix: TensorSpec, bias: TensorSpec | None, multiply: Multiply
+def _try_as_matmul(
+    p: PlanBuilder,
+    out: TensorSpec,
+    source: TensorSpec,
+    matrix: TensorSpec,
+    bias: TensorSpec | None,
+    plan_gemm: PlanGemm,
 ) -> bool:
     matrices = _as_matrices(out, source)
     if matrices is None:
         return False
     out, source = matrices
-    product = Product(out, source, matrix.expand((out.shape[0], *matrix.shape)), bias and bias.expand(out.shape))
-    multiply(p, product if out.strides[2] == 1 else product.transposed())
+    gemm = Gemm(out, source, matrix.expand((out.shape[0], *matrix.shape)), bias and bias.expand(out.shape))
+    plan_gemm(p, gemm if out.strides[2] == 1 else gemm.transposed())
     return True
 
 
@@ -106,10 +112,16 @@ def _options(p: PlanBuilder, conv: Convolution, name: str, m: int, n: int, k: in
                 BLOCK_M=min(height, 64), BLOCK_N=min(width, 64), BLOCK_K=min(default["BLOCK_K"], 32), num_warps=4
             )
         config = p.config(name, default, dtype=dtype, m=m, n=n, k=k)
-    return dict(config, ACCUMULATOR=compute_type(dtype), PRECISION=precision, INDEX=index_type(*conv[:3]))
+    return dict(
+        config, ACCUMULATOR=compute_type(dtype), PRECISION=precision, INDEX=index_type(conv.x, conv.weight, conv.y)
+    )
 
 
-def _gather_and_multiply(
+def _argument(conv: Convolution, value: Any) -> Any:
+    return Opaque(value) if conv.is_tiny else value
+
+
+def _launch_implicit_gemm(
     p: PlanBuilder, conv: Convolution, out: TensorSpec, source: TensorSpec, filters: TensorSpec,
     bias: TensorSpec | None, down: Axis, across: Axis,
 ) -> None:  # fmt: skip
@@ -119,33 +131,37 @@ def _gather_and_multiply(
     options = _options(p, conv, "conv", pixels, outputs, depth)
     is_planar = not conv.is_tiny and out.strides[2:] == (across.outputs, 1)
     addend = bias and bias.as_strided((groups, pixels, outputs), (outputs * bias.strides[0], 0, bias.strides[0]))
-    tensors = (out, source, filters, *map(strides_of, (out, source, filters)))
-    sizes = (
-        pixels if is_planar else Opaque(pixels),
-        plane if is_planar else 0,
-        Opaque(groups),
-        outputs,
-        channels,
-        depth,
+    dims = ConvDims(
+        pixels=pixels if is_planar else Opaque(pixels),
+        plane=plane if is_planar else 0,
+        groups=Opaque(groups),
+        outputs=outputs,
+        channels=channels,
+        depth=depth,
+        planar=constant(is_planar),
     )
     p.launch(
         gems_conv,
         groups * cdiv(pixels, options["BLOCK_M"]) * cdiv(outputs, options["BLOCK_N"]),
-        *(map(Opaque, tensors) if conv.is_tiny else tensors),
-        epilogue_of(Product(out, source, filters, addend), general=conv.is_tiny),
-        *(Opaque(down), Opaque(across._replace(taps=max(across.taps, 1)))),
-        *(map(Opaque, sizes) if conv.is_tiny else sizes),
-        PLANAR=is_planar,
+        out=_argument(conv, out),
+        source=_argument(conv, source),
+        filters=_argument(conv, filters),
+        out_strides=_argument(conv, strides_of(out)),
+        source_strides=_argument(conv, strides_of(source)),
+        filter_strides=_argument(conv, strides_of(filters)),
+        epilogue=epilogue_of(Gemm(out, source, filters, addend), general=conv.is_tiny),
+        axes=Opaque(Axes(down, across._replace(taps=max(across.taps, 1)))),
+        dims=_argument(conv, dims),
         **options,
     )
 
 
-def forward(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, multiply: Multiply) -> None:
+def forward(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, plan_gemm: PlanGemm) -> None:
     """Writes `y`."""
     matrix = conv.weight.select(3, 0).select(2, 0).transpose(0, 1)
-    if not (conv.is_pointwise and _multiply_pixels(p, conv.y, conv.x, matrix, bias, multiply)):
+    if not (conv.is_pointwise and _try_as_matmul(p, conv.y, conv.x, matrix, bias, plan_gemm)):
         filters = conv._replace(weight=channels_last(p, conv, conv.weight)).filters()
-        _gather_and_multiply(p, conv, conv.y, channels_last(p, conv, conv.x), filters, bias, *conv.axes())
+        _launch_implicit_gemm(p, conv, conv.y, channels_last(p, conv, conv.x), filters, bias, *conv.axes())
 
 
 def _phases(axis: Axis) -> Iterator[tuple[int, int, int, Axis]]:
@@ -167,10 +183,10 @@ def _phases(axis: Axis) -> Iterator[tuple[int, int, int, Axis]]:
         )
 
 
-def backward_data(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, multiply: Multiply) -> None:
+def backward_data(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, plan_gemm: PlanGemm) -> None:
     """Writes `x`, by a launch for each phase of the stride."""
     x = conv.x
-    if conv.is_pointwise and _multiply_pixels(p, x, conv.y, conv.weight.select(3, 0).select(2, 0), bias, multiply):
+    if conv.is_pointwise and _try_as_matmul(p, x, conv.y, conv.weight.select(3, 0).select(2, 0), bias, plan_gemm):
         return
     source = channels_last(p, conv, conv.y)
     filters = conv._replace(weight=channels_last(p, conv, conv.weight)).filters().transpose(1, 2)
@@ -186,18 +202,16 @@ def backward_data(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, mu
             (*outer, between_rows * step_i, between_taps * step_j),
             tap_i * between_rows + tap_j * between_taps,
         )
-        _gather_and_multiply(p, conv, out, source, taps, bias, down, across)
+        _launch_implicit_gemm(p, conv, out, source, taps, bias, down, across)
 
 
-def backward_weight(p: PlanBuilder, conv: Convolution, multiply: Multiply) -> None:
+def backward_weight(p: PlanBuilder, conv: Convolution, plan_gemm: PlanGemm) -> None:
     """Writes `weight`."""
     weight = conv.weight
     x, y = channels_last(p, conv, conv.x), channels_last(p, conv, conv.y)
     matrices = _as_matrices(y, x) if conv.is_pointwise else None
     if matrices and matrices[0].shape[0] == 1:
-        return multiply(
-            p, Product(as_batch(weight.select(3, 0).select(2, 0)), matrices[0].transpose(1, 2), matrices[1])
-        )
+        return plan_gemm(p, Gemm(as_batch(weight.select(3, 0).select(2, 0)), matrices[0].transpose(1, 2), matrices[1]))
     packed = channels_last_strides(weight.shape)
     target = weight if weight.has_strides(packed) else p.empty(weight.shape, weight.dtype, packed)
     groups, outputs, channels = conv.filters().shape[:3]
@@ -207,12 +221,27 @@ def backward_weight(p: PlanBuilder, conv: Convolution, multiply: Multiply) -> No
     steps = cdiv(pixels, options["BLOCK_K"])
     splits, steps = even_split(steps, 1 if conv.is_tiny else min(2 * p.hardware.processors // tiles, steps // 4))
     out = target.as_strided((groups, outputs, depth), (outputs * depth, depth, 1))
-    with partial_sums(p, Product(out, y, x), splits, IN_ORDER) as part:
-        tensors = (part.out, y, x, *map(strides_of, (part.out, y, x)))
-        sizes = (Opaque(pixels), outputs, channels, depth, Opaque(splits), Opaque(steps))
-        arguments = (*tensors, *map(Opaque, conv.axes()), *sizes)
+    with split_k(p, Gemm(out, y, x), splits, IN_ORDER) as part:
+        dims = FilterGradDims(
+            pixels=Opaque(pixels),
+            outputs=outputs,
+            channels=channels,
+            depth=depth,
+            splits=Opaque(splits),
+            steps=Opaque(steps),
+        )
         p.launch(
-            gems_conv_filter_grad, tiles * splits, *(map(Opaque, arguments) if conv.is_tiny else arguments), **options
+            gems_conv_filter_grad,
+            tiles * splits,
+            out=_argument(conv, part.out),
+            grad=_argument(conv, y),
+            source=_argument(conv, x),
+            out_strides=_argument(conv, strides_of(part.out)),
+            grad_strides=_argument(conv, strides_of(y)),
+            source_strides=_argument(conv, strides_of(x)),
+            axes=Opaque(conv.axes()),
+            dims=_argument(conv, dims),
+            **options,
         )
     if target is not weight:
         elementwise.copy(p, weight, target)

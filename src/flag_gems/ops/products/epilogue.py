@@ -1,29 +1,33 @@
-"""What happens to a tile of sums before it is stored: scales, the addend and the activation."""
+"""The GEMM epilogue: out = activation(alpha * row_scales * column_scales * acc + beta * addend).
+
+Every matmul and convolution kernel applies it to a tile's accumulator, in registers, before the store.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from flag_gems.engines import maths
 from flag_gems.engines.maths import libdevice
-from flag_gems.ops.products.gemm import Product, strides_of
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.ops.products.gemm import Gemm, strides_of
+from flag_gems.runtime.operands import Number, Opaque, Shape, TensorSpec
+from flag_gems.runtime.variants import Constant, constant
 
 RELU, GELU, GELU_TANH = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 ABSENT, NUMBER, SINGLE, BY_ROW, BY_COLUMN, MATRIX = map(tl.constexpr, range(6))
 
 
 class Term(NamedTuple):
-    """A factor or a summand as a kernel argument. `kind` says along which dims it varies."""
+    """A scale, a factor or the addend, as a kernel argument."""
 
-    data: Any
-    strides: Any
-    # Last, because Triton 3.6 loses an inner tuple's constants in a call unless a constant follows that tuple.
-    kind: Any
+    data: TensorSpec | Number | Opaque | Constant
+    strides: Shape | Opaque | Constant
+    # Along which dims it varies. It comes last: Triton 3.6 loses an inner tuple's constants in a call unless a
+    # constant follows that tuple.
+    kind: Constant
 
 
 class Epilogue(NamedTuple):
@@ -32,7 +36,7 @@ class Epilogue(NamedTuple):
     alpha: Term
     addend: Term
     beta: Term
-    activation: Any
+    activation: Constant
 
 
 _UNUSED = constant(0)
@@ -51,12 +55,19 @@ def _term(x: TensorSpec | Number | None, general: bool) -> Term:
     return Term(x, strides, constant(kind.value))
 
 
-def epilogue_of(product: Product, general: bool = False) -> Epilogue | None:
-    """With `general`, tensors of all layouts share a variant."""
-    terms = (product.row_scales, product.column_scales, product.alpha, product.addend, product.beta)
-    if terms == (None,) * 5 and not product.activation:
+def epilogue_of(gemm: Gemm, general: bool = False) -> Epilogue | None:
+    """None if the accumulator is stored as it is. With `general`, tensors of all layouts share one variant."""
+    terms = (gemm.row_scales, gemm.column_scales, gemm.alpha, gemm.addend, gemm.beta)
+    if terms == (None,) * 5 and not gemm.activation:
         return None
-    return Epilogue._make([*(_term(each, general) for each in terms), constant(product.activation)])
+    return Epilogue(
+        row_scales=_term(gemm.row_scales, general),
+        column_scales=_term(gemm.column_scales, general),
+        alpha=_term(gemm.alpha, general),
+        addend=_term(gemm.addend, general),
+        beta=_term(gemm.beta, general),
+        activation=constant(gemm.activation),
+    )
 
 
 @triton.jit
@@ -79,33 +90,33 @@ def _read(term, batch, rows, columns, M, N, dtype: tl.constexpr):
 
 
 @triton.jit
-def _apply(sums, epilogue, batch, rows, columns, M, N):
+def _apply(acc, epilogue, batch, rows, columns, M, N):
     if epilogue.row_scales.kind != ABSENT:
-        sums *= _read(epilogue.row_scales, batch, rows, columns, M, N, sums.dtype)
+        acc *= _read(epilogue.row_scales, batch, rows, columns, M, N, acc.dtype)
     if epilogue.column_scales.kind != ABSENT:
-        sums *= _read(epilogue.column_scales, batch, rows, columns, M, N, sums.dtype)
+        acc *= _read(epilogue.column_scales, batch, rows, columns, M, N, acc.dtype)
     if epilogue.alpha.kind != ABSENT:
-        sums *= epilogue.alpha.data.to(sums.dtype)
+        acc *= epilogue.alpha.data.to(acc.dtype)
     if epilogue.addend.kind != ABSENT:
-        addend = _read(epilogue.addend, batch, rows, columns, M, N, sums.dtype)
+        addend = _read(epilogue.addend, batch, rows, columns, M, N, acc.dtype)
         if epilogue.beta.kind != ABSENT:
-            addend *= epilogue.beta.data.to(sums.dtype)
-        sums += addend
+            addend *= epilogue.beta.data.to(acc.dtype)
+        acc += addend
     if epilogue.activation == RELU:
-        sums = maths.maximum(sums, tl.zeros_like(sums))
+        acc = maths.maximum(acc, tl.zeros_like(acc))
     elif epilogue.activation == GELU:
-        sums = 0.5 * sums * (1 + libdevice.erf(sums * 0.7071067811865476))
+        acc = 0.5 * acc * (1 + libdevice.erf(acc * 0.7071067811865476))
     elif epilogue.activation == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        sums = sums / (1 + tl.exp(-1.5957691216057308 * (sums + 0.044715 * sums * sums * sums)))
-    return sums
+        acc = acc / (1 + tl.exp(-1.5957691216057308 * (acc + 0.044715 * acc * acc * acc)))
+    return acc
 
 
 @triton.jit
-def finish(sums, epilogue, batch, rows, columns, M, N):
-    """`rows` and `columns` are 1-d. Loads through 2-d indices would be repeated for each element of a vector."""
+def finish(acc, epilogue, batch, rows, columns, M, N):
+    """Applies the epilogue. `rows` and `columns` are 1-d, so that a bias is loaded once and not for every row."""
     if epilogue is not None:
-        sums = _apply(sums, epilogue, batch, rows, columns, M, N)
-    return sums
+        acc = _apply(acc, epilogue, batch, rows, columns, M, N)
+    return acc
 
 
 @triton.jit
@@ -118,5 +129,5 @@ def store(out, strides, result, plane, rows, columns, M, N):
 
 
 @triton.jit
-def finish_and_store(out, strides, sums, epilogue, batch, plane, rows, columns, M, N):
-    store(out, strides, finish(sums, epilogue, batch, rows, columns, M, N), plane, rows, columns, M, N)
+def finish_and_store(out, strides, acc, epilogue, batch, plane, rows, columns, M, N):
+    store(out, strides, finish(acc, epilogue, batch, rows, columns, M, N), plane, rows, columns, M, N)

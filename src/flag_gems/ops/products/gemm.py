@@ -1,4 +1,4 @@
-"""What every matrix product is reduced to before a kernel is chosen."""
+"""`Gemm`: the batched matmul with an epilogue that every op of this family is reduced to."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`out = activation(alpha * row_scales * column_scales * (a @ b) + beta * addend)`, all of them 3-d.
 
     `a` is [batch, M, K], `b` is [batch, K, N], and the others are expanded to `out`. If `out` has one matrix and the
-    operands have several, their products are summed. An absent factor is 1.
+    operands have several, their matmuls are summed, as in `addbmm`. An absent factor is 1.
     """
 
     out: TensorSpec
@@ -29,7 +29,7 @@ class Product(NamedTuple):
     activation: int = 0  # one of `epilogue`'s
     row_scales: TensorSpec | None = None
     column_scales: TensorSpec | None = None
-    fast_accumulation: bool = False  # fp8 sums may stay in the tensor cores' short accumulators throughout
+    fast_accumulation: bool = False  # fp8 may accumulate in the tensor cores' reduced precision throughout
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -39,7 +39,7 @@ class Product(NamedTuple):
 
     @property
     def terms(self) -> int:
-        """How many matrix products are summed into each result."""
+        """How many matmuls are summed into each result."""
         return self.a.shape[0] if self.out.shape[0] == 1 else 1
 
     @property
@@ -51,7 +51,7 @@ class Product(NamedTuple):
         """Whether the addend varies along both the rows and the columns."""
         return self.addend is not None and all(strides_of(self.addend)[1:])
 
-    def transposed(self) -> Product:
+    def transposed(self) -> Gemm:
         def flip(x: Any) -> Any:
             return None if x is None else x.transpose(1, 2)
 
@@ -64,7 +64,9 @@ class Product(NamedTuple):
             column_scales=flip(self.row_scales),
         )
 
-    def narrow(self, dim: int, start: int, count: int) -> Product:
+    def narrow(self, dim: int, start: int, count: int) -> Gemm:
+        """The GEMM for some rows (`dim` 1) or columns (`dim` 2) of the result."""
+
         def cut(x: Any) -> Any:
             return None if x is None else x.narrow(dim, start, count)
 
@@ -86,7 +88,7 @@ class Product(NamedTuple):
         )
 
 
-Multiply = Callable[[PlanBuilder, Product], None]
+PlanGemm = Callable[[PlanBuilder, Gemm], None]
 
 
 @triton.jit
@@ -95,10 +97,10 @@ def _begin_at_once():
 
 
 class Start(NamedTuple):
-    """How kernels are started: a device function that each calls before it touches memory, and launch options."""
+    """How a kernel starts: in stream order, or early by programmatic dependent launch."""
 
-    begin: Any
-    options: dict[str, Any]
+    begin: triton.JITFunction  # the kernel calls it before it touches global memory
+    options: dict[str, Any]  # for the launch
 
 
 IN_ORDER = Start(_begin_at_once, {})
@@ -116,5 +118,5 @@ def strides_of(x: TensorSpec) -> tuple[int, ...]:
 
 
 def length(size: int, *strides: int) -> int | Opaque:
-    """A dim's size as a kernel argument. Vector accesses depend on it only if some tensor is contiguous along it."""
+    """A size as a kernel argument. It selects a variant only if a tensor is contiguous along it, for vector loads."""
     return size if 1 in strides else Opaque(size)

@@ -1,4 +1,4 @@
-"""Products in which an operand is a vector."""
+"""`mv`, `addmv`, `dot` and `addr`: matmuls in which an operand is a vector."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import elementwise_strides
-from flag_gems.ops.products.dense import with_addend
-from flag_gems.ops.products.gemm import Multiply, Product, as_batch
-from flag_gems.ops.products.multiply import portable
+from flag_gems.ops.products.gemm import Gemm, PlanGemm, as_batch
+from flag_gems.ops.products.mm import with_addend
+from flag_gems.ops.products.portable import plan_portable
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -18,39 +18,39 @@ from flag_gems.runtime.dtypes import FLOATS, REAL, compute_type
 from flag_gems.runtime.operands import Number, TensorSpec
 
 
-def _matrix_by_vector(p: PlanBuilder, matrix: TensorSpec, vector: TensorSpec) -> Product:
+def _matrix_by_vector(p: PlanBuilder, matrix: TensorSpec, vector: TensorSpec) -> Gemm:
     """As a row times the transposed matrix."""
     valid(matrix.ndim == 2 and vector.shape == matrix.shape[1:], "the shapes cannot be multiplied")
     valid(matrix.dtype is vector.dtype, "the operands' dtypes differ")
     out = p.output(matrix.shape[:1], matrix.dtype, any_layout=True)
-    return Product(as_batch(out), as_batch(vector), as_batch(matrix.transpose(0, 1)))
+    return Gemm(as_batch(out), as_batch(vector), as_batch(matrix.transpose(0, 1)))
 
 
 @op("mv", "mv.out", dtypes=FLOATS)
-def mv(p: PlanBuilder, matrix: TensorSpec, vector: TensorSpec, *, multiply: Multiply = portable) -> TensorSpec:
-    product = _matrix_by_vector(p, matrix, vector)
-    multiply(p, product)
-    return product.out
+def mv(p: PlanBuilder, matrix: TensorSpec, vector: TensorSpec, *, plan_gemm: PlanGemm = plan_portable) -> TensorSpec:
+    gemm = _matrix_by_vector(p, matrix, vector)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op("addmv", "addmv.out", "addmv_", dtypes=FLOATS)
 def addmv(
     p: PlanBuilder, addend: TensorSpec, matrix: TensorSpec, vector: TensorSpec, beta: Number, alpha: Number,
-    *, multiply: Multiply = portable,
+    *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
-    valid(matrix.numel or addend.shape == matrix.shape[:1], "stock does not broadcast the addend of an empty product")
-    product = with_addend(_matrix_by_vector(p, matrix, vector), addend, 1, beta, alpha)
-    multiply(p, product)
-    return product.out
+    valid(matrix.numel or addend.shape == matrix.shape[:1], "stock does not broadcast the addend of an empty matmul")
+    gemm = with_addend(_matrix_by_vector(p, matrix, vector), addend, 1, beta, alpha)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op("vdot", name="vdot", dtypes=FLOATS)
 @op("dot", dtypes=FLOATS)
-def dot(p: PlanBuilder, x: TensorSpec, y: TensorSpec, *, multiply: Multiply = portable) -> TensorSpec:
-    valid(x.ndim == 1 and x.shape == y.shape, "the operands are no vectors of one length")
+def dot(p: PlanBuilder, x: TensorSpec, y: TensorSpec, *, plan_gemm: PlanGemm = plan_portable) -> TensorSpec:
+    valid(x.ndim == 1 and x.shape == y.shape, "the operands must be 1-d and of one length")
     valid(x.dtype is y.dtype, "the operands' dtypes differ")
     out = p.output((), x.dtype)
-    multiply(p, Product(as_batch(out), as_batch(x), as_batch(y.unsqueeze(1))))
+    plan_gemm(p, Gemm(as_batch(out), as_batch(x), as_batch(y.unsqueeze(1))))
     return out
 
 
@@ -72,12 +72,12 @@ def _add_outer(x, y, alpha, addend, beta):
 
 @op("addr", "addr.out", "addr_", dtypes=REAL)
 def addr(p: PlanBuilder, addend: TensorSpec, x: TensorSpec, y: TensorSpec, beta: Number, alpha: Number) -> TensorSpec:
-    valid(x.ndim == y.ndim == 1, "an operand is no vector")
+    valid(x.ndim == y.ndim == 1, "the operands must be 1-d")
     dtype = torch.promote_types(addend.dtype, torch.promote_types(x.dtype, y.dtype))
     supported(dtype in REAL, "a complex operand")
     for factor in (beta, alpha):
-        valid(factor.dtype is not torch.bool or dtype is torch.bool, "a boolean factor for a result that is not")
-        valid(not factor.is_float or dtype.is_floating_point, "a float factor for an integer result")
+        valid(factor.dtype is not torch.bool or dtype is torch.bool, "a bool factor needs a bool result")
+        valid(not factor.is_float or dtype.is_floating_point, "a float factor needs a floating-point result")
         valid(factor.fits(dtype), "a factor overflows")
     shape = (*x.shape, *y.shape)
     operands = [addend.expand(shape), x.unsqueeze(1), y]

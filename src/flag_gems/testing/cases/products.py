@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def matrices(t: Tensors) -> Cases:
         yield call("mm", t(7, 520), t(200, 520).t())
         yield call("mm", t(40, 520), t(200, 520).t())
         yield call("mm.out", t(136, 72), t(72, 80), out=t(80, 136).t())
-    if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than processors
+    if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than SMs
         yield call("mm", t(4100, 200), t(4088, 200).t())
         yield call("mm", t(8200, 768).t(), t(8200, 760))
     if t.dtype is torch.float16 and not t.on_cpu:
@@ -183,7 +183,7 @@ def groups(t: Tensors) -> Cases:
     yield call("_grouped_mm", t(96, 16), t(3, 16, 8), even)
     if t.dtype is torch.bfloat16:
         yield call("_grouped_mm", t(6, 72), t(40, 24, 72).mT, ends(*(i // 6 for i in range(40))))
-    if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than processors, and runs of empty groups
+    if t.dtype is torch.bfloat16 and not t.on_cpu:  # more tiles than SMs, and runs of empty groups
         many, aligned = ends(0, 0, 5, 70, 70, 70, 1333, 2100, 2100), ends(0, 8, 8, 136, 1336, 2104)
         yield call("_grouped_mm", t(2100, 136), t(9, 136, 2056), many)
         yield call("_grouped_mm", t(2100, 520).t(), t(2100, 776), many)

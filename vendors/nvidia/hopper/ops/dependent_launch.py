@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a kernel is set up while the one before it in the stream still runs."""
+"""Programmatic dependent launch (PDL): a kernel starts while the one before it in the stream still runs."""
 
 from __future__ import annotations
 
@@ -19,4 +19,4 @@ _EARLY = Start(_wait_for_earlier_kernels, {"launch_pdl": True})
 
 
 def early_start(p: PlanBuilder) -> Start:
-    return IN_ORDER if p.device_type == "cpu" else _EARLY  # the interpreter cannot run PTX
+    return _EARLY if p.capabilities.inline_asm else IN_ORDER

@@ -1,12 +1,15 @@
-"""Products of matrices and of batches of them. An architecture reuses these planners with its own `multiply`."""
+"""`mm`, `bmm`, `addmm`, `baddbmm` and `addbmm`: out = beta * addend + alpha * (a @ b).
+
+These planners check the call and build a `Gemm`. `plan_gemm` adds the launches, and an architecture passes its own.
+"""
 
 from __future__ import annotations
 
 import torch
 
 from flag_gems.ops.products import epilogue
-from flag_gems.ops.products.gemm import Multiply, Product, as_batch
-from flag_gems.ops.products.multiply import portable
+from flag_gems.ops.products.gemm import Gemm, PlanGemm, as_batch
+from flag_gems.ops.products.portable import plan_portable
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
@@ -20,7 +23,7 @@ def check_operands(a: TensorSpec, b: TensorSpec, ndim: int) -> None:
     valid(a.dtype is b.dtype, "the operands' dtypes differ")
 
 
-def _product(p: PlanBuilder, a: TensorSpec, b: TensorSpec, ndim: int, dtype: torch.dtype | None = None) -> Product:
+def _gemm(p: PlanBuilder, a: TensorSpec, b: TensorSpec, ndim: int, dtype: torch.dtype | None = None) -> Gemm:
     check_operands(a, b, ndim)
     valid(
         dtype in (None, a.dtype) or (dtype is torch.float32 and a.dtype in HALVES), "the result cannot have that dtype"
@@ -30,12 +33,12 @@ def _product(p: PlanBuilder, a: TensorSpec, b: TensorSpec, ndim: int, dtype: tor
         given = p.destination()
         valid(given is None or given.shape == shape, "stock does not resize this output")
     out = p.output(shape, dtype or a.dtype, any_layout=True)
-    return Product(as_batch(out), as_batch(a), as_batch(b))
+    return Gemm(as_batch(out), as_batch(a), as_batch(b))
 
 
-def with_addend(product: Product, addend: TensorSpec, ndim: int, beta: Number, alpha: Number) -> Product:
+def with_addend(gemm: Gemm, addend: TensorSpec, ndim: int, beta: Number, alpha: Number) -> Gemm:
     """As in BLAS, an operand whose factor is 0 is not read, so that its NaNs do not spread."""
-    out, a, b = product[:3]
+    out, a, b = gemm.out, gemm.a, gemm.b
     valid(addend.dtype in (a.dtype, out.dtype), "the addend's dtype differs")
     valid(addend.ndim <= ndim, "the addend has too many dims")
     addend = addend.expand(out.shape)
@@ -44,10 +47,10 @@ def with_addend(product: Product, addend: TensorSpec, ndim: int, beta: Number, a
         valid(is_one or factor.fits(compute_type(a.dtype)), "a factor overflows")
     if not a.numel or (not plain_alpha and alpha.equals(0)):
         a, b, plain_alpha = a.narrow(2, 0, 0), b.narrow(1, 0, 0), True
-    product = Product(out, a, b, alpha=None if plain_alpha else alpha)
+    gemm = Gemm(out, a, b, alpha=None if plain_alpha else alpha)
     if not plain_beta and beta.equals(0):
-        return product
-    return product._replace(addend=addend, beta=None if plain_beta else beta)
+        return gemm
+    return gemm._replace(addend=addend, beta=None if plain_beta else beta)
 
 
 def _without_dtype(name: str) -> list[str]:
@@ -60,74 +63,84 @@ def _with_dtype(name: str) -> list[str]:
 
 @op(*overloads("mm"), dtypes=FLOATS)
 def mm(
-    p: PlanBuilder, a: TensorSpec, b: TensorSpec, dtype: torch.dtype | None = None, *, multiply: Multiply = portable
+    p: PlanBuilder,
+    a: TensorSpec,
+    b: TensorSpec,
+    dtype: torch.dtype | None = None,
+    *,
+    plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:
-    product = _product(p, a, b, 2, dtype)
-    multiply(p, product)
-    return product.out
+    gemm = _gemm(p, a, b, 2, dtype)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op(*overloads("bmm"), dtypes=FLOATS, declines="`out_dtype` with an `out=` of another shape")
 def bmm(
-    p: PlanBuilder, a: TensorSpec, b: TensorSpec, dtype: torch.dtype | None = None, *, multiply: Multiply = portable
+    p: PlanBuilder,
+    a: TensorSpec,
+    b: TensorSpec,
+    dtype: torch.dtype | None = None,
+    *,
+    plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:
-    product = _product(p, a, b, 3, dtype)
-    multiply(p, product)
-    return product.out
+    gemm = _gemm(p, a, b, 3, dtype)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op(*_with_dtype("addmm"), name="addmm", dtypes=FLOATS)
 def addmm_dtype(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, dtype: torch.dtype | None, beta: Number,
-    alpha: Number, *, multiply: Multiply = portable,
+    alpha: Number, *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
-    valid(a.dtype in FLOATS, "the operands are no floats")
-    product = with_addend(_product(p, a, b, 2, dtype), addend, 2, beta, alpha)
-    multiply(p, product)
-    return product.out
+    valid(a.dtype in FLOATS, "the operands must be floating point")
+    gemm = with_addend(_gemm(p, a, b, 2, dtype), addend, 2, beta, alpha)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op(*_without_dtype("addmm"), "addmm_", dtypes=FLOATS)
 def addmm(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number,
-    *, multiply: Multiply = portable,
+    *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
-    return addmm_dtype(p, addend, a, b, None, beta, alpha, multiply=multiply)
+    return addmm_dtype(p, addend, a, b, None, beta, alpha, plan_gemm=plan_gemm)
 
 
 @op("_addmm_activation", "_addmm_activation.out", dtypes=FLOATS, opinfos=[])
 def addmm_activation(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number, use_gelu: bool,
-    *, multiply: Multiply = portable,
+    *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
     gelu = epilogue.GELU_TANH if p.stock.addmm_gelu_is_tanh else epilogue.GELU
-    product = with_addend(_product(p, a, b, 2), addend, 2, beta, alpha)
-    multiply(p, product._replace(activation=(gelu if use_gelu else epilogue.RELU).value))
-    return product.out
+    gemm = with_addend(_gemm(p, a, b, 2), addend, 2, beta, alpha)
+    plan_gemm(p, gemm._replace(activation=(gelu if use_gelu else epilogue.RELU).value))
+    return gemm.out
 
 
 @op(*_with_dtype("baddbmm"), name="baddbmm", dtypes=FLOATS)
 def baddbmm_dtype(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, dtype: torch.dtype | None, beta: Number,
-    alpha: Number, *, multiply: Multiply = portable,
+    alpha: Number, *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
-    valid(a.dtype in FLOATS, "the operands are no floats")
-    product = with_addend(_product(p, a, b, 3, dtype), addend, 3, beta, alpha)
-    multiply(p, product)
-    return product.out
+    valid(a.dtype in FLOATS, "the operands must be floating point")
+    gemm = with_addend(_gemm(p, a, b, 3, dtype), addend, 3, beta, alpha)
+    plan_gemm(p, gemm)
+    return gemm.out
 
 
 @op(*_without_dtype("baddbmm"), "baddbmm_", dtypes=FLOATS)
 def baddbmm(
     p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number,
-    *, multiply: Multiply = portable,
+    *, plan_gemm: PlanGemm = plan_portable,
 ) -> TensorSpec:  # fmt: skip
-    return baddbmm_dtype(p, addend, a, b, None, beta, alpha, multiply=multiply)
+    return baddbmm_dtype(p, addend, a, b, None, beta, alpha, plan_gemm=plan_gemm)
 
 
 @op("addbmm", "addbmm.out", "addbmm_", dtypes=FLOATS, declines="an in-place call that enlarges its tensor")
 def addbmm(p: PlanBuilder, addend: TensorSpec, a: TensorSpec, b: TensorSpec, beta: Number, alpha: Number) -> TensorSpec:
     check_operands(a, b, 3)
     out = p.output((a.shape[1], b.shape[2]), a.dtype, any_layout=True)
-    portable(p, with_addend(Product(as_batch(out), a, b), addend, 2, beta, alpha))
+    plan_portable(p, with_addend(Gemm(as_batch(out), a, b), addend, 2, beta, alpha))
     return out

@@ -1,1 +1,0 @@
-"""Matrix products whose warps either copy or multiply, in Gluon."""
