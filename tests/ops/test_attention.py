@@ -1,6 +1,7 @@
 """Attention as users call it. The ops themselves are checked by the accuracy suite."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flag_gems
-from flag_gems.testing.cases.attention import attend
+from flag_gems.ops.attention import reference
+from flag_gems.ops.attention.reference import Rules, attend
+from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.capabilities import ROCM_STOCK
 from flag_gems.testing.tensors import Tensors
 
 pytestmark = pytest.mark.attention
@@ -157,7 +161,9 @@ def test_dropout_uses_one_mask_in_both_directions(t, device):
 def test_flash_attention_forward(t):
     q, k, v = t(2, 30, 4, 24), t(2, 50, 2, 24), t(2, 50, 2, 24)
     out, lse, *_ = flag_gems.flash_attention_forward(q, k, v, None, None, 30, 50, 0.0, True, False, window_size_left=9)
-    expected = attend(*(each.transpose(1, 2) for each in (q, k, v)), before=9, after=0, from_end=True)
+    expected = attend(
+        *(each.transpose(1, 2) for each in (q, k, v)), Rules(window_left=9, window_right=0, bottom_right=True)
+    )
     assert_near((out.transpose(1, 2), lse), expected)
 
 
@@ -170,7 +176,7 @@ def ragged(t, device):
 def test_varlen_fills_out(t, ragged):
     given = t(12, 2, 32)[..., ::2]
     out, lse = flag_gems.flash_attn_varlen_func(*ragged, causal=True, out=given, return_softmax_lse=True)
-    expected = attend(*(each[None, 5:].transpose(1, 2) for each in ragged[:3]), after=0)
+    expected = attend(*(each[None, 5:].transpose(1, 2) for each in ragged[:3]), Rules(window_right=0))
     assert out is given
     assert_near((out[None, 5:].transpose(1, 2), lse[None, :, 5:]), expected)
 
@@ -206,3 +212,174 @@ def test_each_graph_replay_draws_a_new_dropout_mask(device):
         out = flag_gems.scaled_dot_product_attention(q, q, q, dropout_p=0.25)
     first, second = (graph.replay() or out.clone() for _ in range(2))
     assert first.isfinite().all() and not torch.equal(first, second)
+
+
+@pytest.mark.interpreter
+def test_results_have_rocms_layouts_there(t, monkeypatch):
+    monkeypatch.setattr(get_backend_state().driver, "stock", ROCM_STOCK)
+    q = t(1, 1, 21, 8)
+    with flag_gems.use_gems(policy="triton"):
+        lse = torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True)[1]
+        seeds = torch.ops.aten._scaled_dot_product_flash_attention(q, q, q)[6:8]
+    assert_near([lse], attend(q, q, q, Rules())[1:], share=1e-5)
+    assert [(each.shape, each.dtype) for each in seeds] == [((), torch.int64)] * 2
+
+
+# --- large finite masks ---
+
+
+def left_padding_mask(t, tokens, padding, value):
+    """Causal. In batch entry 0 it masks every key of the first `padding` queries."""
+    keep = torch.ones(2, 1, tokens, tokens, dtype=torch.bool, device=t.device).tril()
+    keep[0, :, :, :padding] = False
+    return t(*keep.shape).zero_().masked_fill(~keep, torch.finfo(t.dtype).min if value == "min" else value)
+
+
+def by_math(grad, *operands):
+    """In the precision of our scores, which decides how much of Q K^T a large mask rounds away."""
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    with sdpa_kernel(SDPBackend.MATH):
+        return with_gradients(F.scaled_dot_product_attention, grad, *(each.to(wide) for each in operands))
+
+
+@pytest.mark.parametrize(
+    "dtype, value, share",
+    [
+        (torch.bfloat16, "min", 1e-2),
+        (torch.bfloat16, -1e9, 1e-2),
+        (torch.float16, "min", 2e-3),
+        (torch.float32, "min", 1e-5),
+        (torch.float32, -3e7, 1e-4),
+        pytest.param(torch.float64, "min", 1e-12, marks=pytest.mark.interpreter),
+    ],
+    ids=str,
+)
+def test_gradients_of_rows_under_a_large_finite_mask(t, dtype, value, share):
+    t = t.of(dtype)
+    operands = [t(2, 1, 72, 16) for _ in range(4)] + [left_padding_mask(t, 72, 24, value)]
+    assert_near(with_gradients(flag_gems.scaled_dot_product_attention, *operands), by_math(*operands), share)
+
+
+@pytest.mark.parametrize("value", ["min", -1e9])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("flash", marks=pytest.mark.interpreter),
+        *(pytest.param(each, marks=pytest.mark.gpu) for each in ("efficient", "cudnn")),
+    ],
+)
+@HALVES
+def test_either_half_may_be_stock_under_a_large_finite_mask(t, backend, value, ours):
+    """No logsumexp lets stock's backward spread a padding row's weight evenly, so there it gets none: a small error."""
+    grad, *operands = (t(2, 1, 96, 64) for _ in range(4))
+    mask, leaves = left_padding_mask(t, 96, 24, value), [each.requires_grad_() for each in operands]
+    with sdpa_kernel(FUSED[backend]):
+        with flag_gems.use_gems(policy="triton") if "forward" in ours else contextlib.nullcontext():
+            out = F.scaled_dot_product_attention(*leaves, mask)
+        with flag_gems.use_gems(policy="triton") if "backward" in ours else contextlib.nullcontext():
+            grads = torch.autograd.grad(out, leaves, grad)
+    is_exact = "backward" in ours and ("forward" in ours or t.on_cpu)  # a GPU's forward may give such rows zeros
+    assert_near(grads, by_math(grad, *operands, mask)[1:4], share=1e-2 if is_exact else 0.15)
+
+
+# --- memory that no query sees ---
+
+
+def poisoned(x, hidden):
+    """`x` with NaN and inf wherever `hidden`, which broadcasts to it."""
+    junk = torch.tensor([math.nan, math.inf], dtype=x.dtype, device=x.device).repeat(x.shape[-1] // 2)
+    return torch.where(hidden, junk, x)
+
+
+def by_reference(q, k, v, max_q, cu_q, max_k, *, seqused_k, block_table, window_size):
+    out = torch.empty_like(q)
+    reference.varlen_attention(
+        q, k, v, out, cu_q, None, seqused_k, block_table, max_q, max_k, None, *window_size, 0.0, None, None
+    )
+    return out
+
+
+@pytest.mark.parametrize("function", [flag_gems.flash_attn_varlen_func, by_reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize("queries, keys, left", [(1, 32, 15), (1, 45, 7), (40, 120, 21), (2, 900, 600)])
+@pytest.mark.parametrize("freed", [0, -1])
+def test_pages_outside_the_window_do_not_matter(t, device, function, queries, keys, left, freed):
+    pages, first = keys // 16 + 2, keys - queries - left
+    q, (k, v) = t(queries, 2, 16), t(2, pages * 16, 1, 16)
+    rules = Rules(window_left=left, window_right=0, bottom_right=True)
+    expected = attend(*(each.transpose(0, 1)[None] for each in (q, k[:keys], v[:keys])), rules)[0][0].transpose(0, 1)
+    position = torch.arange(pages * 16, device=device)[:, None, None]
+    hidden = (position < first) | (position >= keys)
+    k, v = (poisoned(each, hidden).view(pages, 16, 1, 16) for each in (k, v))
+    table = torch.arange(pages, device=device).masked_fill(hidden.view(pages, 16).all(1), freed).int()[None]
+    cu_q, used = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([0, queries], [keys]))
+    out = function(q, k, v, queries, cu_q, keys, seqused_k=used, block_table=table, window_size=(left, 0))
+    assert_near([out], [expected])
+
+
+@pytest.mark.parametrize("queries, used", [(1, None), (70, None), (3, 100)])
+def test_keys_outside_the_window_and_the_length_do_not_matter(t, device, queries, used):
+    q, (k, v), keys = t(1, queries, 1, 16), t(2, 1, 130, 1, 16), used or 130
+    position = torch.arange(130, device=device)[:, None, None]
+    hidden = (position < keys - queries - 9) | (position >= keys)
+    options = dict(window_size_left=9, seqused_k=used and torch.tensor([used], dtype=torch.int32, device=device))
+    operands = q, poisoned(k, hidden), poisoned(v, hidden)
+    out, lse, *_ = flag_gems.flash_attention_forward(*operands, None, None, 0, 0, 0.0, True, False, **options)
+    rules = Rules(window_left=9, window_right=0, bottom_right=True)
+    expected = attend(*(each.transpose(1, 2) for each in (q, k[:, :keys], v[:, :keys])), rules)
+    assert_near((out.transpose(1, 2), lse), expected)
+
+
+@pytest.mark.parametrize("queries", [3, 70, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("hidden_by", ["causal", "mask"])
+def test_masked_keys_change_neither_output_nor_gradients(t, device, queries, hidden_by):
+    keys = queries + 70
+    grad, q, k, v = t(1, 2, queries, 64), t(1, 2, queries, 64), t(1, 1, keys, 64), t(1, 1, keys, 64)
+    position = torch.arange(keys, device=device)
+    hidden = position >= queries if hidden_by == "causal" else position % 5 == 1
+    options = dict(is_causal=True) if hidden_by == "causal" else dict(attn_mask=~hidden[None])
+    operands = q, poisoned(k, hidden[:, None]), poisoned(v, hidden[:, None])
+    ours = with_gradients(
+        lambda *x: flag_gems.scaled_dot_product_attention(*x, enable_gqa=True, **options), grad, *operands
+    )
+    assert_near(ours, exactly(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True, **options), grad, q, k, v))
+
+
+def test_a_visible_nan_still_shows(t, device):
+    q, k, v = t(3, 1, 1, 20, 16)
+    v[0, 0, 4, 7] = math.nan
+    out = flag_gems.scaled_dot_product_attention(q, k, v, torch.arange(20, device=device)[None] < 10)
+    assert out.isnan().sum() == out[..., 7].isnan().sum() == 20
+
+
+# --- the references ---
+
+
+def test_the_reference_serves_a_head_size_without_a_kernel(t):
+    q, k, v = t(3, 1, 9, 2, 320)
+    out = flag_gems.flash_attention_forward(q, k, v, None, None, 9, 9, 0.0, True, False)[0]
+    expected = F.scaled_dot_product_attention(*(each.transpose(1, 2).float() for each in (q, k, v)), is_causal=True)
+    assert_near([out.transpose(1, 2)], [expected])
+    assert "a head size above 256" in str(flag_gems.stats()["flag_gems::_attention"])
+    with pytest.raises(RuntimeError, match="seqused_k"):
+        flag_gems.flash_attention_forward(q, k, v, None, None, 9, 9, 0.0, True, False, seqused_k=q)
+
+
+def test_the_reference_drops_what_the_kernel_drops(t):
+    grad, q, k, v = t(4, 2, 2, 20, 16)
+    saved = torch.ops.flag_gems._attention(q, k, v, None, 0.3, None, None, None)
+    arguments = grad, q, k, v, None, *saved, 0.3, None, False, False
+    assert_near(torch.ops.flag_gems._attention_backward(*arguments)[:3], reference.attention_backward(*arguments)[:3])
+
+
+def test_second_derivative(t):
+    def penalty_gradients(function, *operands):
+        leaves = [each.detach().requires_grad_() for each in operands]
+        out = function(*leaves, enable_gqa=True)
+        first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    t = t.of(torch.float32)
+    operands = t(1, 2, 9, 16), t(1, 1, 12, 16), t(1, 1, 12, 16), t(9, 12)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = penalty_gradients(F.scaled_dot_product_attention, *operands)
+    assert_near(penalty_gradients(flag_gems.scaled_dot_product_attention, *operands), expected, share=1e-4)

@@ -4,7 +4,7 @@ They compute the same thing and differ in what they accept, where a causal mask 
 out. Each forward saves exactly what its stock backward expects, so either half of a pair may go to stock. Stock's
 dropout mask cannot be reproduced, so both halves decline dropout.
 
-A vendor passes its own planner of kernels as `run`.
+A vendor's override calls these planners with its own kernels' planner as `run`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ import torch
 from flag_gems.engines.layout import cdiv, like_strides, strides_in_order
 from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
-from flag_gems.ops.attention.problem import Attention, Gradients, check_operands
+from flag_gems.ops.attention.online_softmax import LseFormat
+from flag_gems.ops.attention.problem import Attention, Gradients, check_limits, check_operands
 from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -36,6 +37,9 @@ CPU_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 DROPOUT = "dropout, whose mask would differ from stock's"
 STRIDED_HEAD = "a last stride other than 1, which stock misreads"
 
+# The GPU backends that take a mask. Their backward kernels may multiply the logsumexp by log2(e), so it stays finite.
+MASKED_LSE = LseFormat(empty_row=0.0, lowest=-2e38)
+_CPU_LSE = LseFormat(empty_row=0.0, lowest=-math.inf)
 _DTYPES = {FLASH: HALVES, EFFICIENT: (*HALVES, torch.float32), CUDNN: HALVES, CPU_FLASH: FLOATS}
 
 
@@ -52,11 +56,12 @@ def _declare(key: str) -> Any:
     )
 
 
-def _screen(p: PlanBuilder, key: str, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number) -> None:
+def _check_call(p: PlanBuilder, key: str, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number) -> None:
     check_operands(q, k, v)
-    valid(q.dtype in FLOATS, "the operands are not floats")
+    check_limits(q, k, v)
+    valid(q.dtype in FLOATS, "query, key and value must be floating-point")
     supported(dropout_p.equals(0), DROPOUT)
-    if p.device_type != "cpu":  # the CPU has no kernels of these backends, and so none of their limits
+    if p.stock.has_gpu_limits:
         valid(q.dtype in _DTYPES[key], "a dtype that this backend rejects")
         valid(key == CPU_FLASH or (_is_vectorised(q) and _is_vectorised(k) and _is_vectorised(v)), "unaligned heads")
 
@@ -83,19 +88,23 @@ def check_saved(a: Attention, grad: TensorSpec | None, out: TensorSpec, lse: Ten
     valid(grad is not None and lse is not None, "no gradient or no logsumexp")
     assert grad is not None and lse is not None
     valid(grad.shape == out.shape == (*a.q.shape[:3], a.v.shape[3]), "the gradient or the output has the wrong shape")
-    valid(grad.dtype is out.dtype is a.q.dtype and lse.dtype is compute_type(a.q.dtype), "a saved tensor's dtype")
+    valid(
+        grad.dtype is out.dtype is a.q.dtype and lse.dtype is compute_type(a.q.dtype),
+        "a saved tensor has a wrong dtype",
+    )
     if lse.shape[3:] == (1,):
         lse = lse.select(3, 0)
-    valid(lse.ndim == 3 and lse.shape[:2] == a.q.shape[:2] and lse.shape[2] >= a.q.shape[2], "the logsumexp's shape")
+    fits = lse.ndim == 3 and lse.shape[:2] == a.q.shape[:2] and lse.shape[2] >= a.q.shape[2]
+    valid(fits, "the logsumexp must be (batch, heads, queries or more)")
     return lse
 
 
 def _flash(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number, causal: bool, scale: Number | None
 ) -> Attention:
-    _screen(p, FLASH, q, k, v, dropout_p)
+    _check_call(p, FLASH, q, k, v, dropout_p)
     valid(v.shape[3] == q.shape[3], "the value's head size differs")
-    return Attention("flash", q, k, v, scale, after=0 if causal else None, from_end=True, unseen_lse=math.inf)
+    return Attention("flash", q, k, v, scale, window_right=0 if causal else None, bottom_right=True)
 
 
 @_declare(FLASH)
@@ -107,8 +116,11 @@ def flash(
     valid(not return_debug_mask, "a debug mask without dropout")
     out, lse = like(p, q), p.empty(q.shape[:3], compute_type(q.dtype))
     run(p, a, out, lse)
-    unused = p.empty((2,), torch.uint64), p.empty((), torch.uint64), p.empty((0,), q.dtype)
-    return out, lse, None, None, q.shape[2], k.shape[2], *unused
+    if p.stock.flash_seed_is_scalar:
+        seed, offset = p.empty((), torch.int64), p.empty((), torch.int64)
+    else:
+        seed, offset = p.empty((2,), torch.uint64), p.empty((), torch.uint64)
+    return out, lse, None, None, q.shape[2], k.shape[2], seed, offset, p.empty((0,), q.dtype)
 
 
 @_declare(f"{FLASH}_backward")
@@ -121,20 +133,20 @@ def flash_backward(
     a = _flash(p, q, k, v, dropout_p, is_causal, scale)
     into = Gradients(like(p, q), like(p, k), like(p, v))
     run(p, a, grad, out, check_saved(a, grad, out, lse), into)
-    return into[:3]
+    return into.q, into.k, into.v
 
 
 def _efficient(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, bias: TensorSpec | None, dropout_p: Number,
     causal: bool, scale: Number | None,
 ) -> Attention:  # fmt: skip
-    _screen(p, EFFICIENT, q, k, v, dropout_p)
-    valid(q.shape[1] == k.shape[1], "grouped heads")
+    _check_call(p, EFFICIENT, q, k, v, dropout_p)
+    valid(q.shape[1] == k.shape[1], "GQA, which the memory-efficient backend lacks")
     if bias is not None:
-        valid(bias.shape == (*q.shape[:3], k.shape[2]) and bias.dtype is q.dtype, "the bias's shape or dtype")
+        valid(bias.shape == (*q.shape[:3], k.shape[2]) and bias.dtype is q.dtype, "the bias has a wrong shape or dtype")
         aligned = bias.strides[3] == 1 and not any(stride * bias.itemsize % 16 for stride in strides_of(bias)[:3])
-        valid(aligned or p.device_type == "cpu", "an unaligned bias")
-    return Attention("efficient", q, k, v, scale, bias, after=0 if causal else None)
+        valid(aligned or not p.stock.has_gpu_limits, "an unaligned bias")
+    return Attention("efficient", q, k, v, scale, bias, window_right=0 if causal else None, lse_format=MASKED_LSE)
 
 
 @_declare(EFFICIENT)
@@ -144,9 +156,10 @@ def efficient(
 ) -> tuple[Any, ...]:  # fmt: skip
     a = _efficient(p, q, k, v, bias, dropout_p, is_causal, scale)
     out = _tokens_first(p, (*q.shape[:3], v.shape[3]), q.dtype)
-    lse = p.empty((*q.shape[:2], cdiv(q.shape[2], 32) * 32 if compute_lse else 0), compute_type(q.dtype))
+    length = cdiv(q.shape[2], 32) * 32 if p.stock.pads_attention_lse else q.shape[2]
+    lse = p.empty((*q.shape[:2], length if compute_lse else 0), compute_type(q.dtype))
     run(p, a, out, lse if compute_lse else None)
-    seed, offset = (p.empty((), torch.int64, on_host=p.device_type != "cpu") for _ in range(2))
+    seed, offset = (p.empty((), torch.int64, on_host=p.stock.attention_seed_on_host) for _ in range(2))
     return out, lse, seed, offset
 
 
@@ -172,13 +185,14 @@ def _cudnn(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, bias: TensorSpec | None, dropout_p: Number,
     causal: bool, scale: Number | None,
 ) -> Attention:  # fmt: skip
-    _screen(p, CUDNN, q, k, v, dropout_p)
+    _check_call(p, CUDNN, q, k, v, dropout_p)
     valid(q.numel and k.numel and v.numel, "empty operands")
     if bias is not None:
-        valid(2 <= bias.ndim <= 4 and bias.dtype is q.dtype, "the bias's rank or dtype")
+        valid(2 <= bias.ndim <= 4 and bias.dtype is q.dtype, "the bias has a wrong rank or dtype")
         if bias.ndim == 3:  # its first dim is taken for the heads, and must broadcast to one head
             valid(bias.shape[0] == 1, "a bias of three dims")
-    return Attention("cudnn", q, k, v, scale, full_bias(bias, q, k), after=0 if causal else None)
+    bias = full_bias(bias, q, k)
+    return Attention("cudnn", q, k, v, scale, bias, window_right=0 if causal else None, lse_format=MASKED_LSE)
 
 
 @_declare(CUDNN)
@@ -208,18 +222,20 @@ def cudnn_backward(
     a = _cudnn(p, q, k, v, bias, dropout_p, is_causal, scale)
     into = Gradients(like(p, q), like(p, k), like(p, v))
     run(p, a, grad, out, check_saved(a, grad, out, lse), into)
-    return into[:3]
+    return into.q, into.k, into.v
 
 
 def _cpu_flash(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, dropout_p: Number,
     causal: bool, scale: Number | None,
 ) -> Attention:  # fmt: skip
-    _screen(p, CPU_FLASH, q, k, v, dropout_p)
+    _check_call(p, CPU_FLASH, q, k, v, dropout_p)
     valid(v.shape[3] == q.shape[3], "the value's head size differs")
-    valid(p.device_type != "cpu" or q.strides[3] == k.strides[3] == v.strides[3] == 1, STRIDED_HEAD)
-    valid(mask is None or (mask.ndim in (2, 4) and mask.dtype in (q.dtype, torch.float32)), "the mask's rank or dtype")
-    return Attention("cpu", q, k, v, scale, full_bias(mask, q, k), after=0 if causal else None)
+    valid(not p.stock.needs_unit_strides or q.strides[3] == k.strides[3] == v.strides[3] == 1, STRIDED_HEAD)
+    fits = mask is None or (mask.ndim in (2, 4) and mask.dtype in (q.dtype, torch.float32))
+    valid(fits, "the mask must be 2-d or 4-d, in float32 or the query's dtype")
+    bias = full_bias(mask, q, k)
+    return Attention("cpu", q, k, v, scale, bias, window_right=0 if causal else None, lse_format=_CPU_LSE)
 
 
 @_declare(CPU_FLASH)

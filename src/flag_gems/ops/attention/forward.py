@@ -1,4 +1,8 @@
-"""The forward pass: each program takes a block of one head's queries through all the keys that they see."""
+"""The forward pass: out = softmax(scale * Q K^T + mask) V, by FlashAttention-2 (Dao, 2023).
+
+One program holds BLOCK_M queries of one head, and loops over the keys that they see with an online softmax. Under GQA,
+`group` query heads read one KV head.
+"""
 
 from __future__ import annotations
 
@@ -8,55 +12,53 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.engines.random_kernels import seed_and_offset
-from flag_gems.ops.attention import scores, tiles
+from flag_gems.ops.attention import dropout_mask, online_softmax, scores, tiles
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
-from flag_gems.ops.attention.problem import Attention, bias_tile_bytes, fit_stages, statistic
+from flag_gems.ops.attention.problem import Attention, bias_tile_bytes, fit_stages
 from flag_gems.ops.attention.schedule import locate, schedule
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.operands import TensorSpec
 
 
-@triton.jit
-def _record_random_state(random, state):
-    seed, offset = seed_and_offset(random)
-    if tl.program_id(0) == 0:
-        tl.store(state, seed)
-        tl.store(state + 1, offset)
-    return seed, offset
-
-
-@triton.jit(do_not_specialize=["order", "queries", "keys", "group"])
+@triton.jit(do_not_specialize=["order", "sizes"])
 def gems_attention_forward(
-    out, lse, q, k, v, scoring, band, dropout, random, order, queries, keys, group,
-    unseen, ACC: tl.constexpr, PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    out, lse, inputs, scoring, window, dropout, order, sizes, lse_format,
+    PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
+    ACC: tl.constexpr = inputs.acc_dtype
+    queries, keys = sizes.queries, sizes.keys
     batch, head, rank, _ = locate(tl.program_id(0), order)
     first = (order.tiles - 1 - rank) * BLOCK_M  # under a causal mask the last queries have the most work
+    last = first + BLOCK_M - 1
     rows = first + tl.arange(0, BLOCK_M)
-    low, high = scores.reach(band, queries, keys)
-    start, stop = scores.span(first, first + BLOCK_M - 1, low, high, keys, BLOCK_N)
+    low, high = scores.window_offsets(window, queries, keys)
+    start, stop = scores.key_range(window, first, last, low, high, keys, BLOCK_N)
     if dropout is not False:
-        seed, offset = _record_random_state(random, dropout.state)
-        key = scores.dropout_key(seed, offset, batch * order.heads + head)
+        dropout_key = dropout_mask.new_key(dropout, batch * order.heads + head)
 
-    q_tile = tiles.load_tile(q, batch, head, first, queries, BLOCK_M)
-    peak, total, acc = scores.empty_softmax(BLOCK_M, v.block, ACC)
-    for n in range(start, stop, BLOCK_N):
-        columns = n + tl.arange(0, BLOCK_N)[None, :]
-        k_tile = tiles.load_tile(k, batch, head // group, n, keys, BLOCK_N)
-        s = tl.dot(q_tile, k_tile.T, input_precision=PRECISION, out_dtype=ACC)
-        s = scores.score(s, scoring, batch, head, rows[:, None], columns, queries, keys)
-        if scores.crosses_edge(first, first + BLOCK_M - 1, n, n + BLOCK_N, low, high, keys):
-            s = scores.hide(s, band, rows[:, None], columns, low, high, keys)
-        weights, decay, peak, total = scores.softmax_step(s, scoring, peak, total)
-        if dropout is not False:
-            weights = scores.drop(weights, dropout, key, rows[:, None], columns)
-        v_tile = tiles.load_tile(v, batch, head // group, n, keys, BLOCK_N)
-        acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * decay[:, None], input_precision=PRECISION, out_dtype=ACC)
+    q = tiles.load_tile(inputs.q, batch, head, first, queries, BLOCK_M)
+    row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, inputs.v.block, ACC)
+    for retry in tl.static_range(2 if scoring.has_boolean_mask else 1):
+        if retry:
+            failed = scores.has_nan(acc)
+            row_max, row_sum, acc = online_softmax.reset_if(failed, row_max, row_sum, acc)
+            stop = tl.where(failed, stop, start)
+        for n in tl.range(start, stop, BLOCK_N, num_stages=1 if retry else None):
+            columns = n + tl.arange(0, BLOCK_N)[None, :]
+            k = tiles.load_tile(inputs.k, batch, head // sizes.group, n, sizes.visible_keys, BLOCK_N)
+            s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
+            s = scores.score(s, scoring, batch, head, rows[:, None], columns, queries, keys)
+            if scores.needs_masking(first, last, n, n + BLOCK_N, low, high, keys):
+                s = scores.mask_window(s, window, rows[:, None], columns, low, high, keys)
+            p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+            if dropout is not False:
+                p = dropout_mask.apply(p, dropout, dropout_key, rows[:, None], columns)
+            v = tiles.load_tile(inputs.v, batch, head // sizes.group, n, sizes.visible_keys, BLOCK_N)
+            if retry:
+                v = scores.zero_masked_keys(v, s)
+            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision=PRECISION, out_dtype=ACC)
 
-    norm, logsumexp = scores.finish_softmax(peak, total, scoring.plain, unseen)
+    norm, logsumexp = online_softmax.finish(row_max, row_sum, lse_format, scoring.plain)
     tiles.store_tile(out, batch, head, first, queries, acc * norm[:, None])
     if lse is not False:
         # The memory-efficient backward kernel counts on +inf in the padding.
@@ -67,11 +69,11 @@ def gems_attention_forward(
 def _default_config(a: Attention) -> dict[str, Any]:
     row_bytes = a.head_block * a.q.itemsize
     if a.q.itemsize == 2:
-        rows, columns = (64, 64) if row_bytes <= 256 else (64, 32)
+        block_m, block_n = (64, 64) if row_bytes <= 256 else (64, 32)
     else:
-        rows, columns = (64, 32) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (32, 16)
+        block_m, block_n = (64, 32) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (32, 16)
     stages = 3 if a.q.itemsize == 2 else 2
-    return dict(BLOCK_M=rows, BLOCK_N=columns, PRECISION="ieee", DESCRIPTORS=False, num_warps=4, num_stages=stages)
+    return dict(BLOCK_M=block_m, BLOCK_N=block_n, PRECISION="ieee", DESCRIPTORS=False, num_warps=4, num_stages=stages)
 
 
 def plan_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec | None) -> None:
@@ -81,26 +83,20 @@ def plan_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec 
     batch, heads, queries, _ = a.q.shape
     keys, row_bytes = a.k.shape[2], a.head_block * a.q.itemsize
     config = dict(p.config("attention_forward", _default_config(a), **a.features()))
-    rows, columns, described = config["BLOCK_M"], config["BLOCK_N"], config.pop("DESCRIPTORS")
-    config = fit_stages(p, config, rows * row_bytes, 2 * columns * row_bytes + bias_tile_bytes(a, config))
-    order = schedule(cdiv(queries, rows), batch, heads, 2 * keys * row_bytes // max(a.group, 1))
+    block_m, block_n, use_tma = config["BLOCK_M"], config["BLOCK_N"], config.pop("DESCRIPTORS")
+    config = fit_stages(p, config, block_m * row_bytes, 2 * block_n * row_bytes + bias_tile_bytes(a, config))
+    order = schedule(cdiv(queries, block_m), batch, heads, 2 * keys * row_bytes // max(a.group, 1))
     p.launch(
         gems_attention_forward,
         order.tiles * order.total,
-        tiles.matrices(out, described * rows),
-        statistic(lse),
-        tiles.matrices(a.q, described * rows),
-        tiles.matrices(a.k, described * columns),
-        tiles.matrices(a.v, described * columns),
-        a.scoring(),
-        a.band(),
-        a.dropout is not None and scores.Dropout(a.dropout.as_float(), Opaque(a.random_state)),
-        a.dropout is not None and p.random(None, 4),
-        order,
-        queries,
-        keys,
-        a.group,
-        unseen=a.unseen_lse,
-        ACC=compute_type(a.q.dtype),
+        out=tiles.matrices(out, use_tma * block_m),
+        lse=tiles.row_values(lse),
+        inputs=a.inputs(use_tma * block_m, use_tma * block_n),
+        scoring=a.scoring(),
+        window=a.window(),
+        dropout=a.dropout_argument(a.dropout is not None and p.random(None, 4)),
+        order=order,
+        sizes=a.sizes(),
+        lse_format=a.lse_format,
         **config,
     )

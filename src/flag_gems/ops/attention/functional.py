@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops import direct
+from flag_gems.ops.attention.own_ops import ATTENTION_BACKWARD
 from flag_gems.ops.attention.problem import LARGEST_HEAD
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.reference import SECOND_DERIVATIVE
+from flag_gems.runtime.stock import run_reference
 
 _ops = torch.ops.flag_gems
 
@@ -37,11 +40,14 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        saved = ctx.saved_tensors
-        *grads, grad_mask = _ops._attention_backward(grad, *saved, *ctx.settings, ctx.needs_input_grad[3])
-        return *grads, None if grad_mask is None else grad_mask.sum_to_size(saved[3].shape), None, None, None
+        q, k, v, mask, out, lse, random_state = ctx.saved_tensors
+        arguments = grad, q, k, v, mask, out, lse, random_state, *ctx.settings, ctx.needs_input_grad[3]
+        if torch.is_grad_enabled():  # `create_graph=True`
+            *grads, grad_mask = run_reference(ATTENTION_BACKWARD, SECOND_DERIVATIVE, *arguments)
+        else:
+            *grads, grad_mask = _ops._attention_backward(*arguments)
+        return *grads, None if grad_mask is None else grad_mask.sum_to_size(mask.shape), None, None, None
 
 
 def _in_four_dims(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
@@ -68,9 +74,7 @@ def scaled_dot_product_attention(
     Head sizes above 256, float64 on a GPU, and tensors on other devices, go to PyTorch.
     """
     device_type = query.device.type
-    # Triton 3.6 fails to compile some float64 backward kernels for a GPU.
-    is_beyond_us = _is_too_wide(query, value) or (query.dtype is torch.float64 and device_type != "cpu")
-    if not _has_kernels(device_type) or min(query.ndim, key.ndim, value.ndim) < 2 or is_beyond_us:
+    if not _has_kernels(device_type) or min(query.ndim, key.ndim, value.ndim) < 2 or _exceeds_limits(query, value):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -84,23 +88,30 @@ def scaled_dot_product_attention(
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     if not enable_gqa:
         heads = torch.broadcast_shapes((heads,), (key_heads,), (value_heads,))[0]
-    shared = math.lcm(key_heads, value_heads)
+    kv_heads = math.lcm(key_heads, value_heads)
     key, value = (
-        x.repeat_interleave(shared // _head_count(x), -3) if 1 < _head_count(x) < shared else x for x in (key, value)
+        x.repeat_interleave(kv_heads // _head_count(x), -3) if 1 < _head_count(x) < kv_heads else x
+        for x in (key, value)
     )
     if attn_mask is not None and attn_mask.ndim > 3:
         attn_mask = _in_four_dims(attn_mask, batch, _head_count(attn_mask))
     operands = (
         _in_four_dims(query, batch, heads),
-        _in_four_dims(key, batch, shared),
-        _in_four_dims(value, batch, shared),
+        _in_four_dims(key, batch, kv_heads),
+        _in_four_dims(value, batch, kv_heads),
     )
     out = _Attention.apply(*operands, attn_mask, dropout_p, scale, is_causal)
     return out.view((*batch, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])
 
 
-def _is_too_wide(query: Tensor, value: Tensor) -> bool:
-    return query.shape[-1] > LARGEST_HEAD or value.shape[-1] > LARGEST_HEAD
+@torch_private.constant_for_compiler
+def _has_float64_kernels() -> bool:
+    return get_backend_state().driver.capabilities.masked_float64_dot
+
+
+def _exceeds_limits(query: Tensor, value: Tensor) -> bool:
+    is_too_wide = query.shape[-1] > LARGEST_HEAD or value.shape[-1] > LARGEST_HEAD
+    return is_too_wide or (query.dtype is torch.float64 and not _has_float64_kernels())
 
 
 def _autocast(x: Any, device_type: str) -> Any:
@@ -115,7 +126,7 @@ def _window(left: int | None, right: int | None, causal: bool) -> tuple[int | No
 
 
 def _require(name: str, operands: Sequence[Tensor], **given: bool) -> None:
-    """Raise for what `name` cannot do. `given` says of each argument that it lacks whether the caller used it."""
+    """Raise for what `name` cannot do. `given` maps each unsupported argument to whether the caller used it."""
     used = [argument for argument, is_used in given.items() if is_used]
     if used:
         raise NotImplementedError(f"{name} does not support {', '.join(used)}")
@@ -146,7 +157,7 @@ def flash_attention_forward(
     alibi_slopes: Tensor | None = None,
     disable_splitkv: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Attention on (batch, tokens, heads, size) tensors, with masks anchored at the last query and key.
+    """Attention on (batch, tokens, heads, size) tensors, with causal masks and windows aligned bottom-right.
 
     Returns the output, the logsumexp, dropout's seed and offset, and an empty debug mask. `max_q` and `max_k` follow
     from the shapes.
@@ -223,8 +234,8 @@ def flash_attn_varlen_func(
     left, right = (None, None) if window_size is None else window_size
     if out is None:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    most_keys = 1 << max(int(max_seqlen_k) - 1, 0).bit_length()  # so that a growing cache keeps its plan
-    lengths = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, int(max_seqlen_q), most_keys
+    max_keys = 1 << max(int(max_seqlen_k) - 1, 0).bit_length()  # so that a growing cache keeps its plan
+    lengths = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, int(max_seqlen_q), max_keys
     lse = _ops._ragged_attention(
         q, k, v, out, *lengths, softmax_scale, *_window(left, right, causal), softcap, alibi_slopes, s_aux
     )

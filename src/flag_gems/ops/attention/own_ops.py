@@ -1,18 +1,19 @@
-"""The private ops behind the public attention functions. With no stock kernel beneath them, a decline raises."""
+"""The private ops behind the public attention functions. A valid call without a kernel runs `reference.py`."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 
 from flag_gems.engines.layout import like_strides
+from flag_gems.ops.attention import reference
 from flag_gems.ops.attention.backends import Backward, Forward, check_saved, full_bias, like
 from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
-from flag_gems.ops.attention.packed import Ragged, plan_packed
-from flag_gems.ops.attention.problem import Attention, Gradients, check_operands
+from flag_gems.ops.attention.packed import plan_packed
+from flag_gems.ops.attention.problem import Attention, Gradients, check_limits, check_operands
+from flag_gems.ops.attention.varlen import Lengths, Varlen
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -24,13 +25,19 @@ ATTENTION_BACKWARD = "flag_gems::_attention_backward"
 RAGGED_ATTENTION = "flag_gems::_ragged_attention"
 
 
-def _masked(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, scale: Number | None) -> Attention:
+def _masked_problem(
+    q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, scale: Number | None
+) -> Attention:
     check_operands(q, k, v)
-    valid(mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype), "the mask's dtype")
-    return Attention("none", q, k, v, scale, full_bias(mask, q, k), unseen_lse=math.inf)
+    valid(q.dtype in FLOATS, "query, key and value must be floating-point")
+    valid(
+        mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype),
+        "the mask must be bool, float32 or of q's dtype",
+    )
+    return Attention("none", q, k, v, scale, full_bias(mask, q, k))
 
 
-def _adorn(a: Attention, sequences: int, softcap: Number, slopes: TensorSpec | None) -> None:
+def _add_softcap_and_alibi(a: Attention, sequences: int, softcap: Number, slopes: TensorSpec | None) -> None:
     valid(softcap.within(0, 1e30), "softcap must be zero or positive")
     a.softcap = None if softcap.equals(0) else softcap
     if slopes is not None:
@@ -51,7 +58,9 @@ def _check_lengths(name: str, lengths: TensorSpec | None, count: int) -> None:
     "-> (Tensor, Tensor, Tensor?)",
     name="scaled_dot_product_attention",
     dtypes=FLOATS,
+    checks_own_dtypes=True,
     opinfos=(),
+    reference=reference.attention,
 )
 def attention(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, dropout_p: Number,
@@ -59,10 +68,12 @@ def attention(
     slopes: TensorSpec | None, key_counts: TensorSpec | None, may_split: bool, *, run: Forward = plan_forward,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Returns the output, the logsumexp, and with dropout the generator's seed and offset."""
-    a = _masked(q, k, v, mask, scale)
-    a.before, a.after, a.from_end, a.may_split = before, after, from_end, may_split
-    _adorn(a, q.shape[0], softcap, slopes)
+    a = _masked_problem(q, k, v, mask, scale)
+    a.window_left, a.window_right, a.bottom_right, a.may_split = before, after, from_end, may_split
+    _add_softcap_and_alibi(a, q.shape[0], softcap, slopes)
     valid(dropout_p.within(0, 1), "the dropout probability must be between 0 and 1")
+    _check_lengths("seqused_k", key_counts, q.shape[0])
+    check_limits(q, k, v)
     if not dropout_p.equals(0):
         a.dropout, a.random_state = dropout_p, p.empty((2,), torch.int64)
     out = p.empty((*q.shape[:3], v.shape[3]), q.dtype, like_strides(q) if q.shape[3] == v.shape[3] else None)
@@ -71,8 +82,7 @@ def attention(
         run(p, a, out, lse)
     else:
         supported(a.dropout is None, "dropout together with seqused_k")
-        _check_lengths("seqused_k", key_counts, q.shape[0])
-        plan_packed(p, a, out, lse, Ragged(q.shape[0], q.shape[2], k.shape[2], None, None, key_counts, None))
+        plan_packed(p, a, out, lse, Varlen(q.shape[0], q.shape[2], k.shape[2], Lengths(seqused_k=key_counts)))
     return out, lse, a.random_state
 
 
@@ -85,6 +95,7 @@ def attention(
     checks_own_dtypes=True,  # it also takes float64 in the interpreter, for gradient checks
     declines="float64 on a GPU",
     opinfos=(),
+    reference=reference.attention_backward,
 )
 def attention_backward(
     p: PlanBuilder, grad: TensorSpec, q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None,
@@ -92,17 +103,18 @@ def attention_backward(
     causal: bool, mask_grad: bool, *, run: Backward = plan_backward,
 ) -> tuple[Any, ...]:  # fmt: skip
     """The mask's gradient is that of the mask expanded to (batch, heads, queries, keys)."""
-    valid(q.dtype in FLOATS, "attention needs floats")
-    # Triton 3.6 cannot compile a float64 `tl.dot` whose operand depends on a bool mask.
-    supported(q.dtype is not torch.float64 or p.device_type == "cpu", "dtype float64")
-    a = _masked(q, k, v, mask, scale)
-    a.after = 0 if causal else None
+    a = _masked_problem(q, k, v, mask, scale)
+    a.window_right = 0 if causal else None
     if random_state is not None:
-        valid(random_state.dtype is torch.int64 and random_state.strides == (1,) and random_state.numel == 2, "state")
+        fits = random_state.dtype is torch.int64 and random_state.strides == (1,) and random_state.numel == 2
+        valid(fits, "random_state must be two contiguous int64s")
         a.dropout, a.random_state = dropout_p, random_state
+    lse = check_saved(a, grad, out, lse)
+    check_limits(q, k, v)
+    supported(q.dtype is not torch.float64 or p.capabilities.masked_float64_dot, "dtype float64")
     grad_mask = p.empty(a.bias.shape, a.bias.dtype) if mask_grad and a.bias else None
     into = Gradients(like(p, q), like(p, k), like(p, v), grad_mask)
-    run(p, a, grad, out, check_saved(a, grad, out, lse), into)
+    run(p, a, grad, out, lse, into)
     return into
 
 
@@ -118,15 +130,16 @@ def _heads_first(x: TensorSpec) -> TensorSpec:
     dtypes=HALVES,
     checks_own_dtypes=True,
     opinfos=(),
+    reference=reference.varlen_attention,
 )
-def ragged_attention(
+def varlen_attention(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, out: TensorSpec, query_starts: TensorSpec,
     key_starts: TensorSpec | None, key_counts: TensorSpec | None, table: TensorSpec | None, most_queries: int,
     most_keys: int, scale: Number | None, before: int | None, after: int | None, softcap: Number,
     slopes: TensorSpec | None, sinks: TensorSpec | None,
 ) -> TensorSpec:  # fmt: skip
-    """Fills `out`, and returns the logsumexp of shape (heads, tokens). `most_keys` only guides the split."""
-    valid(q.dtype in FLOATS, "q must hold floats")
+    """Fills `out`, and returns the logsumexp of shape (heads, tokens). `most_keys` only guides split-KV."""
+    valid(q.dtype in FLOATS, "q, k and v must be floating-point")
     valid(q.ndim == 3 and k.ndim == v.ndim == (3 if table is None else 4), "q, k or v has the wrong number of dims")
     valid((key_starts is None) == (table is not None), "give cu_seqlens_k without block_table, and not with it")
     valid((key_counts is None) == (table is None), "give seqused_k with block_table, and not without it")
@@ -145,11 +158,13 @@ def ragged_attention(
         valid(sinks.dtype in FLOATS and sinks.shape == q.shape[1:2] and sinks.is_contiguous(), "s_aux must be (heads,)")
     q, k, v = map(_heads_first, (q, k, v))
     check_operands(q, k, v, paged=True)
-    a = Attention("none", q, k, v, scale, None, before, after, from_end=True, unseen_lse=math.inf)
-    _adorn(a, sequences, softcap, slopes)
+    a = Attention("none", q, k, v, scale, None, before, after, bottom_right=True)
+    _add_softcap_and_alibi(a, sequences, softcap, slopes)
+    check_limits(q, k, v)
     lse = p.empty(q.shape[1:3], compute_type(q.dtype))
-    ragged = Ragged(sequences, min(most_queries, q.shape[2]), most_keys, query_starts, key_starts, key_counts, table)
-    plan_packed(p, a, _heads_first(out), lse.unsqueeze(0), ragged, sinks)
+    lengths = Lengths(query_starts, key_starts or False, key_counts or False)
+    batch = Varlen(sequences, min(most_queries, q.shape[2]), most_keys, lengths, table)
+    plan_packed(p, a, _heads_first(out), lse.unsqueeze(0), batch, sinks)
     p.bump_versions([out])
     return lse
 
@@ -168,5 +183,5 @@ def _trace_attention_backward(grad: Any, q: Any, k: Any, v: Any, mask: Any, *res
 
 
 @torch.library.register_fake(RAGGED_ATTENTION)
-def _trace_ragged_attention(q: Any, *rest: Any) -> Any:
+def _trace_varlen_attention(q: Any, *rest: Any) -> Any:
     return q.new_empty((q.shape[1], q.shape[0]), dtype=compute_type(q.dtype))

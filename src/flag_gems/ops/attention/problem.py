@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton.language as tl
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.attention.scores import Band, Bias, Scoring
-from flag_gems.ops.attention.tiles import Statistic, padded
+from flag_gems.ops.attention.dropout_mask import Dropout
+from flag_gems.ops.attention.online_softmax import LseFormat
+from flag_gems.ops.attention.scores import AlibiSlopes, Bias, Scoring, Window
+from flag_gems.ops.attention.tiles import Matrices, matrices, padded
 from flag_gems.ops.products.gemm import strides_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, TensorSpec
+from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, RandomState, TensorSpec
 
 LARGEST_HEAD = 256
 _LONGEST = 2**29  # positions and their sums are int32
 
 
+class Inputs(NamedTuple):
+    q: Matrices
+    k: Matrices
+    v: Matrices
+    acc_dtype: tl.dtype  # last: Triton 3.6 loses a nested tuple's constants unless one of the outer tuple's follows
+
+
+class Sizes(NamedTuple):
+    queries: int
+    keys: int
+    visible_keys: int  # see `Attention.visible_keys`
+    group: int  # query heads for each KV head
+
+
 @dataclass
 class Attention:
-    """`q` is (batch, heads, queries, size); `k` and `v` are (batch, a divisor of heads, keys, size)."""
+    """`q` is (batch, heads, queries, size); `k` and `v` are (batch, KV heads, keys, size)."""
 
     backend: str  # the stock kernel that this call replaces, for routing; "none" for our own ops
     q: TensorSpec
@@ -28,18 +47,19 @@ class Attention:
     v: TensorSpec
     scale: Number | None = None
     bias: TensorSpec | None = None  # expanded to (batch, heads, queries, keys)
-    before: int | None = None  # these three as in `Band`
-    after: int | None = None
-    from_end: bool = False
+    window_left: int | None = None  # these three as in `Window`
+    window_right: int | None = None
+    bottom_right: bool = False
     softcap: Number | None = None
-    slopes: TensorSpec | None = None  # (batch, heads)
+    slopes: TensorSpec | None = None  # ALiBi: (batch, heads)
     dropout: Number | None = None
     random_state: TensorSpec | None = None  # see `Dropout`
-    unseen_lse: float = 0.0  # the logsumexp of a query that sees no key
-    may_split: bool = True  # the keys among programs, which makes rounding depend on the batch size
+    lse_format: LseFormat = LseFormat(empty_row=math.inf, lowest=-math.inf)
+    may_split: bool = True  # split-KV, which makes rounding depend on the batch size
 
     @property
     def group(self) -> int:
+        """GQA: the query heads for each KV head."""
         return self.q.shape[1] // self.k.shape[1]
 
     @property
@@ -48,25 +68,49 @@ class Attention:
 
     @property
     def is_plain(self) -> bool:
-        unadorned = self.bias is None and self.softcap is None and self.slopes is None
-        return unadorned and (self.scale is None or self.scale.within(1e-30, 1e30))
+        only_scaled = self.bias is None and self.softcap is None and self.slopes is None
+        return only_scaled and (self.scale is None or self.scale.within(1e-30, 1e30))
 
     @property
     def scale_argument(self) -> Number | float:
         return 1 / math.sqrt(self.q.shape[3] or 1) if self.scale is None else self.scale.as_float()
 
-    def band(self) -> Any:
-        before, after = (False if side is None else min(side, _LONGEST) for side in (self.before, self.after))
-        return Opaque(Band(before, after, self.from_end))
+    @property
+    def visible_keys(self) -> int:
+        """No query sees the keys from here on. Kernels do not load them: a static KV cache may hold NaN there."""
+        keys = self.k.shape[2]
+        if self.window_right is None or self.bottom_right:
+            return keys
+        return min(keys, max(self.q.shape[2] + self.window_right, 1))
+
+    def visible(self, x: TensorSpec) -> TensorSpec:
+        """K or V up to `visible_keys`, past which a tensor descriptor then reads zeros."""
+        return x.narrow(2, 0, self.visible_keys)
+
+    def inputs(self, q_tma_rows: int = 0, kv_tma_rows: int = 0) -> Inputs:
+        k, v = (matrices(self.visible(x) if kv_tma_rows else x, kv_tma_rows) for x in (self.k, self.v))
+        return Inputs(matrices(self.q, q_tma_rows), k, v, tl.float64 if self.q.dtype is torch.float64 else tl.float32)
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.q.shape[2], self.k.shape[2], self.visible_keys, self.group)
+
+    def window(self) -> Opaque:
+        left, right = (side is not None and min(side, _LONGEST) for side in (self.window_left, self.window_right))
+        return Opaque(Window(left, right, self.bottom_right))
+
+    def dropout_argument(self, generator: RandomState | Literal[False] = False) -> Dropout | Literal[False]:
+        return self.dropout is not None and Dropout(self.dropout.as_float(), Opaque(self.random_state), generator)
 
     def scoring(self, vector_bias: bool = True) -> Scoring:
         """Without `vector_bias`, a bias is read element by element, and its length selects no variant."""
         return Scoring(
-            self.scale_argument,
-            self.bias is not None and _bias_argument(self.bias, vector_bias),
-            self.softcap is not None and self.softcap.as_float(),
-            self.slopes is not None and Opaque((self.slopes, *strides_of(self.slopes))),
-            self.is_plain,
+            scale=self.scale_argument,
+            bias=self.bias is not None and _bias_argument(self.bias, vector_bias),
+            softcap=self.softcap is not None and self.softcap.as_float(),
+            slopes=self.slopes is not None and Opaque(AlibiSlopes(self.slopes, *strides_of(self.slopes))),
+            has_boolean_mask=self.bias is not None and self.bias.dtype is torch.bool,
+            has_additive_mask=self.bias is not None and self.bias.dtype is not torch.bool,
+            plain=self.is_plain,
         )
 
     def features(self) -> dict[str, Any]:
@@ -82,7 +126,7 @@ class Attention:
             key_rows=math.prod(self.k.shape[:3]),
             ragged=self.k.shape[2] % 8 != 0,
             group=self.group,
-            causal=self.after is not None,
+            causal=self.window_right is not None,
             bias="none" if self.bias is None else "matrix" if strides_of(self.bias)[2] else "vector",
         )
 
@@ -99,16 +143,12 @@ def check_operands(q: TensorSpec, k: TensorSpec, v: TensorSpec, paged: bool = Fa
     valid(q.dtype is k.dtype is v.dtype, "query, key and value must have one dtype")
     valid(k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3], "the shapes of query, key and value do not match")
     valid(paged or q.shape[0] == k.shape[0], "query and key differ in their batch size")
-    valid(k.shape[1] and not q.shape[1] % k.shape[1], "the key's heads must divide the query's")
+    valid(k.shape[1] and not q.shape[1] % k.shape[1], "the number of KV heads must divide the number of query heads")
+
+
+def check_limits(q: TensorSpec, k: TensorSpec, v: TensorSpec) -> None:
     supported(q.shape[3] <= LARGEST_HEAD and v.shape[3] <= LARGEST_HEAD, "a head size above 256")
     supported(q.shape[2] < _LONGEST and k.shape[2] < _LONGEST, "a sequence of 2**29 tokens or more")
-
-
-def statistic(x: TensorSpec | None) -> Any:
-    """A (batch, heads, queries) tensor as a kernel argument. Only its last stride selects a variant."""
-    if x is None:
-        return False
-    return Statistic(x, Opaque(x.strides[0]), Opaque(x.strides[1]), x.strides[2], Opaque(x.shape[2]))
 
 
 def fit_stages(p: PlanBuilder, config: dict[str, Any], resident: int, per_stage: int) -> dict[str, Any]:
@@ -127,16 +167,16 @@ def _bias_argument(bias: TensorSpec, vectors: bool) -> Bias:
     batch, head, row, _ = strides_of(bias)
     keys, column = bias.shape[3], bias.strides[3] if bias.shape[3] > 1 else 1
     lanes = 16 // bias.itemsize
-    steps: list[Any]
-    if vectors and bias.aligned and column == 1 and not (batch % lanes or head % lanes or row % lanes):
-        steps = [Multiple(each, lanes) for each in (batch, head, row, cdiv(keys, lanes) * lanes)]
-    else:
-        steps = [Opaque(each) for each in (batch, head, row, keys)]
+    is_vectorised = vectors and bias.aligned and column == 1 and not (batch % lanes or head % lanes or row % lanes)
+
+    def hinted(n: int) -> Multiple | Opaque:
+        return Multiple(n, lanes) if is_vectorised else Opaque(n)
+
     return Bias(
         bias,
-        steps[0],
-        steps[1] if head or row else False,
-        steps[2] if row else False,
-        Int64(column) if column * (keys + 256) >= 2**31 else column,
-        steps[3],
+        batch_stride=hinted(batch),
+        head_stride=hinted(head) if head or row else False,
+        row_stride=hinted(row) if row else False,
+        column_stride=Int64(column) if column * (keys + 256) >= 2**31 else column,
+        length=hinted(cdiv(keys, lanes) * lanes if is_vectorised else keys),
     )

@@ -1,4 +1,4 @@
-"""The order in which programs take the tiles of all heads."""
+"""The tile scheduler: maps a program's index to a (batch, head, tile), in an order that reuses K and V in L2."""
 
 from __future__ import annotations
 
@@ -11,17 +11,22 @@ from flag_gems.engines.layout import cdiv
 
 _CACHED_BYTES = 16 * 2**20  # of operands that concurrent programs share; a third of a large last-level cache
 
-Reciprocal = tuple[int, int]  # a multiplier and a shift
+
+class Reciprocal(NamedTuple):
+    """Division by an invariant integer as a multiplication and a shift (Granlund and Montgomery, 1994)."""
+
+    multiplier: int
+    shift: int
 
 
 class Schedule(NamedTuple):
-    """Programs go through `section` heads at a time, so that they find each other's operands in the cache."""
+    """Programs go through `section` heads at a time, so that concurrent ones share K and V in L2."""
 
     tiles: int  # of each head
     heads: int  # in each batch entry
     total: int  # heads in all
     section: int
-    last_section: int  # its number; it may have fewer heads
+    last_section: int  # the index of the last section, which may have fewer heads
     per_section_items: Reciprocal
     per_section_heads: Reciprocal
     per_last_heads: Reciprocal
@@ -32,7 +37,7 @@ def _reciprocal(divisor: int) -> Reciprocal:
     divisor = max(divisor, 1)
     shift = (divisor - 1).bit_length()
     multiplier = ((2**shift - divisor) << 32) // divisor + 1
-    return multiplier - 2**32 * (multiplier >= 2**31), shift
+    return Reciprocal(multiplier - 2**32 * (multiplier >= 2**31), shift)
 
 
 def schedule(tiles: int, batch: int, heads: int, bytes_per_head: int) -> Schedule:
@@ -45,14 +50,14 @@ def schedule(tiles: int, batch: int, heads: int, bytes_per_head: int) -> Schedul
 
 @triton.jit
 def _divide(n, reciprocal):
-    """Of a non-negative int32. A division would take some twenty dependent instructions before the first load."""
+    """For an int32 n >= 0. A real division would put some twenty dependent instructions before the first load."""
     n = n.to(tl.uint32)
-    return ((tl.umulhi(n, reciprocal[0].to(tl.uint32)) + n) >> reciprocal[1].to(tl.uint32)).to(tl.int32)
+    return ((tl.umulhi(n, reciprocal.multiplier.to(tl.uint32)) + n) >> reciprocal.shift.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
 def locate(index, order):
-    """(batch, head, rank, section) of a work item. Within a section, all tiles of one rank precede the next rank's."""
+    """(batch, head, rank, section) of a work item. A section runs tile `rank` of all its heads, then the next."""
     section = _divide(index, order.per_section_items)
     first = section * order.section
     within = index - first * order.tiles

@@ -1,4 +1,4 @@
-"""From the products of queries and keys to attention weights: scale, masks, online softmax and dropout.
+"""Device functions from S = Q K^T to masked scores: the scale, softcap, ALiBi, mask tensors and sliding windows.
 
 `rows` (queries) and `columns` (keys) are 2-d indices that broadcast to the tile, which may be transposed.
 """
@@ -6,73 +6,76 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
 
+from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, TensorSpec
+
 LOG2E = tl.constexpr(math.log2(math.e))
-LN2 = tl.constexpr(math.log(2))
 INF = tl.constexpr(math.inf)
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # float32's
 
 
 class Bias(NamedTuple):
-    """Added to the scores, or if boolean, the scores to keep. The head and row strides may be absent."""
+    """A mask tensor: added to the scores, or if boolean, the scores to keep. A broadcast dim may have no stride."""
 
-    data: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-    column_stride: Any
-    length: Any  # of a row, rounded up to whole vectors where that much can be read
+    data: TensorSpec
+    batch_stride: Multiple | Opaque
+    head_stride: Multiple | Opaque | Literal[False]
+    row_stride: Multiple | Opaque | Literal[False]
+    column_stride: int | Int64
+    length: Multiple | Opaque  # of a row, rounded up to whole vectors where that much can be read
+
+
+class AlibiSlopes(NamedTuple):
+    data: TensorSpec
+    batch_stride: int
+    head_stride: int
 
 
 class Scoring(NamedTuple):
-    """With `plain`, scores are a positive multiple of the products.
+    """How Q K^T becomes scores. With `plain`, it is only multiplied by a positive scale.
 
-    The scale then folds into the exponential, and running maxima are in units of log 2. Otherwise they are in natural
-    units, because a mask of the dtype's lowest number would overflow on conversion.
+    The scale then folds into `exp2`, and row maxima are in base-2 units. Otherwise they are in natural units, because a
+    mask of `finfo.min` times log2(e) would overflow.
     """
 
-    scale: Any
-    bias: Any
-    softcap: Any
-    slopes: Any  # ALiBi: (pointer, batch stride, head stride)
+    scale: Number | float
+    bias: Bias | Literal[False]
+    softcap: Number | Literal[False]
+    slopes: Opaque | Literal[False]  # of `AlibiSlopes`
+    has_boolean_mask: bool
+    has_additive_mask: bool
     plain: bool  # last: Triton 3.6 loses the constants of a nested tuple unless one of the outer tuple's follows
 
 
-class Band(NamedTuple):
-    """How many keys before and after its own position a query sees. Causal attention has `after` 0."""
+class Window(NamedTuple):
+    """A sliding window: how many keys left and right of its own position a query sees. Causal is `right` = 0."""
 
-    before: Any
-    after: Any
-    from_end: bool  # the last query lines up with the last key, and not the first with the first
-
-
-class Dropout(NamedTuple):
-    probability: Any
-    state: Any  # two int64s, the seed and the offset, which the forward pass writes and the backward pass reads
+    left: int | Literal[False]
+    right: int | Literal[False]
+    bottom_right: bool  # the last query lines up with the last key, and not the first with the first
 
 
 @triton.jit
-def score(products, scoring, batch, head, rows, columns, queries, keys):
-    """The scores, or with `scoring.plain` the products as they are."""
+def score(s, scoring, batch, head, rows, columns, queries, keys):
+    """The scores for `s` = Q K^T. With `scoring.plain` that is `s` itself, and the softmax applies the scale."""
     if not scoring.plain:
-        products = products * tl.cast(scoring.scale, products.dtype)
+        s = s * tl.cast(scoring.scale, s.dtype)
         if scoring.softcap is not False:
-            cap = tl.cast(scoring.softcap, products.dtype)
-            products = cap - 2 * cap / (tl.exp2(products * (2 * LOG2E / cap)) + 1)
+            cap = tl.cast(scoring.softcap, s.dtype)
+            s = cap - 2 * cap / (tl.exp2(s * (2 * LOG2E / cap)) + 1)  # cap * tanh(s / cap)
         if scoring.slopes is not False:
-            slope = tl.load(scoring.slopes[0] + batch * scoring.slopes[1] + head * scoring.slopes[2])
-            products -= slope * tl.abs(rows + (keys - queries) - columns).to(products.dtype)
+            at = batch * scoring.slopes.batch_stride + head * scoring.slopes.head_stride
+            s -= tl.load(scoring.slopes.data + at) * tl.abs(rows + (keys - queries) - columns).to(s.dtype)
         if scoring.bias is not False:
             bias = _load_bias(scoring.bias, batch, head, tl.minimum(rows, queries - 1), columns)
-            if bias.dtype == tl.int1:
-                products = tl.where(bias, products, -INF)
+            if scoring.has_boolean_mask:
+                s = tl.where(bias, s, -INF)
             else:
-                products += bias.to(products.dtype)
-    return products
+                s += bias.to(s.dtype)
+    return s
 
 
 @triton.jit
@@ -86,120 +89,67 @@ def _load_bias(bias, batch, head, rows, columns):
 
 
 @triton.jit
-def reach(band, queries, keys):
-    """(low, high): query i sees the keys from i + low to i + high."""
-    own = keys * 0
-    if band.from_end:
-        own = keys - queries
+def window_offsets(window, queries, keys):
+    """(low, high): query i sees the keys from i + low to i + high, inclusive."""
+    diagonal = keys * 0
+    if window.bottom_right:
+        diagonal = keys - queries
     low, high = -queries, keys
-    if band.before is not False:
-        low = own - band.before
-    if band.after is not False:
-        high = own + band.after
+    if window.left is not False:
+        low = diagonal - window.left
+    if window.right is not False:
+        high = diagonal + window.right
     return low, high
 
 
 @triton.jit
-def span(first, last, low, high, length, BLOCK: tl.constexpr):
-    """[start, stop) of what positions `first` to `last` reach, with `start` at the beginning of a block."""
+def block_range(first, last, low, high, length, BLOCK: tl.constexpr):
+    """[start, stop) of what positions `first` to `last` see, with `start` rounded down to a multiple of `BLOCK`."""
     return tl.maximum(first + low, 0) // BLOCK * BLOCK, tl.maximum(tl.minimum(last + high + 1, length), 0)
 
 
 @triton.jit
-def crosses_edge(first, last, start, stop, low, high, keys):
+def key_range(window, first, last, low, high, keys, BLOCK_N: tl.constexpr):
+    """[start, stop) of the keys that queries `first` to `last` see.
+
+    `start` is exactly the window's left edge. A server frees what lies before it, and a zero weight does not hide a
+    NaN value, so that memory must not be loaded.
+    """
+    start, stop = block_range(first, last, low, high, keys, BLOCK_N)
+    if window.left is not False:
+        start = tl.maximum(first + low, 0)
+    return start, stop
+
+
+@triton.jit
+def needs_masking(first, last, start, stop, low, high, keys):
     """Whether any of the queries `first` to `last` does not see one of the keys in [start, stop)."""
     return (stop > tl.minimum(first + high + 1, keys)) | (start < last + low)
 
 
 @triton.jit
-def hide(scores, band, rows, columns, low, high, keys):
-    """-inf outside the band and past the last key."""
-    if band.after is not False:
-        seen = columns < tl.minimum(rows + high + 1, keys)
+def mask_window(s, window, rows, columns, low, high, keys):
+    """-inf outside the window and past the last key."""
+    if window.right is not False:
+        visible = columns < tl.minimum(rows + high + 1, keys)
     else:
-        seen = columns < keys
-    if band.before is not False:
-        seen = seen & (columns >= rows + low)
-    return tl.where(seen, scores, -INF)
+        visible = columns < keys
+    if window.left is not False:
+        visible = visible & (columns >= rows + low)
+    return tl.where(visible, s, -INF)
 
 
 @triton.jit
-def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
-    """(maximum, sum, weighted values). The maximum is finite, so that a tile of only -inf gives zeros and no NaN."""
-    FLOOR: tl.constexpr = -1.7976931348623157e308 if DTYPE == tl.float64 else LOWEST
-    return tl.full((ROWS,), FLOOR, DTYPE), tl.zeros((ROWS,), DTYPE), tl.zeros((ROWS, WIDTH), DTYPE)
+def has_nan(acc):
+    """Whether a loop over keys must be retried with `zero_masked_keys`.
+
+    Keys that a boolean mask hides may hold NaN or inf, and 0 x NaN is NaN. Zeroing them on the first try would move
+    every tile through registers, so only a program whose result shows NaN pays for it.
+    """
+    return tl.max(tl.max((acc != acc).to(tl.int32), 1), 0) > 0
 
 
 @triton.jit
-def exponential(difference, PLAIN: tl.constexpr):
-    """Of a difference of running maxima."""
-    if not PLAIN:
-        difference = difference * LOG2E
-    return tl.exp2(difference)
-
-
-@triton.jit
-def weigh(scores, scoring, offset):
-    """exp(score - offset), with `offset` in the units of the running maxima."""
-    if scoring.plain:
-        return tl.exp2(scores * (tl.cast(scoring.scale, scores.dtype) * LOG2E) - offset)
-    else:
-        return tl.exp2((scores - offset) * LOG2E)
-
-
-@triton.jit
-def softmax_step(scores, scoring, peak, total):
-    """(unnormalised weights, the factor for what was accumulated so far, the new maximum, the new sum)."""
-    highest = tl.max(scores, 1)
-    if scoring.plain:
-        highest = highest * (tl.cast(scoring.scale, scores.dtype) * LOG2E)
-    highest = tl.maximum(peak, highest)
-    weights = weigh(scores, scoring, highest[:, None])
-    decay = exponential(peak - highest, scoring.plain)
-    return weights, decay, highest, total * decay + tl.sum(weights, 1)
-
-
-@triton.jit
-def finish_softmax(peak, total, PLAIN: tl.constexpr, unseen):
-    """(the factor that normalises, the logsumexp). A row that saw no key gets 0 and `unseen`."""
-    if PLAIN:
-        peak = peak * LN2
-    return tl.where(total == 0, 0.0, 1 / total), tl.where(
-        total == 0, tl.cast(unseen, total.dtype), peak + tl.log(total)
-    )
-
-
-@triton.jit
-def saved_offset(pointers, inside, PLAIN: tl.constexpr):
-    """A saved logsumexp as the offset for `weigh`: +inf, and so no weights, for a query that saw no key."""
-    offset = tl.load(pointers, inside, other=INF)
-    offset = tl.where(offset == -INF, INF, offset)
-    if PLAIN:
-        offset = offset * LOG2E
-    return offset
-
-
-@triton.jit
-def dropout_key(seed, offset, flat_head):
-    """Two random words for one head: block `offset / 4` of the Philox subsequence `flat_head`."""
-    block = offset >> 2
-    low, high, head = block.to(tl.uint32), (block >> 32).to(tl.uint32), flat_head.to(tl.uint32)
-    first, second, _, _ = tl.philox(seed, low, high, head, head * 0)
-    return first, second
-
-
-@triton.jit
-def _scramble(x):
-    """MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def drop(values, dropout, key, rows, columns):
-    """Zeroes some of `values` and scales the rest. The choice is a hash of the position, whatever the tiling."""
-    bits = _scramble(_scramble(rows.to(tl.uint32) + key[0]) ^ _scramble(columns.to(tl.uint32) ^ key[1]))
-    threshold = (dropout.probability * 16777216.0).to(tl.uint32)
-    gain = (1 / (1 - dropout.probability)).to(values.dtype)
-    return tl.where(bits >> 8 >= threshold, values * gain, 0.0)
+def zero_masked_keys(tile, s):
+    """A tile of K or V, with zeros for the keys whose scores `s` are -inf for every query."""
+    return tl.where(tl.max((s != -INF).to(tl.int32), 0)[:, None] > 0, tile, tl.zeros_like(tile))

@@ -1,19 +1,16 @@
-"""Tiles of (batch, head, token, feature) tensors, read and written by pointer or by descriptor.
-
-A kernel's tuple cannot hold None, so throughout this package `False` stands for a part that is absent.
-"""
+"""Tiles of (batch, head, token, feature) tensors, loaded and stored by pointer or by tensor descriptor (TMA)."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import next_power_of_2
 from flag_gems.ops.products.gemm import strides_of
-from flag_gems.runtime.operands import Descriptor, Int64, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.operands import Descriptor, Int64, Opaque, TensorSpec
+from flag_gems.runtime.variants import Constant, constant
 
 _WIDE_STRIDE = 2**21  # from here on, offsets within a tile may not fit in 32 bits
 
@@ -21,33 +18,38 @@ _WIDE_STRIDE = 2**21  # from here on, offsets within a tile may not fit in 32 bi
 class Matrices(NamedTuple):
     """A 4-d tensor as a kernel argument. `data` is a pointer, or a descriptor and then it has no strides."""
 
-    data: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-    column_stride: Any
-    width: Any  # the head size
-    block: Any  # the head size, padded
+    data: TensorSpec | Descriptor
+    batch_stride: int | Literal[False]
+    head_stride: int | Literal[False]
+    row_stride: int | Int64 | Literal[False]
+    column_stride: int | Int64 | Literal[False]
+    width: Constant  # the head size
+    block: Constant  # the head size, padded to a power of two
 
 
-class Statistic(NamedTuple):
-    """One number for each (batch, head, query). `length` includes any padding."""
+class RowValues(NamedTuple):
+    """One number for each (batch, head, query), such as the logsumexp. `length` includes any padding."""
 
-    data: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-    length: Any
+    data: TensorSpec
+    batch_stride: int | Opaque
+    head_stride: int | Opaque
+    row_stride: int
+    length: int | Opaque
+
+
+def row_values(x: TensorSpec | None) -> RowValues | Literal[False]:
+    """A (batch, heads, queries) tensor as a kernel argument. Only its last stride selects a variant."""
+    return x is not None and RowValues(x, Opaque(x.strides[0]), Opaque(x.strides[1]), x.strides[2], Opaque(x.shape[2]))
 
 
 def padded(width: int) -> int:
     return max(16, next_power_of_2(width))
 
 
-def describable(x: TensorSpec) -> bool:
+def suits_tma(x: TensorSpec) -> bool:
     lanes = 16 // x.itemsize
-    steps = all(size == 1 or (stride and not stride % lanes) for size, stride in zip(x.shape[:3], x.strides))
-    return bool(steps and x.aligned and x.numel and x.strides[3] == 1 and not x.shape[3] % lanes)
+    aligned_strides = all(size == 1 or (stride and not stride % lanes) for size, stride in zip(x.shape[:3], x.strides))
+    return bool(aligned_strides and x.aligned and x.numel and x.strides[3] == 1 and not x.shape[3] % lanes)
 
 
 def descriptor(x: TensorSpec, rows: int, layout: Any = None) -> Descriptor:
@@ -55,11 +57,11 @@ def descriptor(x: TensorSpec, rows: int, layout: Any = None) -> Descriptor:
     return Descriptor(x.as_strided(x.shape, strides), (1, 1, rows, padded(x.shape[3])), layout)
 
 
-def matrices(x: TensorSpec, described_rows: int = 0) -> Matrices:
-    """With `described_rows`, tiles of that many rows go through a descriptor if the layout allows one."""
+def matrices(x: TensorSpec, tma_rows: int = 0) -> Matrices:
+    """With `tma_rows`, tiles of that many rows go through a tensor descriptor, if the layout allows one."""
     sizes = constant(x.shape[3]), constant(padded(x.shape[3]))
-    if described_rows and describable(x):
-        return Matrices(descriptor(x, described_rows), False, False, False, False, *sizes)
+    if tma_rows and suits_tma(x):
+        return Matrices(descriptor(x, tma_rows), False, False, False, False, *sizes)
     batch, head, row, column = strides_of(x)
     if row >= _WIDE_STRIDE or column >= _WIDE_STRIDE:
         return Matrices(x, batch, head, Int64(row), Int64(column), *sizes)
@@ -67,7 +69,7 @@ def matrices(x: TensorSpec, described_rows: int = 0) -> Matrices:
 
 
 @triton.jit
-def _clip(x, inside):
+def _mask_padding(x, inside):
     if x.width < x.block:
         inside = inside & (tl.arange(0, x.block) < x.width)[None, :]
     return inside
@@ -91,7 +93,7 @@ def load_tile(x, batch, head, start, length, ROWS: tl.constexpr):
     if x.row_stride is False:
         return x.data.load([batch, head, start, 0]).reshape(ROWS, x.block)
     else:
-        inside = _clip(x, tl.arange(0, ROWS)[:, None] < length - start)
+        inside = _mask_padding(x, tl.arange(0, ROWS)[:, None] < length - start)
         return tl.load(_tile(x, batch, head, start, ROWS), inside, other=0.0)
 
 
@@ -101,7 +103,7 @@ def store_tile(x, batch, head, start, length, values):
     if x.row_stride is False:
         x.data.store([batch, head, start, 0], values.to(x.data.dtype).reshape(1, 1, ROWS, x.block))
     else:
-        inside = _clip(x, tl.arange(0, ROWS)[:, None] < length - start)
+        inside = _mask_padding(x, tl.arange(0, ROWS)[:, None] < length - start)
         tl.store(_tile(x, batch, head, start, ROWS), values, inside)
 
 
@@ -109,10 +111,10 @@ def store_tile(x, batch, head, start, length, values):
 def gather_rows(x, batch, head, row, inside):
     """One row for each entry of `inside`. The coordinates are scalars or vectors of that length."""
     pointers = row_address(x, batch, head, row)[:, None] + tl.arange(0, x.block)[None, :] * x.column_stride
-    return tl.load(pointers, _clip(x, inside[:, None]), other=0.0)
+    return tl.load(pointers, _mask_padding(x, inside[:, None]), other=0.0)
 
 
 @triton.jit
 def scatter_rows(x, batch, head, row, inside, values):
     pointers = row_address(x, batch, head, row)[:, None] + tl.arange(0, x.block)[None, :] * x.column_stride
-    tl.store(pointers, values, _clip(x, inside[:, None]))
+    tl.store(pointers, values, _mask_padding(x, inside[:, None]))

@@ -1,4 +1,4 @@
-"""Attention: a reference in plain PyTorch for each op, and cases that span several tiles and end inside one."""
+"""Attention: references for the aten ops, and cases that span several tiles and end inside one."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.attention.backends import CPU_FLASH, CUDNN, DROPOUT, EFFICIENT, FLASH, STRIDED_HEAD
+from flag_gems.ops.attention.backends import CPU_FLASH, CUDNN, DROPOUT, EFFICIENT, FLASH, MASKED_LSE, STRIDED_HEAD
+from flag_gems.ops.attention.backward import COARSE_LSE
 from flag_gems.ops.attention.own_ops import ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION
+from flag_gems.ops.attention.reference import Rules, attend, gradients, probabilities, scores_and_operands
+from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.testing import compare, hooks
 from flag_gems.testing.calls import AtenCall, call
@@ -29,143 +32,71 @@ hooks.EXPECTED_DECLINES.update(
 hooks.EXPECTED_DECLINES["scaled_dot_product_attention_backward"] = {"dtype float64"}
 
 
-def _scores(
-    q: Tensor, k: Tensor, bias: Tensor | None = None, scale: float | None = None, before: int | None = None,
-    after: int | None = None, from_end: bool = False, softcap: float = 0.0, slopes: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """The arguments are those of `ops.attention.problem.Attention`."""
-    if not q.is_floating_point():
-        raise TypeError("attention needs floats")
-    queries, keys = q.shape[2], k.shape[2]
-    s = _for_each_head(q, q) @ _for_each_head(k, q).mT * (q.shape[3] ** -0.5 if scale is None else scale)
-    ahead = torch.arange(keys, device=q.device) - torch.arange(queries, device=q.device)[:, None]
-    if softcap:
-        s = softcap * torch.tanh(s / softcap)
-    if slopes is not None:
-        s = s - slopes[..., None, None] * (ahead - (keys - queries)).abs()
-    if bias is not None:
-        s = s.masked_fill(~bias, -math.inf) if bias.dtype is torch.bool else s + bias.to(s.dtype)
-    ahead = ahead - (keys - queries if from_end else 0)
-    if before is not None:
-        s = s.masked_fill(ahead < -before, -math.inf)
-    return s if after is None else s.masked_fill(ahead > after, -math.inf)
-
-
-def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
-    return x.to(compute_type(q.dtype)).repeat_interleave(q.shape[1] // x.shape[1], 1)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, *rules: Any, sinks: Tensor | None = None, unseen: float = 0.0, **named: Any
-) -> tuple[Tensor, Tensor]:
-    """The output and the logsumexp, under the rules that `_scores` takes."""
-    s = _scores(q, k, *rules, **named)
-    if sinks is not None:
-        s = torch.cat([s, sinks.to(s.dtype)[:, None, None].expand(*s.shape[:3], 1)], 3)
-    blind = (s == -math.inf).all(3, keepdim=True)
-    out = s.softmax(3).masked_fill(blind, 0)[..., : k.shape[2]] @ _for_each_head(v, q)
-    return out.to(q.dtype), s.logsumexp(3).masked_fill(blind[..., 0], unseen)
-
-
-def _gradients(operands: tuple[Any, ...], out: Tensor, lse: Tensor, bias: Any, bias_grad: bool, **rules: Any) -> Any:
-    """From the saved output and logsumexp, rounding errors included, as every backward kernel computes them."""
+def _gradients(operands: tuple[Any, ...], out: Tensor, lse: Tensor, rules: Rules, bias_grad: bool = False) -> Any:
+    """From the saved output and logsumexp, rounding errors included, as the backward kernels compute them."""
     grad, q, k, v = operands[:4]
     if lse.dtype is not compute_type(q.dtype):
         raise TypeError("the logsumexp has the wrong dtype")
-    grad, scale = grad.to(lse.dtype), q.shape[3] ** -0.5 if rules["scale"] is None else rules["scale"]
-    weights = (_scores(q, k, bias, **rules) - lse.flatten(2)[:, :, : q.shape[2], None]).exp()
-    grad_s = weights * (grad @ _for_each_head(v, q).mT - (grad * out).sum(3, keepdim=True))
-    by_head = grad_s.mT @ _for_each_head(q, q) * scale, weights.mT @ grad
-    grads = grad_s @ _for_each_head(k, q) * scale, *(x.unflatten(1, (k.shape[1], -1)).sum(2) for x in by_head)
-    return *(each.to(q.dtype) for each in grads), grad_s.to(bias.dtype) if bias_grad else None
+    s, lse = scores_and_operands(q, k, v, rules)[0], lse.flatten(2)[:, :, : q.shape[2], None]
+    p = torch.where(lse.isfinite() & (lse.abs() > COARSE_LSE.value), probabilities(s), (s - lse).exp())
+    dq, dk, dv, ds = gradients(grad, q, k, v, out, rules, p=p)
+    return dq, dk, dv, ds.to(q.dtype) if bias_grad else None
 
 
-def _rules(causal: bool, scale: float | None, from_end: bool = False) -> dict[str, Any]:
-    return dict(after=0 if causal else None, scale=scale, from_end=from_end)
+def _rules(bias: Tensor | None, causal: bool, scale: float | None, bottom_right: bool = False) -> Rules:
+    return Rules(bias, scale, window_right=0 if causal else None, bottom_right=bottom_right)
 
 
 @reference(FLASH)
 def _flash(q: Any, k: Any, v: Any, _: float, causal: bool, debug: bool, scale: Any) -> Any:
-    out, lse = attend(q, k, v, unseen=math.inf, **_rules(causal, scale, from_end=True))
-    seeds = (torch.zeros(shape, dtype=torch.uint64, device=q.device) for shape in ((2,), ()))
+    out, lse = attend(q, k, v, _rules(None, causal, scale, bottom_right=True))
+    if get_backend_state().driver.stock.flash_seed_is_scalar:
+        seeds = [q.new_zeros((), dtype=torch.int64) for _ in range(2)]
+    else:
+        seeds = [q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
     return out, lse, None, None, q.shape[2], k.shape[2], *seeds, q.new_empty(0)
 
 
 @reference(f"{FLASH}_backward")
 def _flash_backward(*given: Any) -> Any:
-    return _gradients(given, given[4], given[5], None, False, **_rules(given[11], given[-1], from_end=True))[:3]
+    return _gradients(given, given[4], given[5], _rules(None, given[11], given[-1], bottom_right=True))[:3]
 
 
 @reference(EFFICIENT)
 def _efficient(q: Any, k: Any, v: Any, bias: Any, compute_lse: bool, _: float, causal: bool, scale: Any) -> Any:
-    out, lse = attend(q, k, v, bias, **_rules(causal, scale))
-    lse = F.pad(lse, (0, -q.shape[2] % 32), value=math.inf) if compute_lse else lse[..., :0]
-    return out, lse, torch.tensor(0), torch.tensor(0)
+    out, lse = attend(q, k, v, _rules(bias, causal, scale), empty_row_lse=0.0)
+    if get_backend_state().driver.stock.pads_attention_lse:
+        lse = F.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
+    return out, lse if compute_lse else lse[..., :0], torch.tensor(0), torch.tensor(0)
 
 
 @reference(f"{EFFICIENT}_backward")
 def _efficient_backward(*given: Any) -> Any:
-    return _gradients(given, given[5], given[6], given[4], given[-3][3], **_rules(*given[-2:]))
+    return _gradients(given, given[5], given[6], _rules(given[4], *given[-2:]), bias_grad=given[-3][3])
 
 
 @reference(CUDNN)
 def _cudnn(
     q: Any, k: Any, v: Any, bias: Any, compute_lse: bool, _: float, causal: bool, debug: bool, scale: Any
 ) -> Any:
-    out, lse = attend(q, k, v, bias, **_rules(causal, scale))
+    out, lse = attend(q, k, v, _rules(bias, causal, scale), empty_row_lse=0.0)
     seeds = (q.new_zeros((), dtype=torch.int64) for _ in range(2))
     return out, lse[..., None] if compute_lse else None, None, None, q.shape[2], k.shape[2], *seeds, None
 
 
 @reference(f"{CUDNN}_backward")
 def _cudnn_backward(*given: Any) -> Any:
-    return _gradients(given, given[4], given[5], given[8], False, **_rules(*given[-2:]))[:3]
+    return _gradients(given, given[4], given[5], _rules(given[8], *given[-2:]))[:3]
 
 
 @reference(CPU_FLASH)
 def _cpu_flash(q: Any, k: Any, v: Any, _: float, causal: bool, mask: Any, scale: Any) -> Any:
-    return attend(q, k, v, mask, **_rules(causal, scale))
+    return attend(q, k, v, _rules(mask, causal, scale), empty_row_lse=0.0)
 
 
 @reference(f"{CPU_FLASH}_backward")
 def _cpu_flash_backward(*given: Any) -> Any:
-    return _gradients(given, given[4], given[5], given[-2], False, **_rules(given[-3], given[-1]))[:3]
-
-
-@reference(ATTENTION)
-def _attention(q: Any, k: Any, v: Any, mask: Any, _: float, *rest: Any) -> Any:
-    *rules, slopes, counts, _ = rest
-    if counts is None:
-        return *attend(q, k, v, mask, *rules, slopes, unseen=math.inf), None
-    each = [
-        attend(q[i, None], k[i, None, :, :n], v[i, None, :, :n], None, *rules, slopes, unseen=math.inf)
-        for i, n in enumerate(counts.tolist())
-    ]
-    return *(torch.cat(parts) for parts in zip(*each)), None
-
-
-@reference(ATTENTION_BACKWARD)
-def _attention_backward(*given: Any) -> Any:
-    return _gradients(given, given[5], given[6], given[4], given[-1], **_rules(given[-2], given[-3]))
-
-
-@reference(RAGGED_ATTENTION)
-def _ragged(q: Any, k: Any, v: Any, out: Any, starts: Any, key_starts: Any, counts: Any, table: Any, *rest: Any) -> Any:
-    _, _, scale, before, after, softcap, slopes, sinks = rest
-    lse = q.new_empty(q.shape[1], q.shape[0], dtype=compute_type(q.dtype))
-    for i in range(len(starts) - 1):
-        own = slice(starts[i], starts[i + 1])
-        if table is None:
-            seen = [each[key_starts[i] : key_starts[i + 1]] for each in (k, v)]
-        else:
-            seen = [each[table[i]].flatten(0, 1)[: counts[i]] for each in (k, v)]
-        a, b, c = (each.transpose(0, 1)[None] for each in (q[own], *seen))
-        slope = slopes[i] if slopes is not None and slopes.ndim == 2 else slopes
-        result, lse[:, own] = attend(
-            a, b, c, None, scale, before, after, True, softcap, slope, sinks=sinks, unseen=math.inf
-        )
-        out[own] = result[0].transpose(0, 1)
-    return lse
+    return _gradients(given, given[4], given[5], _rules(given[-2], given[-3], given[-1]))[:3]
 
 
 @comparison(*_BACKENDS, *(f"{key}_backward" for key in _BACKENDS), ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION)
@@ -177,6 +108,8 @@ def _compare(called: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: l
         if a.is_floating_point() and a.numel():
             if called.key == CUDNN and position == 1:
                 b = torch.where(c.to(b.device) == 0, 0, b)  # cuDNN's logsumexp of a query that sees no key is its own
+            if called.key in (EFFICIENT, CUDNN) and position == 1:
+                b, c = (each.clamp(min=MASKED_LSE.lowest) for each in (b, c))
             largest = c[c.abs() < 1e30].abs().max().item() if (c.abs() < 1e30).any() else 0.0
             floor = max(largest, 1.0) * torch.finfo(a.dtype).eps * (0.125 if a.itemsize == 2 else sharpness)
             try:
@@ -191,11 +124,11 @@ def _operands(t: Tensors, batch: int, heads: tuple[int, int], queries: int, keys
     return [q, *(t(batch, heads[1], keys + 3, size)[:, :, :keys] for size in (sizes[0], sizes[-1]))]
 
 
-def _bias(t: Tensors, *shape: int, blind_row: bool = True) -> Tensor:
+def _bias(t: Tensors, *shape: int, empty_row: bool = True) -> Tensor:
     """With aligned rows. The first keys of some queries are hidden, and all of one query's."""
     bias = t(*shape[:-1], shape[-1] + -shape[-1] % 16)[..., : shape[-1]]
     bias[..., ::2, : shape[-1] * 3 // 4] = -math.inf
-    if blind_row and shape[-2] > 1:
+    if empty_row and shape[-2] > 1:
         bias[..., 1, :] = -math.inf
     return bias
 
@@ -226,7 +159,7 @@ def flash(t: Tensors) -> Cases:
     yield call(FLASH, *_operands(t, 2, (8, 2), 1, 77, 64))
     yield call(FLASH, *_operands(t, 1, (4, 1), 1, 2500, 64))
     yield call(FLASH, *_operands(t, 1, (3, 1), 5, 600, 64), 0.0, True)
-    if not t.on_cpu and t.dtype is torch.bfloat16:  # more work items than processors
+    if not t.on_cpu and t.dtype is torch.bfloat16:  # more work items than SMs
         yield from _with_backward(t, call(FLASH, *_operands(t, 3, (24, 8), 1100, 1100, 128), 0.0, True))
         yield from _with_backward(t, call(FLASH, *_operands(t, 3, (24, 8), 700, 1300, 64), 0.0, True))
 
@@ -248,7 +181,7 @@ def cudnn(t: Tensors) -> Cases:
     yield from _with_backward(t, call(CUDNN, *_operands(t, 2, (1, 1), 72, 136, 64), _bias(t, 2, 1, 1, 136), True))
     yield call(CUDNN, *_operands(t, 2, (4, 1), 1, 136, 64), _bias(t, 2, 1, 1, 136), False)
     yield call(CUDNN, *_operands(t, 1, (2, 2), 40, 72, 192, 128), None, False)
-    if not t.on_cpu and t.dtype is torch.bfloat16:  # more work items than processors
+    if not t.on_cpu and t.dtype is torch.bfloat16:  # more work items than SMs
         yield from _with_backward(t, call(CUDNN, *_operands(t, 5, (12, 12), 384, 600, 64), None, True))
         yield from _with_backward(t, call(CUDNN, *_operands(t, 2, (20, 20), 1000, 777, 128), None, True))
 

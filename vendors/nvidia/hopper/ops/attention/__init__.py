@@ -1,1 +1,1 @@
-"""Warp-specialised attention, in Gluon. The portable kernels take the calls that these do not."""
+"""FlashAttention-3 for Hopper, in Gluon. The portable kernels take the calls that these do not."""

@@ -1,154 +1,164 @@
-"""The forward kernel. A warpgroup computes one tile's softmax while the tensor cores apply the previous tile's."""
+"""The forward pass on Hopper: out = softmax(scale * Q K^T) V, by FlashAttention-3 (Shah et al., 2024).
+
+A persistent, warp-specialised program takes 64 queries for each of its two or three consumer warpgroups. A producer
+warp streams K and V with TMA loads. A warpgroup computes one tile's online softmax while its wgmma of the previous
+tile's P V runs, and ping-pong scheduling overlaps the warpgroups with each other.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from flag_gems.ops.attention import scores, tiles
+from flag_gems.ops.attention import online_softmax, scores, tiles
 from flag_gems.runtime import gluon
 from flag_gems.runtime.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import multistage
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import matrix, operand_layout, product_layout
-from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
+from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import accumulator_layout, operand_layout, stage_tile
+from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M, Barriers
 
 
-class Shared(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    out: Any
-    q_ring: Any
-    k_ring: Any
-    v_ring: Any
+class SharedStorage(NamedTuple):
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    out: gl.shared_memory_descriptor
+    q_barriers: Barriers
+    k_barriers: Barriers
+    v_barriers: Barriers
 
 
 @gluon.jit
-def _extent(shared, order, wave, high, keys):
-    """(batch, head, first query, tiles of keys) of a work item. There is always a tile, if only a hidden one."""
-    BLOCK_M: gl.constexpr = shared.q.shape[0] * WGMMA_M
+def _work_item(smem, order, wave, high, keys):
+    """(batch, head, first query, tiles of keys) of a work item. There is at least one tile, even if all masked."""
+    BLOCK_M: gl.constexpr = smem.q.shape[0] * WGMMA_M
     batch, head, rank = pipeline.find_item(order, wave)
     first = (order.tiles - 1 - rank) * BLOCK_M
-    return batch, head, first, gl.cdiv(gl.maximum(gl.minimum(first + BLOCK_M + high, keys), 1), shared.k.shape[3])
+    return batch, head, first, gl.cdiv(gl.maximum(gl.minimum(first + BLOCK_M + high, keys), 1), smem.k.shape[3])
 
 
 @gluon.jit
-def _copy(shared, q, k, v, order, high, keys, group):
-    CONSUMERS: gl.constexpr = shared.q.shape[0]
-    used = 0
+def _producer(smem, q, k, v, order, sizes):
+    CONSUMERS: gl.constexpr = smem.q.shape[0]
+    high, keys, group = sizes.high, sizes.keys, sizes.group
+    iteration = 0
     for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _extent(shared, order, wave, high, keys)
-        key_head = head // group
+        batch, head, first, count = _work_item(smem, order, wave, high, keys)
+        kv_head = head // group
         for step in range(count):
-            n = (count - 1 - step) * shared.k.shape[3]  # from the last, so that the tiles on the edge come first
-            slot, signal = multistage.producer_acquire(shared.k_ring, used, k.block_type.nbytes)
-            tma_load(k, [batch, key_head, n, 0], signal, shared.k.index(slot))
+            n = (count - 1 - step) * smem.k.shape[3]  # backwards, so that the tiles with a mask come first
+            stage, mbar = multistage.producer_acquire(smem.k_barriers, iteration, k.block_type.nbytes)
+            tma_load(k, [batch, kv_head, n, 0], mbar, smem.k.index(stage))
             if step == 0:
-                for who in gl.static_range(CONSUMERS):
-                    slot, signal = multistage.producer_acquire(
-                        shared.q_ring, wave * CONSUMERS + who, q.block_type.nbytes
+                for consumer in gl.static_range(CONSUMERS):
+                    stage, mbar = multistage.producer_acquire(
+                        smem.q_barriers, wave * CONSUMERS + consumer, q.block_type.nbytes
                     )
-                    tma_load(q, [batch, head, first + who * WGMMA_M, 0], signal, shared.q.index(slot))
-            slot, signal = multistage.producer_acquire(shared.v_ring, used, v.block_type.nbytes)
-            tma_load(v, [batch, key_head, n, 0], signal, shared.v.index(slot))
-            used += 1
+                    tma_load(q, [batch, head, first + consumer * WGMMA_M, 0], mbar, smem.q.index(stage))
+            stage, mbar = multistage.producer_acquire(smem.v_barriers, iteration, v.block_type.nbytes)
+            tma_load(v, [batch, kv_head, n, 0], mbar, smem.v.index(stage))
+            iteration += 1
 
 
 @gluon.jit
-def _start_scores(shared, q_tile, slot, into):
-    """The scores replace `into` in its registers."""
-    return warpgroup_mma(q_tile, matrix(shared.k, slot).permute([1, 0]), into, use_acc=False, is_async=True)
+def _issue_qk(smem, q, stage, into):
+    """Starts the wgmma of S = Q K^T, which overwrites the registers of `into`."""
+    return warpgroup_mma(q, stage_tile(smem.k, stage).permute([1, 0]), into, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _step(
-    shared, scoring, q_tile, weights, peak, total, acc, v_slot, used, limits, n,
-    on_edge, ME: gl.constexpr, TURNS: gl.constexpr,
+    smem, scoring, q, p, row_max, row_sum, acc, v_stage, iteration, limits, n,
+    needs_mask, WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr,
 ):  # fmt: skip
-    """The weights of use `used` of the rings. `weights` are those of the use before, and are applied meanwhile."""
-    rounded = pipeline.as_operand(weights, shared.v)
-    k_slot = multistage.consumer_wait(shared.k_ring, used)
-    pipeline.await_turn(ME, TURNS)
-    pending_s = _start_scores(shared, q_tile, k_slot, weights)
-    pending_acc = warpgroup_mma(rounded, matrix(shared.v, v_slot), acc, is_async=True)
-    pipeline.give_turn((ME + 1) % shared.q.shape[0], TURNS)
+    """Computes this iteration's P, and meanwhile adds P V to `acc` for the previous iteration's `p`."""
+    p_operand = pipeline.as_operand(p, smem.v)
+    k_stage = multistage.consumer_wait(smem.k_barriers, iteration)
+    pipeline.pingpong_wait(WARPGROUP, PINGPONG)
+    pending_s = _issue_qk(smem, q, k_stage, p)
+    pending_acc = warpgroup_mma(p_operand, stage_tile(smem.v, v_stage), acc, is_async=True)
+    pipeline.pingpong_signal((WARPGROUP + 1) % smem.q.shape[0], PINGPONG)
     s = warpgroup_mma_wait(1, deps=[pending_s])
-    multistage.consumer_release(shared.k_ring, k_slot)
-    if on_edge:
+    multistage.consumer_release(smem.k_barriers, k_stage)
+    if needs_mask:
         s = gl.where(pipeline.left_of(s, limits - n), s, -scores.INF)
-    s, decay, peak, total = scores.softmax_step(s, scoring, peak, total)
-    # This wait is a loop, which keeps the assembler from moving the next one ahead of the softmax.
-    next_slot = multistage.consumer_wait(shared.v_ring, used)
-    acc, rounded = warpgroup_mma_wait(0, deps=[pending_acc, rounded])
-    multistage.consumer_release(shared.v_ring, v_slot)
-    acc = acc * gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
-    return s, peak, total, acc, next_slot
+    s, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+    # This wait is a loop, which keeps ptxas from moving the wgmma wait below ahead of the softmax.
+    next_stage = multistage.consumer_wait(smem.v_barriers, iteration)
+    acc, p_operand = warpgroup_mma_wait(0, deps=[pending_acc, p_operand])
+    multistage.consumer_release(smem.v_barriers, v_stage)
+    acc = acc * gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    return s, row_max, row_sum, acc, next_stage
 
 
 @gluon.jit
-def _attend(
-    shared, out, lse, scoring, order, high, queries, keys,
-    unseen, ME: gl.constexpr, TURNS: gl.constexpr, HELD: gl.constexpr,
+def _consumer(
+    smem, out, lse, scoring, order, sizes, lse_format,
+    WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    CONSUMERS: gl.constexpr = shared.q.shape[0]
-    BLOCK_N: gl.constexpr = shared.k.shape[3]
-    WIDTH: gl.constexpr = shared.v.shape[4]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
-    pipeline.begin(ME, CONSUMERS, TURNS)
-    used = 0
+    CONSUMERS: gl.constexpr = smem.q.shape[0]
+    BLOCK_N: gl.constexpr = smem.k.shape[3]
+    WIDTH: gl.constexpr = smem.v.shape[4]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
+    high, queries, keys = sizes.high, sizes.queries, sizes.keys
+    pipeline.begin(WARPGROUP, CONSUMERS, PINGPONG)
+    iteration = 0
     for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _extent(shared, order, wave, high, keys)
-        first += ME * WGMMA_M
+        batch, head, first, count = _work_item(smem, order, wave, high, keys)
+        first += WARPGROUP * WGMMA_M
         rows = first + gl.arange(0, WGMMA_M, BY_ROW)
         limits = gl.minimum(rows + high + 1, keys)
-        whole = gl.maximum(gl.minimum(first + high + 1, keys), 0) // BLOCK_N  # tiles that need no mask
+        unmasked = gl.maximum(gl.minimum(first + high + 1, keys), 0) // BLOCK_N  # tiles that need no mask
 
-        q_slot = multistage.consumer_wait(shared.q_ring, wave * CONSUMERS + ME)
-        if HELD:
-            q_tile = matrix(shared.q, ME).load(operand_layout(BLOCK_N))
+        q_stage = multistage.consumer_wait(smem.q_barriers, wave * CONSUMERS + WARPGROUP)
+        if IN_REGISTERS:
+            q = stage_tile(smem.q, WARPGROUP).load(operand_layout(BLOCK_N))
             fence_async_shared()
-            multistage.consumer_release(shared.q_ring, q_slot)
+            multistage.consumer_release(smem.q_barriers, q_stage)
         else:
-            q_tile = matrix(shared.q, ME)
-        k_slot = multistage.consumer_wait(shared.k_ring, used)
-        s = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, product_layout(BLOCK_N))
-        s = warpgroup_mma_wait(0, deps=[_start_scores(shared, q_tile, k_slot, s)])
-        multistage.consumer_release(shared.k_ring, k_slot)
-        peak, total = gl.full([WGMMA_M], scores.LOWEST, gl.float32, BY_ROW), gl.zeros([WGMMA_M], gl.float32, BY_ROW)
+            q = stage_tile(smem.q, WARPGROUP)
+        k_stage = multistage.consumer_wait(smem.k_barriers, iteration)
+        s = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N))
+        s = warpgroup_mma_wait(0, deps=[_issue_qk(smem, q, k_stage, s)])
+        multistage.consumer_release(smem.k_barriers, k_stage)
+        row_max, row_sum = (
+            gl.full([WGMMA_M], online_softmax.FLOAT32_MIN, gl.float32, BY_ROW),
+            gl.zeros([WGMMA_M], gl.float32, BY_ROW),
+        )
         s = gl.where(pipeline.left_of(s, limits - (count - 1) * BLOCK_N), s, -scores.INF)
-        weights, _, peak, total = scores.softmax_step(s, scoring, peak, total)
-        v_slot = multistage.consumer_wait(shared.v_ring, used)
-        acc = gl.zeros([WGMMA_M, WIDTH], gl.float32, product_layout(WIDTH))
+        p, _, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+        v_stage = multistage.consumer_wait(smem.v_barriers, iteration)
+        acc = gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator_layout(WIDTH))
         for step in range(1, count):
             tile = count - 1 - step
-            weights, peak, total, acc, v_slot = _step(
-                shared, scoring, q_tile, weights, peak, total, acc, v_slot, used + step, limits, tile * BLOCK_N,
-                tile >= whole, ME, TURNS,
+            p, row_max, row_sum, acc, v_stage = _step(
+                smem, scoring, q, p, row_max, row_sum, acc, v_stage, iteration + step, limits, tile * BLOCK_N,
+                tile >= unmasked, WARPGROUP, PINGPONG,
             )  # fmt: skip
-        used += count
-        if not HELD:
-            multistage.consumer_release(shared.q_ring, q_slot)
+        iteration += count
+        if not IN_REGISTERS:
+            multistage.consumer_release(smem.q_barriers, q_stage)
 
-        rounded = pipeline.as_operand(weights, shared.v)
-        pending_acc = warpgroup_mma(rounded, matrix(shared.v, v_slot), acc, is_async=True)
-        norm, logsumexp = scores.finish_softmax(peak, total, True, unseen)
+        p_operand = pipeline.as_operand(p, smem.v)
+        pending_acc = warpgroup_mma(p_operand, stage_tile(smem.v, v_stage), acc, is_async=True)
+        norm, logsumexp = online_softmax.finish(row_max, row_sum, lse_format, True)
         if lse is not False:
             logsumexp = gl.where(rows < queries, logsumexp, scores.INF)
             gl.store(tiles.row_address(lse, batch, head, rows), logsumexp, rows < lse.length)
-        acc, rounded = warpgroup_mma_wait(0, deps=[pending_acc, rounded])
-        multistage.consumer_release(shared.v_ring, v_slot)
+        acc, p_operand = warpgroup_mma_wait(0, deps=[pending_acc, p_operand])
+        multistage.consumer_release(smem.v_barriers, v_stage)
         acc = acc * gl.convert_layout(norm, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
-        pipeline.write_tile(out, shared.out, ME, batch, head, first, acc)
-    pipeline.finish(ME, TURNS)
+        pipeline.store_tile(out, smem.out, WARPGROUP, batch, head, first, acc)
+    pipeline.finish(WARPGROUP, PINGPONG)
 
 
-@gluon.jit(do_not_specialize=["order", "high", "queries", "keys", "group"])
+@gluon.jit(do_not_specialize=["order", "sizes"])
 def gems_attention_forward_specialised(
-    out, lse, q, k, v, scoring, order, high, queries, keys, group,
-    unseen, CONSUMERS: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr, HELD: gl.constexpr,
+    out, lse, q, k, v, scoring, order, sizes, lse_format,
+    CONSUMERS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Query i sees the keys up to i + `high`. With `HELD`, queries stay in registers and not in shared memory."""
-    shared = Shared(
+    """With `IN_REGISTERS`, Q stays in registers and not in shared memory."""
+    smem = SharedStorage(
         pipeline.make_buffers(q, CONSUMERS),
         pipeline.make_buffers(k, STAGES),
         pipeline.make_buffers(v, STAGES),
@@ -161,9 +171,9 @@ def gems_attention_forward_specialised(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_attend, (shared, out, lse, scoring, order, high, queries, keys, unseen, 0, TURNS, HELD)),
-                (_attend, (shared, out, lse, scoring, order, high, queries, keys, unseen, 1, TURNS, HELD)),
-                (_copy, (shared, q, k, v, order, high, keys, group)),
+                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 0, PINGPONG, IN_REGISTERS)),
+                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 1, PINGPONG, IN_REGISTERS)),
+                (_producer, (smem, q, k, v, order, sizes)),
             ],
             [4, 1],
             [232, 40],
@@ -171,10 +181,10 @@ def gems_attention_forward_specialised(
     else:
         gl.warp_specialize(
             [
-                (_attend, (shared, out, lse, scoring, order, high, queries, keys, unseen, 0, TURNS, HELD)),
-                (_attend, (shared, out, lse, scoring, order, high, queries, keys, unseen, 1, TURNS, HELD)),
-                (_attend, (shared, out, lse, scoring, order, high, queries, keys, unseen, 2, TURNS, HELD)),
-                (_copy, (shared, q, k, v, order, high, keys, group)),
+                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 0, PINGPONG, IN_REGISTERS)),
+                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 1, PINGPONG, IN_REGISTERS)),
+                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 2, PINGPONG, IN_REGISTERS)),
+                (_producer, (smem, q, k, v, order, sizes)),
             ],
             [4, 4, 1],
             [160, 160, 32],
