@@ -270,7 +270,7 @@ def test_gradients_of_rows_under_a_large_finite_mask(t, dtype, value, share):
 )
 @HALVES
 def test_either_half_may_be_stock_under_a_large_finite_mask(t, backend, value, ours):
-    """No logsumexp lets stock's backward spread a padding row's weight evenly, so there it gets none: a small error."""
+    """No logsumexp lets stock's backward spread a padding row's weight evenly, so there it must get none."""
     grad, *operands = (t(2, 1, 96, 64) for _ in range(4))
     mask, leaves = left_padding_mask(t, 96, 24, value), [each.requires_grad_() for each in operands]
     with sdpa_kernel(FUSED[backend]):
@@ -278,8 +278,9 @@ def test_either_half_may_be_stock_under_a_large_finite_mask(t, backend, value, o
             out = F.scaled_dot_product_attention(*leaves, mask)
         with flag_gems.use_gems(policy="triton") if "backward" in ours else contextlib.nullcontext():
             grads = torch.autograd.grad(out, leaves, grad)
-    is_exact = "backward" in ours and ("forward" in ours or t.on_cpu)  # a GPU's forward may give such rows zeros
-    assert_near(grads, by_math(grad, *operands, mask)[1:4], share=1e-2 if is_exact else 0.15)
+    if "backward" not in ours or not out[0, :, :24].any():  # stock's forward on a GPU may give such rows zeros
+        grad[0, :, :24] = 0
+    assert_near(grads, by_math(grad, *operands, mask)[1:4])
 
 
 # --- memory that no query sees ---

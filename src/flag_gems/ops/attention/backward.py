@@ -115,8 +115,8 @@ def gems_attention_backward_queries(
             if dropout is not False:
                 dp = dropout_mask.apply(dp, dropout, dropout_key, rows[:, None], columns)
             ds = _probabilities(s, scoring, offset[:, None], log2_sum[:, None]) * (dp - delta[:, None])
-            if retry:
-                k, ds = scores.zero_masked_keys(k, s), tl.where(s == -scores.INF, 0.0, ds)
+            if retry:  # a visible key that is not finite has already made dS NaN
+                k, ds = tl.where(tl.abs(k) < scores.INF, k, tl.zeros_like(k)), tl.where(s == -scores.INF, 0.0, ds)
             if grad_bias is not False:
                 targets = tiles.row_address(grad_bias, batch, head, rows[:, None]) + columns
                 tl.store(targets, ds, (rows[:, None] < queries) & (columns < grad_bias.length))
@@ -149,10 +149,11 @@ def gems_attention_backward_keys(
         do = tiles.load_tile(grad_out, batch, head, m, queries, BLOCK_M)
         own_stats = _stats_address(stats, flat_head, rows)
         offset = tl.load(own_stats, rows < stats.length, other=scores.INF)
-        delta = tl.load(own_stats + stats.length, rows < stats.length, other=0.0)
-        log2_sum = tl.zeros_like(offset)
-        if scoring.has_additive_mask:
+        if scoring.has_additive_mask:  # delta is loaded later: all three at once would spill registers
             log2_sum = tl.load(own_stats + 2 * stats.length, rows < stats.length, other=0.0)
+        else:
+            log2_sum = tl.zeros_like(offset)
+            delta = tl.load(own_stats + stats.length, rows < stats.length, other=0.0)
 
         s = tl.dot(k, q.T, input_precision=PRECISION, out_dtype=ACC)
         dp = tl.dot(v, do.T, input_precision=PRECISION, out_dtype=ACC)
@@ -169,6 +170,8 @@ def gems_attention_backward_keys(
             kept = dropout_mask.apply(p, dropout, dropout_key, rows[None, :], columns)
             dp = dropout_mask.apply(dp, dropout, dropout_key, rows[None, :], columns)
         dv = tl.dot(kept.to(q.dtype), do, dv, input_precision=PRECISION, out_dtype=ACC)
+        if scoring.has_additive_mask:
+            delta = tl.load(own_stats + stats.length, rows < stats.length, other=0.0)
         ds = p * (dp - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION, out_dtype=ACC)
     tiles.store_tile(grad_k, batch, kv_head, first, keys, dk * tl.cast(scoring.scale, ACC))

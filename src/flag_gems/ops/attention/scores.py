@@ -141,7 +141,7 @@ def mask_window(s, window, rows, columns, low, high, keys):
 
 @triton.jit
 def has_nan(acc):
-    """Whether a loop over keys must be retried with `zero_masked_keys`.
+    """Whether a loop over keys must be retried with the masked keys zeroed.
 
     Keys that a boolean mask hides may hold NaN or inf, and 0 x NaN is NaN. Zeroing them on the first try would move
     every tile through registers, so only a program whose result shows NaN pays for it.

@@ -26,6 +26,13 @@ from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import accumulator_l
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 
+class KeySizes(NamedTuple):
+    high: int  # as in `pipeline.Sizes`
+    queries: int
+    group: int
+    length: int  # of each row of `stats`
+
+
 class RowStats(NamedTuple):
     offsets: gl.shared_memory_descriptor  # [STAGES, BLOCK_M]: the logsumexp, in base-2 units
     deltas: gl.shared_memory_descriptor
@@ -42,9 +49,9 @@ def _work_item(smem, order, wave, high, queries):
 
 
 @gluon.jit
-def _producer(smem, row_stats, stats, grad_out, q, k, v, order, sizes, length):
+def _producer(smem, row_stats, stats, grad_out, q, k, v, order, sizes):
     BYTES: gl.constexpr = 2 * q.block_type.nbytes + 2 * stats.block_type.nbytes
-    high, queries, group = sizes.high, sizes.queries, sizes.group
+    high, queries, group, length = sizes.high, sizes.queries, sizes.group, sizes.length
     iteration = 0
     for wave in range(pipeline.count_items(order)):
         batch, kv_head, first, start, stop = _work_item(smem, order, wave, high, queries)
@@ -125,9 +132,9 @@ def _consumer(
     pipeline.finish(WARPGROUP, PINGPONG)
 
 
-@gluon.jit(do_not_specialize=["order", "sizes", "length"])
+@gluon.jit(do_not_specialize=["order", "sizes"])
 def gems_attention_backward_keys_specialised(
-    grad_k, grad_v, stats, grad_out, q, k, v, scoring, order, sizes, length,
+    grad_k, grad_v, stats, grad_out, q, k, v, scoring, order, sizes,
     STAGES: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     smem = allocate(k, q, STAGES)
@@ -139,7 +146,7 @@ def gems_attention_backward_keys_specialised(
         [
             (_consumer, (smem, row_stats, grad_k, grad_v, scoring, order, sizes, 0, PINGPONG, IN_REGISTERS)),
             (_consumer, (smem, row_stats, grad_k, grad_v, scoring, order, sizes, 1, PINGPONG, IN_REGISTERS)),
-            (_producer, (smem, row_stats, stats, grad_out, q, k, v, order, sizes, length)),
+            (_producer, (smem, row_stats, stats, grad_out, q, k, v, order, sizes)),
         ],
         [4, 1],
         [240, 24],
