@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flag_gems.ops.attention.backward import COARSE_LSE
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.reference import widened
 
@@ -32,7 +33,7 @@ class Rules(NamedTuple):
         return (q.shape[3] or 1) ** -0.5 if self.scale is None else self.scale
 
 
-def scores_and_operands(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor, Tensor]:
+def _scores_and_operands(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor, Tensor]:
     """The scores, and K and V for each query head, with zeros for the keys that no query sees."""
     queries, keys = q.shape[2], k.shape[2]
     ahead = torch.arange(keys, device=q.device) - torch.arange(queries, device=q.device)[:, None]
@@ -57,7 +58,7 @@ def scores_and_operands(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[
     return s.masked_fill(hidden, -math.inf), k, v
 
 
-def probabilities(s: Tensor) -> Tensor:
+def _softmax(s: Tensor) -> Tensor:
     """The softmax, with zeros for a query that sees no key."""
     is_empty = (s == -math.inf).all(3, keepdim=True)
     return s.masked_fill(is_empty, 0).softmax(3).masked_fill(is_empty, 0)
@@ -68,24 +69,22 @@ def attend(
     empty_row_lse: float = math.inf,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and the logsumexp. `dropout` multiplies the probabilities."""
-    s, _, v = scores_and_operands(q, k, v, rules)
+    s, _, v = _scores_and_operands(q, k, v, rules)
     if sinks is not None:
         s = torch.cat([s, sinks.to(s.dtype)[:, None, None].expand(*s.shape[:3], 1)], 3)
-    p, lse = probabilities(s)[..., : k.shape[2]], s.logsumexp(3)
+    p, lse = _softmax(s)[..., : k.shape[2]], s.logsumexp(3)
     out = (p if dropout is None else p * dropout) @ v
     return out.to(q.dtype), lse.masked_fill(lse == -math.inf, empty_row_lse)
 
 
 def gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rules: Rules, dropout: Tensor | float = 1.0,
-    p: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """dQ, dK, dV and the widened dS, by the formulas in `backward.py`. Autograd can differentiate them again.
-
-    The probabilities `p` are recomputed unless they are given.
-    """
-    s, head_k, head_v = scores_and_operands(q, k, v, rules)
-    p, grad, scale = probabilities(s) if p is None else p, widened(grad), rules.scale_for(q)
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rules: Rules, dropout: Tensor | float = 1.0
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dQ, dK, dV and the widened dS, by the formulas in `backward.py`. Autograd can differentiate them again."""
+    s, head_k, head_v = _scores_and_operands(q, k, v, rules)
+    p, grad, scale, lse = _softmax(s), widened(grad), rules.scale_for(q), lse[..., None]
+    if not s.requires_grad:  # as the kernels do; a second derivative must see how the logsumexp depends on s
+        p = torch.where(lse.isfinite() & (lse.abs() > COARSE_LSE.value), p, (s - lse).exp())
     ds = p * (grad @ head_v.mT * dropout - (grad * out).sum(3, keepdim=True))
     by_head = ds.mT @ widened(q) * scale, (p * dropout).mT @ grad
     dk, dv = (x.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1])).sum(2).to(q.dtype) for x in by_head)
@@ -140,7 +139,8 @@ def attention_backward(
     dropout_p: float, scale: float | None, causal: bool, mask_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
     dropout = 1.0 if state is None else _dropout_factors(state, dropout_p, q, k.shape[2])
-    dq, dk, dv, ds = gradients(grad, q, k, v, out, Rules(mask, scale, window_right=0 if causal else None), dropout)
+    rules = Rules(mask, scale, window_right=0 if causal else None)
+    dq, dk, dv, ds = gradients(grad, q, k, v, out, lse, rules, dropout)
     return dq, dk, dv, ds.to(mask.dtype) if mask_grad and mask is not None else None
 
 

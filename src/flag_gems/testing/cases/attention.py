@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops.attention.backends import CPU_FLASH, CUDNN, DROPOUT, EFFICIENT, FLASH, MASKED_LSE, STRIDED_HEAD
-from flag_gems.ops.attention.backward import COARSE_LSE
 from flag_gems.ops.attention.own_ops import ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION
-from flag_gems.ops.attention.reference import Rules, attend, gradients, probabilities, scores_and_operands
+from flag_gems.ops.attention.reference import Rules, attend, gradients
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.testing import compare, hooks
@@ -37,9 +36,7 @@ def _gradients(operands: tuple[Any, ...], out: Tensor, lse: Tensor, rules: Rules
     grad, q, k, v = operands[:4]
     if lse.dtype is not compute_type(q.dtype):
         raise TypeError("the logsumexp has the wrong dtype")
-    s, lse = scores_and_operands(q, k, v, rules)[0], lse.flatten(2)[:, :, : q.shape[2], None]
-    p = torch.where(lse.isfinite() & (lse.abs() > COARSE_LSE.value), probabilities(s), (s - lse).exp())
-    dq, dk, dv, ds = gradients(grad, q, k, v, out, rules, p=p)
+    dq, dk, dv, ds = gradients(grad, q, k, v, out, lse.flatten(2)[:, :, : q.shape[2]], rules)
     return dq, dk, dv, ds.to(q.dtype) if bias_grad else None
 
 
