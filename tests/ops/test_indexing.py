@@ -5,7 +5,7 @@ import torch
 
 import flag_gems
 from flag_gems.engines import layout
-from flag_gems.ops.indexing import ordering
+from flag_gems.ops.indexing import index_sort
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.testing import suite
@@ -66,7 +66,7 @@ def test_deterministic_reductions_repeat(t, deterministic, reduce):
 
 @pytest.mark.parametrize("limit", ["_RUN", "_MOST_TO_COUNT"])
 def test_ordering_of_many_rows(limit, t, monkeypatch, replanned):
-    monkeypatch.setattr(ordering, limit, 32)
+    monkeypatch.setattr(index_sort, limit, 32)
     index = torch.where(t.indices(2, 1100) == 0, 5, t.indices(300, 1100))
     assert check_call(call("embedding_dense_backward", t(1100, 4), index, 300, 7, True)) == (True, None)
 

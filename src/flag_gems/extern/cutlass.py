@@ -1,4 +1,4 @@
-"""CUTLASS, through the grouped products that PyTorch bundles. A plain product is a single group."""
+"""CUTLASS, through the grouped GEMM kernels that PyTorch bundles. A plain matmul is a single group."""
 
 from __future__ import annotations
 

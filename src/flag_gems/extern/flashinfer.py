@@ -19,8 +19,8 @@ from flag_gems.runtime.dtypes import HALVES
 from flag_gems.runtime.external import needs_grad
 
 _HEAD_SIZES = (64, 128, 256)
-_DECODE_GROUPS = (1, 2, 4, 8)  # query heads for each key head
-_MOST_DECODE_HEADS = 32  # its split of the keys needs a resident block for each key head
+_DECODE_GROUPS = (1, 2, 4, 8)  # GQA group sizes: query heads per KV head
+_MOST_DECODE_HEADS = 32  # its split-KV kernel needs a resident block per KV head
 
 _failed: set[tuple[Any, ...]] = set()
 
@@ -82,7 +82,7 @@ def _rms_norm(name: str, x: Tensor, weight: Tensor | None, eps: float, residual:
 
 
 def _gated(name: str, gate: Tensor, up: Tensor) -> Tensor:
-    """FlashInfer takes the two side by side, as one projection leaves them."""
+    """FlashInfer takes gate and up as the two halves of one tensor, as a fused projection returns them."""
     _screen(gate, up)
     width = gate.shape[-1]
     shares_storage = gate.untyped_storage().data_ptr() == up.untyped_storage().data_ptr()

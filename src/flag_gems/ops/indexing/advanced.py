@@ -1,4 +1,4 @@
-"""`x[indices]` and `x[indices] = values`."""
+"""Advanced indexing: `x[indices]` and `x[indices] = values`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import broadcast_shape, elementwise_strides, like_strides
-from flag_gems.ops.indexing import transfer
+from flag_gems.ops.indexing import gather_scatter
+from flag_gems.ops.indexing.addressing import IndexedAccess, Lookup
 from flag_gems.ops.indexing.compaction import nonzero
-from flag_gems.ops.indexing.update import assign, combine, start_from
-from flag_gems.ops.indexing.walk import Lookup, Walk
+from flag_gems.ops.indexing.scatter_strategy import assign, combine, start_from
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, schema_for
 from flag_gems.runtime.declines import NotOurs, supported, valid
@@ -41,7 +41,7 @@ def _first_dims(x: TensorSpec, indices: Indices) -> list[int]:
             valid(each.shape == x.shape[first : first + each.ndim], "the mask has the wrong shape")
             firsts.append(first + each.ndim)
         else:
-            valid(each is None or each.dtype in INDICES, "an index of no index type")
+            valid(each is None or each.dtype in INDICES, "an index must be int32, int64 or bool")
             firsts.append(first + 1)
     valid(firsts.pop() <= x.ndim, "too many indices")
     return firsts
@@ -57,12 +57,12 @@ def _require_positions(p: PlanBuilder, x: TensorSpec, indices: Indices) -> None:
         raise HandOver("a mask, or an index on the CPU")
 
 
-def _walk(p: PlanBuilder, x: TensorSpec, indices: Indices) -> Walk:
-    """The indices broadcast together. Their dims replace the indexed ones if those are adjacent, and else lead."""
+def _access(p: PlanBuilder, x: TensorSpec, indices: Indices) -> IndexedAccess:
+    """The indices broadcast together. Their dims replace the indexed dims if adjacent, and else come first."""
     _require_positions(p, x, indices)
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
     valid(given and len(indices) <= x.ndim, "no index, or too many")
-    valid(all(each.dtype in INDICES for each in given.values()), "an index of no index type")
+    valid(all(each.dtype in INDICES for each in given.values()), "an index must be int32, int64 or bool")
     common = broadcast_shape([each.shape for each in given.values()])
     valid(0 in common or all(x.shape[dim] for dim in given), "an index into an empty dim")
     first = min(given) if max(given) - min(given) == len(given) - 1 else 0
@@ -76,7 +76,7 @@ def _walk(p: PlanBuilder, x: TensorSpec, indices: Indices) -> Walk:
             elementwise.fill(p, each, number)
         each = each.expand(common)
         lookups.append(Lookup(each.as_strided(common + (1,) * after, each.strides + (0,) * after), dim))
-    return Walk(shape, [*kept[:first], *[None] * len(common), *kept[first:]], lookups, wraps=True)
+    return IndexedAccess(shape, [*kept[:first], *[None] * len(common), *kept[first:]], lookups, wraps=True)
 
 
 def _as_stock_reshapes(index: TensorSpec, before: int, after: int) -> TensorSpec:
@@ -91,28 +91,28 @@ def _as_stock_reshapes(index: TensorSpec, before: int, after: int) -> TensorSpec
     return index.as_strided(shape, strides)
 
 
-def _result_strides(p: PlanBuilder, x: TensorSpec, walk: Walk) -> tuple[int, ...]:
+def _result_strides(p: PlanBuilder, x: TensorSpec, access: IndexedAccess) -> tuple[int, ...]:
     """Stock treats the table and the indices as the inputs of an elementwise op."""
-    table = x.as_strided(walk.shape, [0 if dim is None else x.strides[dim] for dim in walk.dims])
-    rank = walk.dims.count(None)
-    before = len(walk.shape) - walk.lookups[0].positions.ndim
+    table = x.as_strided(access.shape, [0 if dim is None else x.strides[dim] for dim in access.dims])
+    rank = access.dims.count(None)
+    before = len(access.shape) - access.lookups[0].positions.ndim
     indices = []
-    for lookup in walk.lookups:
+    for lookup in access.lookups:
         index = lookup.positions.as_strided(lookup.positions.shape[:rank], lookup.positions.strides[:rank])
         if index.dtype is torch.int32:  # stock converts it to int64
             index = index.as_strided(index.shape, like_strides(index))
-        indices.append(_as_stock_reshapes(index, before, len(walk.shape) - before - rank))
+        indices.append(_as_stock_reshapes(index, before, len(access.shape) - before - rank))
     if p.stock.copies_unlike_indices and len({each.strides for each in indices}) > 1:
         contiguous = contiguous_strides(indices[0].shape)
         indices = [each if each.is_contiguous() else each.as_strided(each.shape, contiguous) for each in indices]
-    return elementwise_strides(walk.shape, [table, *indices])
+    return elementwise_strides(access.shape, [table, *indices])
 
 
 @op(*_READS, dtypes=(*REAL, *FP8), opinfos=["__getitem__"], declines=_DECLINES)
 def index(p: PlanBuilder, x: TensorSpec, indices: Indices) -> TensorSpec:
-    walk = _walk(p, x, indices)
-    out = p.output(walk.shape, x.dtype, _result_strides(p, x, walk), any_layout=True)
-    transfer.read(p, walk, out, x)
+    access = _access(p, x, indices)
+    out = p.output(access.shape, x.dtype, _result_strides(p, x, access), any_layout=True)
+    gather_scatter.gather(p, access, out, x)
     return out
 
 
@@ -126,7 +126,7 @@ def _put_where(x, mask, value, ADDS: tl.constexpr):
 def _put_by_mask(
     p: PlanBuilder, x: TensorSpec, indices: Indices, values: TensorSpec | Number, adds: bool
 ) -> TensorSpec | None:
-    """One mask, and the same values wherever it holds: no count is needed, and so no wait for the device."""
+    """One mask with broadcast values is a `where`. It needs no count, and so no host synchronisation."""
     first, mask = next((dim, each) for dim, each in zip(_first_dims(x, indices), indices) if each is not None)
     last = first + mask.ndim
     after = x.ndim - last
@@ -153,13 +153,13 @@ def index_put(
     if len(given) == 1 and given[0].dtype is torch.bool and not given[0].on_host:
         if out := _put_by_mask(p, x, indices, source, accumulate):
             return out
-    walk = _walk(p, x, indices)
-    values.expand(walk.shape)  # declines values that do not broadcast
+    access = _access(p, x, indices)
+    values.expand(access.shape)  # declines values that do not broadcast
     out = start_from(p, x, like_strides(x))
     if accumulate:
-        combine(p, walk, out, source, "sum", repeatable=True)
+        combine(p, access, out, source, "sum", repeatable=True)
     else:
-        assign(p, walk, out, source)
+        assign(p, access, out, source)
     return out
 
 

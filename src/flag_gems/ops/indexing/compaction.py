@@ -1,4 +1,10 @@
-"""Ops that number the nonzero elements of a mask: one launch counts them by stretch, and another ranks and moves."""
+"""Stream compaction: `nonzero`, `masked_select` and `masked_scatter`.
+
+    rank[i] = count(mask[j] != 0 for j < i)
+
+The prefix sum is a reduce-then-scan in two launches, and a program takes one contiguous chunk of the mask in each. The
+first counts the chunk's nonzero elements. The second adds up the earlier counts, scans the chunk and moves the data.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +22,21 @@ from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.dtypes import REAL
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
 
 RESIZED = "the output has to be resized"
 
 BLOCK = tl.constexpr(1024)
-# At most. Each program adds up the counts before its own, so no launch has to scan them.
-STRETCHES = tl.constexpr(2048)
+# Each program adds up the counts before its own, so no launch has to scan them.
+MAX_CHUNKS = tl.constexpr(2048)
 
 
 class _Flat(NamedTuple):
-    """A tensor's elements in the order of its dims."""
+    """A tensor, addressed by flat row-major index."""
 
-    data: Any
-    shape: Any
-    strides: Any
+    data: TensorSpec
+    shape: Opaque
+    strides: Shape | Opaque
 
 
 def _flat(x: TensorSpec) -> _Flat:
@@ -44,15 +50,15 @@ def _at(flat, index):
 
 
 @triton.jit
-def _stretch(n, blocks, INDEX: tl.constexpr):
-    """Where this program's stretch begins, and how many blocks it has."""
+def _chunk(n, blocks, INDEX: tl.constexpr):
+    """Where this program's chunk begins, and how many blocks it has."""
     start = tl.program_id(0).to(INDEX) * blocks * BLOCK
     return start, tl.minimum(blocks, (n - start + BLOCK - 1) // BLOCK).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def gems_count_nonzero(counts, mask, n, blocks, INDEX: tl.constexpr):
-    start, blocks = _stretch(n, blocks, INDEX)
+    start, blocks = _chunk(n, blocks, INDEX)
     count = tl.zeros((4 * BLOCK,), tl.int32)
     for block in range(0, blocks, 4):
         within = block * BLOCK + tl.arange(0, 4 * BLOCK)
@@ -62,54 +68,64 @@ def gems_count_nonzero(counts, mask, n, blocks, INDEX: tl.constexpr):
 
 
 @triton.jit
-def coordinates_of(operands, index, rank, chosen, live, room):
+def store_coordinates(operands, index, rank, chosen, live, capacity):
     out, shape, rank_stride, dim_stride = operands
     coordinates = unravel(index, shape)
     for dim in tl.static_range(len(shape)):
-        tl.store(out + rank * rank_stride + dim * dim_stride.to(rank.dtype), coordinates[dim], chosen & (rank < room))
+        tl.store(
+            out + rank * rank_stride + dim * dim_stride.to(rank.dtype), coordinates[dim], chosen & (rank < capacity)
+        )
 
 
 @triton.jit
-def select(operands, index, rank, chosen, live, room):
+def select(operands, index, rank, chosen, live, capacity):
     out, x = operands
-    tl.store(out + rank, tl.load(_at(x, index), live), chosen & (rank < room))
+    tl.store(out + rank, tl.load(_at(x, index), live), chosen & (rank < capacity))
 
 
 @triton.jit
-def spread(operands, index, rank, chosen, live, room):
+def scatter_from_source(operands, index, rank, chosen, live, capacity):
     out, x, source = operands
-    values = tl.load(_at(source, rank), chosen & (rank < room))
+    values = tl.load(_at(source, rank), chosen & (rank < capacity))
     tl.store(_at(out, index), tl.where(chosen, values, tl.load(_at(x, index), live)), live)
 
 
-@triton.jit(debug=True, do_not_specialize=["blocks", "room"])
+@triton.jit(debug=True, do_not_specialize=["blocks", "capacity"])
 def gems_rank_nonzero(
-    operands, counts, mask, n, blocks, room, MOVE: tl.constexpr, ALL: tl.constexpr, INDEX: tl.constexpr
+    operands, counts, mask, n, blocks, capacity, MOVE: tl.constexpr, ALL: tl.constexpr, INDEX: tl.constexpr
 ):
-    """With ALL, it is an error if there are more nonzero elements than `room`."""
-    start, blocks = _stretch(n, blocks, INDEX)
-    earlier = tl.arange(0, STRETCHES)
+    """With ALL, it is an error if there are more nonzero elements than `capacity`."""
+    start, blocks = _chunk(n, blocks, INDEX)
+    earlier = tl.arange(0, MAX_CHUNKS)
     before = tl.sum(tl.load(counts + earlier, earlier < tl.program_id(0), 0).to(INDEX))
     for block in range(blocks):
         index = start + block * BLOCK + tl.arange(0, BLOCK)
         chosen = tl.load(_at(mask, index), index < n, 0) != 0
-        MOVE(operands, index, before + tl.cumsum(chosen.to(tl.int32), 0) - 1, chosen, index < n, room)
+        MOVE(operands, index, before + tl.cumsum(chosen.to(tl.int32), 0) - 1, chosen, index < n, capacity)
         before += tl.sum(chosen.to(INDEX))
     if ALL:
-        tl.device_assert(before <= room, "the mask has more elements than the source")
+        tl.device_assert(before <= capacity, "the mask has more elements than the source")
 
 
-def _stretches(mask: TensorSpec) -> tuple[int, int]:
-    """How many, and their blocks."""
-    blocks = max(cdiv(mask.numel, BLOCK.value * STRETCHES.value), 1)
+def _chunks(mask: TensorSpec) -> tuple[int, int]:
+    """The number of chunks, and the blocks in each."""
+    blocks = max(cdiv(mask.numel, BLOCK.value * MAX_CHUNKS.value), 1)
     return cdiv(mask.numel, blocks * BLOCK.value), blocks
 
 
 @op("flag_gems::_count_stretches(Tensor mask) -> Tensor", name="nonzero", opinfos=[])
-def count_stretches(p: PlanBuilder, mask: TensorSpec) -> TensorSpec:
-    programs, blocks = _stretches(mask)
+def count_chunks(p: PlanBuilder, mask: TensorSpec) -> TensorSpec:
+    programs, blocks = _chunks(mask)
     counts = p.empty((programs,), torch.int32)
-    p.launch(gems_count_nonzero, programs, counts, _flat(mask), mask.numel, blocks, index_type(mask))
+    p.launch(
+        gems_count_nonzero,
+        programs,
+        counts=counts,
+        mask=_flat(mask),
+        n=mask.numel,
+        blocks=blocks,
+        INDEX=index_type(mask),
+    )
     return counts
 
 
@@ -119,29 +135,31 @@ def _rank(
     operands: Any,
     mask: TensorSpec,
     counts: TensorSpec | None,
-    room: int,
+    capacity: int,
     *others: TensorSpec,
 ) -> None:
-    programs, blocks = _stretches(mask)
+    programs, blocks = _chunks(mask)
     if counts is None:
-        counts = count_stretches(p, mask) if programs > 1 else p.empty((1,), torch.int32)
+        counts = count_chunks(p, mask) if programs > 1 else p.empty((1,), torch.int32)
     valid(counts.dtype is torch.int32 and counts.numel >= programs, "the counts are not this mask's")
-    arguments = (
-        elementwise.contiguous(p, counts),
-        _flat(mask),
-        mask.numel,
-        blocks,
-        room,
-        move,
-        move is spread,
-        index_type(mask, *others),
+    p.launch(
+        gems_rank_nonzero,
+        programs,
+        operands=operands,
+        counts=elementwise.contiguous(p, counts),
+        mask=_flat(mask),
+        n=mask.numel,
+        blocks=blocks,
+        capacity=capacity,
+        MOVE=move,
+        ALL=move is scatter_from_source,
+        INDEX=index_type(mask, *others),
     )
-    p.launch(gems_rank_nonzero, programs, operands, *arguments)
 
 
 def _coordinates(p: PlanBuilder, out: TensorSpec, x: TensorSpec, counts: TensorSpec | None) -> TensorSpec:
     if out.numel:
-        _rank(p, coordinates_of, Opaque((out, x.shape, *out.strides)), x, counts, out.shape[0], out)
+        _rank(p, store_coordinates, Opaque((out, x.shape, *out.strides)), x, counts, out.shape[0], out)
     return out
 
 
@@ -197,5 +215,13 @@ def masked_scatter(p: PlanBuilder, x: TensorSpec, mask: TensorSpec, source: Tens
     shape = broadcast_shape([x.shape, mask.shape])
     out = p.output(shape, x.dtype, any_layout=True)
     tensors = out, x.expand(shape), source if source.numel else x
-    _rank(p, spread, [_flat(as_bits(each)) for each in tensors], mask.expand(shape), None, source.numel, *tensors)
+    _rank(
+        p,
+        scatter_from_source,
+        [_flat(as_bits(each)) for each in tensors],
+        mask.expand(shape),
+        None,
+        source.numel,
+        *tensors,
+    )
     return out

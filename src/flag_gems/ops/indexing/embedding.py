@@ -1,11 +1,11 @@
-"""Embedding lookup and its gradient."""
+"""`embedding`, a gather of rows, and its gradient, a deterministic sum by index (see `segment_reduce`)."""
 
 from __future__ import annotations
 
 from flag_gems.engines import elementwise
-from flag_gems.ops.indexing import transfer
-from flag_gems.ops.indexing.segments import reduce_in_order
-from flag_gems.ops.indexing.walk import slices_walk
+from flag_gems.ops.indexing import gather_scatter
+from flag_gems.ops.indexing.addressing import slice_access
+from flag_gems.ops.indexing.segment_reduce import segment_reduce
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -24,20 +24,20 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> TensorSpec:
-    valid(weight.ndim == 2 and indices.dtype in INDICES, "the weight is no matrix, or the indices are no integers")
-    walk = slices_walk(weight, 0, indices)
-    out = p.output(walk.shape, weight.dtype)
-    transfer.read(p, walk, out, weight)
+    valid(weight.ndim == 2 and indices.dtype in INDICES, "weight must be 2-d, and indices int32 or int64")
+    access = slice_access(weight, 0, indices)
+    out = p.output(access.shape, weight.dtype)
+    gather_scatter.gather(p, access, out, weight)
     return out
 
 
 def sum_into_rows(
     p: PlanBuilder, out: TensorSpec, grad: TensorSpec, indices: TensorSpec, padding: int, mean: bool
 ) -> None:
-    """Fill the new matrix `out` with the sum or mean of the rows of `grad` that each row's number is the index of."""
+    """`out[r]` = the sum or mean of `grad[i]` where `indices[i] == r`, and 0 if there is no such i."""
     if grad.numel:
-        walk = slices_walk(out, 0, indices)
-        reduce_in_order(p, walk, out, grad, "mean" if mean else "sum", padding=padding)
+        access = slice_access(out, 0, indices)
+        segment_reduce(p, access, out, grad, "mean" if mean else "sum", padding=padding)
     else:
         elementwise.fill(p, out, 0)
 
@@ -46,7 +46,10 @@ def sum_into_rows(
 def embedding_backward(
     p: PlanBuilder, grad: TensorSpec, indices: TensorSpec, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> TensorSpec:
-    valid(grad.shape and indices.dtype in INDICES and num_weights >= 0, "a 0-dim gradient, or indices of no index type")
+    valid(
+        grad.shape and indices.dtype in INDICES and num_weights >= 0,
+        "a 0-dim gradient, or indices that are not int32 or int64",
+    )
     shape = (*indices.shape, grad.shape[-1])
     valid(grad.numel == indices.numel * shape[-1], "the gradient does not match the indices")
     if grad.shape != shape:

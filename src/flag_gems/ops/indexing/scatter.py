@@ -1,4 +1,4 @@
-"""Writes at indices: of single elements (`scatter`, `put`), and of whole slices (`index_add` and its kin)."""
+"""Scatters of single elements (`scatter`, `put_`) and of whole slices (`index_add`, `index_copy`, `index_fill`)."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides
+from flag_gems.ops.indexing.addressing import (
+    IndexedAccess,
+    at_least_1d,
+    element_access,
+    slice_access,
+    valid_elements,
+    valid_vector,
+)
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
-from flag_gems.ops.indexing.update import assign, combine, start_from
-from flag_gems.ops.indexing.walk import Walk, at_least_1d, elements_walk, slices_walk, valid_elements, valid_vector
+from flag_gems.ops.indexing.scatter_strategy import assign, combine, start_from
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
@@ -46,9 +53,9 @@ def _scatter(
         decline_if_deterministic(p)
     out = start_from(p, x)
     if reduction is None:
-        assign(p, elements_walk(dim, index), at_least_1d(out), source)
+        assign(p, element_access(dim, index), at_least_1d(out), source)
     else:
-        combine(p, elements_walk(dim, index), at_least_1d(out), source, reduction, with_table=include_self)
+        combine(p, element_access(dim, index), at_least_1d(out), source, reduction, with_table=include_self)
     return out
 
 
@@ -73,10 +80,12 @@ def scatter_reduce(
     return _scatter(p, x, dim, index, source, _REDUCTIONS.get(reduce, "sum"), include_self)
 
 
-def _slices(x: TensorSpec, dim: int, index: TensorSpec, source: TensorSpec) -> Walk:
-    walk = slices_walk(at_least_1d(x), x.wrap_dim(dim), index)
-    valid(source.dtype is x.dtype and at_least_1d(source).shape == walk.shape, "the source has another dtype or shape")
-    return walk
+def _slices(x: TensorSpec, dim: int, index: TensorSpec, source: TensorSpec) -> IndexedAccess:
+    access = slice_access(at_least_1d(x), x.wrap_dim(dim), index)
+    valid(
+        source.dtype is x.dtype and at_least_1d(source).shape == access.shape, "the source has another dtype or shape"
+    )
+    return access
 
 
 @op("index_add", "index_add_", "index_add.out")
@@ -84,10 +93,10 @@ def index_add(
     p: PlanBuilder, x: TensorSpec, dim: int, index: TensorSpec, source: TensorSpec, alpha: Number
 ) -> TensorSpec:
     valid(source.ndim == x.ndim, "the source has another number of dims")
-    walk = _slices(x, dim, valid_vector(index), source)
+    access = _slices(x, dim, valid_vector(index), source)
     scale = None if alpha.equals(1) else _fitting(alpha, x.dtype)
     out = start_from(p, x)
-    combine(p, walk, at_least_1d(out), source, "sum", scale=scale)
+    combine(p, access, at_least_1d(out), source, "sum", scale=scale)
     return out
 
 
@@ -97,29 +106,29 @@ def index_reduce(
 ) -> TensorSpec:
     valid(reduce in ("prod", "mean", "amax", "amin"), "an unknown reduction")
     valid(source.ndim == x.ndim, "the source has another number of dims")
-    walk = _slices(x, dim, valid_vector(index), source)
+    access = _slices(x, dim, valid_vector(index), source)
     decline_if_deterministic(p)
     out = start_from(p, x)
-    combine(p, walk, at_least_1d(out), source, reduce, with_table=include_self)
+    combine(p, access, at_least_1d(out), source, reduce, with_table=include_self)
     return out
 
 
 @op("index_copy", "index_copy_", "index_copy.out")
 def index_copy(p: PlanBuilder, x: TensorSpec, dim: int, index: TensorSpec, source: TensorSpec) -> TensorSpec:
-    walk = _slices(x, dim, valid_vector(index, [torch.int64]), source)
+    access = _slices(x, dim, valid_vector(index, [torch.int64]), source)
     out = start_from(p, x)
-    assign(p, walk, at_least_1d(out), source)
+    assign(p, access, at_least_1d(out), source)
     return out
 
 
 @op("index_fill.int_Scalar", "index_fill.int_Tensor", "index_fill_.int_Scalar", "index_fill_.int_Tensor")
 def index_fill(p: PlanBuilder, x: TensorSpec, dim: int, index: TensorSpec, value: TensorSpec | Number) -> TensorSpec:
-    valid(isinstance(value, Number) or not value.shape, "the value is no 0-dim tensor")
+    valid(isinstance(value, Number) or not value.shape, "value must be a 0-d tensor")
     if isinstance(value, Number) or value.on_host:
         value = _fitting(p.number(value), x.dtype)
-    walk = slices_walk(at_least_1d(x), x.wrap_dim(dim), valid_vector(index, [torch.int64]), wraps=True)
+    access = slice_access(at_least_1d(x), x.wrap_dim(dim), valid_vector(index, [torch.int64]), wraps=True)
     out = start_from(p, x, like_strides(x))
-    assign(p, walk, at_least_1d(out), value)
+    assign(p, access, at_least_1d(out), value)
     return out
 
 
@@ -131,9 +140,9 @@ def put(p: PlanBuilder, x: TensorSpec, index: TensorSpec, source: TensorSpec, ac
     out = start_from(p, x, any_layout=False)
     table = out.as_strided((x.numel,), (1,))
     values = source.view(index.shape) or elementwise.contiguous(p, source).view(index.shape) or source
-    walk = slices_walk(table, 0, index, wraps=True)
+    access = slice_access(table, 0, index, wraps=True)
     if accumulate:
-        combine(p, walk, table, values, "sum")
+        combine(p, access, table, values, "sum")
     else:
-        assign(p, walk, table, values)
+        assign(p, access, table, values)
     return out

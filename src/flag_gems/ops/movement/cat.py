@@ -1,11 +1,15 @@
-"""Joining tensors. A launch walks the result, so that its stores are dense however short the pieces' rows are."""
+"""`cat` and `stack`, with up to 64 inputs per launch.
+
+A program writes one block of the output, and selects for each element the input that it comes from. Stores are
+therefore coalesced however short the inputs' rows are.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -22,13 +26,13 @@ from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_str
 
 SMALL = 1 << 14  # accesses, below which a launch takes as long whatever the kernel
 _MEDIUM = 1 << 21
-_GROUPS = (2, 4, 16, 64)  # pieces to a launch. A shorter group repeats its last piece.
+_GROUPS = (2, 4, 16, 64)  # inputs per launch. A shorter group repeats its last piece.
 
 
 class _Piece(NamedTuple):
-    data: Any
-    strides: Any
-    start: Any  # along the axis
+    data: TensorSpec | Opaque
+    strides: Opaque
+    start: Opaque  # along the axis
 
 
 @triton.jit
@@ -47,7 +51,7 @@ def gems_cat(
 
 
 def _merge_dims(tensors: Sequence[TensorSpec], dim: int) -> tuple[list[int], list[list[int]], int, int]:
-    """The fewest dims that walk the result, `tensors[0]`, and its pieces.
+    """The fewest dims that address the result, `tensors[0]`, and its pieces.
 
     Returns their sizes, each tensor's strides, the axis that `dim` became, and how many steps along it were one.
     """
@@ -79,7 +83,7 @@ def is_transposed(piece: TensorSpec, out: TensorSpec) -> bool:
 
 
 def join(p: PlanBuilder, out: TensorSpec, pieces: Sequence[TensorSpec], dim: int) -> None:
-    """Copy `pieces` into consecutive stretches of `out` along `dim`."""
+    """Copy `pieces` into consecutive slices of `out` along `dim`."""
     if any(each.on_host for each in pieces):
         raise NotOurs("an operand is on the CPU")
     pieces = [each for each in pieces if each.numel]
@@ -125,8 +129,19 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
             span += pieces[i].shape[dim]
         group += group[-1:] * (group_size - len(group))
         target, n = elementwise.as_bits(out.narrow(dim, done, span) if done else out), math.prod(sizes)
-        arguments = (target if lanes > 1 else Opaque(target), Opaque(strides[0]), group, Opaque(sizes), Opaque(n))
-        p.launch(gems_cat, cdiv(n, config["BLOCK"]), *arguments, axis, lanes, INDEX=index, **config)
+        p.launch(
+            gems_cat,
+            cdiv(n, config["BLOCK"]),
+            out=target if lanes > 1 else Opaque(target),
+            strides=Opaque(strides[0]),
+            pieces=group,
+            shape=Opaque(sizes),
+            n=Opaque(n),
+            AXIS=axis,
+            LANES=lanes,
+            INDEX=index,
+            **config,
+        )
         done += span
 
 

@@ -1,4 +1,4 @@
-"""Repeats, narrowed copies, chunks, and the gradient of sliding windows."""
+"""`repeat`, `narrow_copy`, `_chunk_cat`, and the gradient of `Tensor.unfold`."""
 
 from __future__ import annotations
 
@@ -105,7 +105,20 @@ def unfold_backward(p: PlanBuilder, grad: TensorSpec, shape: Shape, dim: int, si
     count = (shape[dim] - size) // step + 1
     valid(grad.shape == (*shape[:dim], count, *shape[dim + 1 :], size), "the gradient has the wrong shape")
     strides = [0 if each == dim else stride for each, stride in enumerate(grad.strides[:-1])]
-    layout = map(Opaque, (shape, strides, (count, size, step, grad.strides[dim], grad.strides[-1]), out.numel))
+    windows = count, size, step, grad.strides[dim], grad.strides[-1]
     wide = torch.int32 if grad.dtype is torch.bool else compute_type(grad.dtype)
-    p.launch(gems_unfold_backward, cdiv(out.numel, 1024), out, grad, *layout, dim, wide, 1024, index_type(out, grad))
+    p.launch(
+        gems_unfold_backward,
+        cdiv(out.numel, 1024),
+        out=out,
+        grad=grad,
+        shape=Opaque(shape),
+        strides=Opaque(strides),
+        windows=Opaque(windows),
+        n=Opaque(out.numel),
+        AXIS=dim,
+        WIDE=wide,
+        BLOCK=1024,
+        INDEX=index_type(out, grad),
+    )
     return out

@@ -1,4 +1,11 @@
-"""Copies in which each element moves along some dims: flips, rolls, padding, and the gradients of slices."""
+"""`flip`, `roll`, constant padding, and the gradients of `slice` and `select`. Along each dim:
+
+    flip: out[i] = x[size - 1 - i]
+    roll: out[i] = x[(i - shift) % size]
+    pad:  out[i] = x[i - before] if that is in bounds, and else the fill value
+
+A program writes one block of the dense output, in 16-byte vectors where the layout allows.
+"""
 
 from __future__ import annotations
 
@@ -73,10 +80,19 @@ def _shift(
         default = {"BLOCK": 256 if lanes > 1 else 1024, "num_warps": 4}
         config = p.config("shift", default, numel=out.numel, lanes=lanes, itemsize=x.itemsize)
     tensors = (out, x) if fill is not None else (as_bits(out), as_bits(x))
-    layout = Opaque([each[0] for each in dims]), Opaque([each[1:] for each in dims]), Opaque(n)
     constants = dict(MODE=mode.value, LANES=lanes, INDEX=index_type(out, x), **config)
-    pointers = tensors if lanes > 1 else map(Opaque, tensors)
-    p.launch(gems_shift, cdiv(n, config["BLOCK"]), *pointers, *layout, Int64(0) if fill is None else fill, **constants)
+    target, source = tensors if lanes > 1 else map(Opaque, tensors)
+    p.launch(
+        gems_shift,
+        cdiv(n, config["BLOCK"]),
+        out=target,
+        x=source,
+        shape=Opaque([each[0] for each in dims]),
+        dims=Opaque([each[1:] for each in dims]),
+        n=Opaque(n),
+        fill=Int64(0) if fill is None else fill,
+        **constants,
+    )
     return out
 
 

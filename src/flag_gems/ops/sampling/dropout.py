@@ -1,4 +1,7 @@
-"""Dropout, with stock's masks."""
+"""`native_dropout` and its gradient: `out = x * (uniform < 1 - p) / (1 - p)`.
+
+Each element gets the Philox number that stock's CUDA kernel gives it, so the masks are the same for the same seed.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,12 @@ from flag_gems.runtime.operands import Number, TensorSpec
 @triton.jit
 def _dropout(sample, dtype: tl.constexpr, x, rate):
     x = x if dtype == tl.float64 else x.to(tl.float32)
-    share = (1.0 - rate).to(x.dtype)
-    keep = sample.to(x.dtype) < share
-    return x * keep.to(x.dtype) * maths.divide(tl.full((), 1.0, x.dtype), share), keep
+    keep_probability = (1.0 - rate).to(x.dtype)
+    keep = sample.to(x.dtype) < keep_probability
+    return x * keep.to(x.dtype) * maths.divide(tl.full((), 1.0, x.dtype), keep_probability), keep
 
 
-def _stock_run(p: PlanBuilder, x: TensorSpec) -> int:
+def _stock_vector_width(p: PlanBuilder, x: TensorSpec) -> int:
     """The width of stock's vectors, which decides which element gets which number."""
     if not x.is_dense() or x.numel % 2:
         return 1
@@ -50,7 +53,7 @@ def dropout(p: PlanBuilder, x: TensorSpec, rate: Number, train: bool | None) -> 
         elementwise.fill(p, mask, 0)
     elif x.numel:
         valid(rate.within(0, 1), "the probability is out of range")
-        run = _stock_run(p, x)
+        run = _stock_vector_width(p, x)
         tensors = [each.as_strided((x.numel,), (1,)) if run > 1 else each for each in (out, mask, x)]
         state = random.reserve(p, None, random.words_for(p, x.numel, 4))
         sampler, pieces = random.uniform(torch.float32), 4 if run == 1 else 1

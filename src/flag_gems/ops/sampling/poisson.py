@@ -67,5 +67,7 @@ def poisson(p: PlanBuilder, rates: TensorSpec, generator: GeneratorSpec | None) 
     out = p.output(rates.shape, rates.dtype)
     state = random.reserve(p, generator, 4 * _MOST_TRIES.value)
     source = elementwise.contiguous(p, rates)
-    p.launch(gems_poisson, cdiv(out.numel, _BLOCK), out, source, Opaque(out.numel), state, _BLOCK)
+    p.launch(
+        gems_poisson, cdiv(out.numel, _BLOCK), out=out, rates=source, n=Opaque(out.numel), state=state, BLOCK=_BLOCK
+    )
     return out

@@ -1,8 +1,8 @@
-"""Values as integers that compare as a sort orders them, and items: keys tagged with their positions.
+"""Sort keys: values mapped to integers with the same order, as in a radix sort, and packed with their positions.
 
-An item is a tuple of words that compare in turn. It is one word where the tag fits beneath the key, so that items
-are distinct and any sort of them is stable. That word may be a float64 that holds an integer, for devices on which
-float64 arithmetic is a second set of units as fast as the integer ones.
+An item is a key and a tag, which holds the position. Items are distinct, so any sort of them is stable. An item is a
+tuple of words that compare lexicographically: one word if the tag fits below the key's bits, and otherwise two. The
+word may be a float64 that holds an integer, on GPUs whose FP64 pipeline is as fast as the integer one beside it.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def key_of(x):
 
 @triton.jit
 def tag_of(x, position):
-    """The position, and beneath it a float's sign, which the key of a zero lacks."""
+    """`2 * position + sign bit`. The sign restores -0.0, which has the same key as 0.0."""
     tag = tl.broadcast_to(position.to(tl.int32) * 2, x.shape)
     if x.dtype.is_floating():
         tag |= (x.to(signed_type(x.dtype.primitive_bitwidth), bitcast=True) < 0).to(tl.int32)
@@ -69,7 +69,7 @@ def _value_of(key, tag, dtype: tl.constexpr):
 
 @triton.jit
 def worst_key(key, WORD: tl.constexpr):
-    """The key of padding, which its position then puts after every element."""
+    """The key for padding. Padding has the highest positions, so it also loses ties."""
     return tl.full((), 2**63 - 1 if key.dtype == tl.int64 else 2**15 - 1 if WORD == tl.int32 else 2**31 - 1, key.dtype)
 
 
@@ -119,5 +119,6 @@ def targets(values, indices, line, rank):
 def write(pointers, item, flip, mask):
     """Stores items at their `targets`. A NaN keeps its sign, but not its payload."""
     key, tag = unpack(item)
-    tl.store(pointers[0], _value_of(key ^ flip, tag, pointers[0].dtype.element_ty), mask)
-    tl.store(pointers[1], (tag >> 1).to(tl.int64), mask)
+    values, indices = pointers
+    tl.store(values, _value_of(key ^ flip, tag, values.dtype.element_ty), mask)
+    tl.store(indices, (tag >> 1).to(tl.int64), mask)

@@ -1,8 +1,13 @@
-"""searchsorted, bucketize and isin."""
+"""`searchsorted`, `bucketize` and `isin`, by binary search.
+
+    out[i] = count(table[j] < query[i]), or with `right` count(table[j] <= query[i])
+
+A program takes a block of queries. `isin` compares with each of a few test elements in turn, and sorts many first.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,6 +28,14 @@ from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 _BLOCK = 512
 _MOST_TO_TRY_IN_TURN = 64
 CHECKED_ON_HOST = "stock checks the values on the host, and raises an error that can be caught"
+
+
+class _Table(NamedTuple):
+    """The sorted sequences, or their `sorter`."""
+
+    data: TensorSpec
+    strides: Opaque  # over the queries' `sizes`, to the start of each query's sequence
+    step: int  # within a sequence
 
 
 @triton.jit
@@ -50,10 +63,10 @@ def gems_search(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """table, sorter: (pointer, strides over `sizes`, step). With MEMBERSHIP, `right` inverts the answer."""
+    """`sorter` is a `_Table`, or an empty tuple. With MEMBERSHIP, `right` inverts the answer."""
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     query = _queries(queries, index, sizes, index < n, COMMON)
-    row = table[0] + offsets(index, sizes, table[1])
+    row = table.data + offsets(index, sizes, table.strides)
     low, high = tl.zeros_like(index), tl.where(index < n, length, 0).to(INDEX)
     is_found = index < 0
     for _ in range(steps):
@@ -61,10 +74,10 @@ def gems_search(
         middle = low + ((high - low) >> 1)
         place = middle
         if len(sorter) > 0:
-            place = tl.load(sorter[0] + offsets(index, sizes, sorter[1]) + middle * sorter[2], live, 0)
+            place = tl.load(sorter.data + offsets(index, sizes, sorter.strides) + middle * sorter.step, live, 0)
             tl.device_assert((place >= 0) & (place < length) | ~live, "a sorter index is out of range")
             live &= (place >= 0) & (place < length)
-        entry = convert(tl.load(row + place * table[2], live), COMMON)
+        entry = convert(tl.load(row + place * table.step, live), COMMON)
         if MEMBERSHIP:
             is_found |= live & (entry == query)
             goes_left = ~(entry < query)  # NaNs come last
@@ -86,12 +99,12 @@ def gems_isin(
     tl.store(out + index, is_found != (invert != 0), index < n)
 
 
-def _walks(out: TensorSpec, queries: Operand, *tables: TensorSpec) -> tuple[Any, ...]:
+def _coalesced(out: TensorSpec, queries: Operand, *tables: TensorSpec) -> tuple[Any, ...]:
     """The kernels' `queries`, their `sizes`, and each table's strides over those."""
     rows = [(*each.strides[:-1], 0) if each.ndim > 1 else (0,) * out.ndim for each in tables]
     is_tensor = isinstance(queries, TensorSpec)
-    sizes, walks = coalesce(out.shape, [(queries if is_tensor else out).strides, *rows], reorder=False)  # type: ignore[union-attr]
-    return (queries, walks[0]) if is_tensor else (queries,), Opaque((0, *sizes[1:])), *map(Opaque, walks[1:])
+    sizes, strides = coalesce(out.shape, [(queries if is_tensor else out).strides, *rows], reorder=False)  # type: ignore[union-attr]
+    return (queries, strides[0]) if is_tensor else (queries,), Opaque((0, *sizes[1:])), *map(Opaque, strides[1:])
 
 
 def search_into(
@@ -108,15 +121,29 @@ def search_into(
     For a bool `out`, `right` inverts the answer.
     """
     tables = [table] if sorter is None else [table, sorter]
-    passed, sizes, *walks = _walks(out, queries, *tables)
-    rows = [(each, walk, each.strides[-1]) for each, walk in zip(tables, walks)]
+    passed, sizes, *strides = _coalesced(out, queries, *tables)
+    rows = [_Table(each, outer, each.strides[-1]) for each, outer in zip(tables, strides)]
     length = table.shape[-1]
     default = dict(BLOCK=_BLOCK if length <= 4096 else 128, num_warps=4)
     config = p.config("search", default, length=length, numel=out.numel)
-    numbers = map(Opaque, (out.numel, length, length.bit_length(), int(right)))
     index = index_type(out, *tables, *([queries] if isinstance(queries, TensorSpec) else []))
-    arguments = (out, passed, rows[0], rows[1] if sorter else (), sizes, *numbers, out.dtype is torch.bool, common)
-    p.launch(gems_search, cdiv(out.numel, config["BLOCK"]), *arguments, INDEX=index, **config)
+    p.launch(
+        gems_search,
+        cdiv(out.numel, config["BLOCK"]),
+        out=out,
+        queries=passed,
+        table=rows[0],
+        sorter=rows[1] if sorter else (),
+        sizes=sizes,
+        n=Opaque(out.numel),
+        length=Opaque(length),
+        steps=Opaque(length.bit_length()),
+        right=Opaque(int(right)),
+        MEMBERSHIP=out.dtype is torch.bool,
+        COMMON=common,
+        INDEX=index,
+        **config,
+    )
 
 
 def _common_type(p: PlanBuilder, a: Operand, b: Operand) -> torch.dtype:
@@ -156,7 +183,7 @@ def searchsorted(
 
 @op("bucketize.Tensor", "bucketize.Tensor_out", "bucketize.Scalar", dtypes=NUMERIC, checks_own_dtypes=True)
 def bucketize(p: PlanBuilder, queries: Operand, boundaries: TensorSpec, out_int32: bool, right: bool) -> TensorSpec:
-    valid(boundaries.ndim == 1, "the boundaries are no vector")
+    valid(boundaries.ndim == 1, "boundaries must be 1-d")
     return searchsorted(p, boundaries, queries, out_int32, right)
 
 
@@ -182,10 +209,22 @@ def isin(p: PlanBuilder, elements: Operand, tests: Operand, assume_unique: bool,
         sort_into(p, ordered, p.empty(flat.shape, torch.int64), flat, 0, False)
         search_into(p, out, ordered, elements, common, invert)
     else:
-        passed, sizes = _walks(out, elements)
+        passed, sizes = _coalesced(out, elements)
         index = index_type(out, *([elements] if isinstance(elements, TensorSpec) else []))
-        numbers = map(Opaque, (out.numel, flat.numel, int(invert)))
-        p.launch(gems_isin, cdiv(out.numel, _BLOCK), out, passed, Opaque(flat), sizes, *numbers, common, _BLOCK, index)
+        p.launch(
+            gems_isin,
+            cdiv(out.numel, _BLOCK),
+            out=out,
+            queries=passed,
+            table=Opaque(flat),
+            sizes=sizes,
+            n=Opaque(out.numel),
+            length=Opaque(flat.numel),
+            invert=Opaque(int(invert)),
+            COMMON=common,
+            BLOCK=_BLOCK,
+            INDEX=index,
+        )
     return out
 
 

@@ -1,4 +1,9 @@
-"""Sorting, always stable: tiles are sorted in registers, and longer lines are then merged, two runs at a time."""
+"""`sort`, always stable: a bitonic sort of tiles in registers, and for longer lines a merge sort of those tiles.
+
+A line of up to 4096 elements takes one launch, in which a program sorts one or several lines. Each merge pass doubles
+the sorted runs. It follows Merge Path: a program finds which parts of the two runs make up its tile of the output,
+by a search along the diagonal, and then merges them with a bitonic network.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ import triton.language as tl
 
 from flag_gems.engines.layout import cdiv, index_type, like_strides, next_power_of_2
 from flag_gems.engines.lines import SMALL, length_of, lines_of, loosely, start_of
-from flag_gems.ops.sorting import keys, network
+from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.operands import Opaque, TensorSpec
@@ -48,10 +53,10 @@ def gems_sort(
     position = tl.arange(0, BLOCK)[None, :].to(INDEX)
     item = _load_items(x, line, position, (line < count) & (position < length), flip, WORD)
     if LINES == 1:
-        item = network.as_loaded(item, VECTOR, THREADS)
+        item = bitonic.as_loaded(item, VECTOR, THREADS)
     # Pairs are the widest store of indices. Storing values in pairs too saves a second transposition.
     rank = tl.max_contiguous(tl.arange(0, KEEP), 2)[None, :].to(INDEX)
-    item = network.sort(item, KEEP, THREADS)
+    item = bitonic.sort(item, KEEP, THREADS)
     keys.write(keys.targets(values, indices, line, rank), item, flip, (line < count) & (rank < kept))
 
 
@@ -62,7 +67,7 @@ def gems_sort_runs(runs, x, length, tiles, flip, BLOCK: tl.constexpr, THREADS: t
     column = tl.arange(0, BLOCK)[None, :]
     position = program % tiles * BLOCK + column
     item = _load_items(x, program // tiles, position, position < length, flip, runs[0].dtype.element_ty)
-    item = network.sort(item, BLOCK, THREADS)
+    item = bitonic.sort(item, BLOCK, THREADS)
     for i in tl.static_range(len(runs)):
         tl.store(runs[i] + program * BLOCK + column, item[i])
 
@@ -76,7 +81,7 @@ def _items_at(runs, offset, mask):
 
 
 @triton.jit
-def _taken_from_first(runs, a, b, a_size, b_size, taken):
+def _merge_path(runs, a, b, a_size, b_size, taken):
     """How many of the first `taken` items of the merge of the runs at `a` and `b` come from the one at `a`."""
     low, high = tl.maximum(taken - b_size, 0), tl.minimum(taken, a_size)
     while tl.max(high - low) > 0:
@@ -111,13 +116,13 @@ def gems_sort_merge(
     a_size, b_size = tl.minimum(tiles - first, run) * BLOCK, tl.maximum(tl.minimum(tiles - first - run, run), 0) * BLOCK
     a = (line * tiles + first) * BLOCK
     edge = tl.arange(0, 2)[:, None]
-    taken = _taken_from_first(runs, a, a + a_size, a_size, b_size, (tile - first + edge) * BLOCK)
+    taken = _merge_path(runs, a, a + a_size, a_size, b_size, (tile - first + edge) * BLOCK)
     a_start, a_end = tl.min(taken), tl.max(taken)
     b_end = (tile - first + 1) * BLOCK - a_end
     column = tl.arange(0, BLOCK)
     rising = a_start + column
     offset = a + tl.where(rising < a_end, rising, a_size + b_end - 1 - (rising - a_end))
-    item = network.merge(_items_at(runs, offset, column < BLOCK), BLOCK, THREADS)
+    item = bitonic.merge(_items_at(runs, offset, column < BLOCK), BLOCK, THREADS)
     rank = tile * BLOCK + column
     if FINAL:
         keys.write(keys.targets(outs[0], outs[1], line, rank), item, flip, rank < kept)
@@ -147,13 +152,30 @@ def _sort_tiles(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: Tens
     config = p.config("sort" if keep == block else "topk_short", default, length=length, lines=count, dtype=x.dtype)
     lines = max(config["TILE"] // block, 1)
     warps = max(lines * block // (config["PER_THREAD"] * p.hardware.warp_size), 1)
-    source = operands[2]
+    value_lines, index_lines, source = operands
     is_aligned = not is_small and x.aligned and source.step == 1 and not any(each % 8 for each in source.strides)
     vector = min(16 // x.itemsize, config["PER_THREAD"]) if is_aligned and lines == 1 else 1
-    sizes = (Opaque(length), Opaque(kept)) if is_small else (length, kept)
-    arguments = (*(map(loosely, operands) if is_small else operands), Opaque(count), *sizes, flip)
-    shape = (keys.word_types(p, x, block)[0], lines, block, keep, vector, warps * p.hardware.warp_size)
-    p.launch(gems_sort, cdiv(count, lines), *arguments, *shape, index_type(x, values, indices), num_warps=warps)
+    if is_small:
+        value_lines, index_lines, source = map(loosely, operands)
+    p.launch(
+        gems_sort,
+        cdiv(count, lines),
+        values=value_lines,
+        indices=index_lines,
+        x=source,
+        count=Opaque(count),
+        length=Opaque(length) if is_small else length,
+        kept=Opaque(kept) if is_small else kept,
+        flip=flip,
+        WORD=keys.word_types(p, x, block)[0],
+        LINES=lines,
+        BLOCK=block,
+        KEEP=keep,
+        VECTOR=vector,
+        THREADS=warps * p.hardware.warp_size,
+        INDEX=index_type(x, values, indices),
+        num_warps=warps,
+    )
 
 
 def sort_by_merging(
@@ -165,7 +187,7 @@ def sort_by_merging(
     flip: Opaque,
     name: str = "sort_long",
 ) -> None:
-    """`name` is the config's, and so decides which routing rules apply."""
+    """`name` is the name of the config, which decides which routing rules apply."""
     length, kept = length_of(x, dim), length_of(values, dim)
     count, (source, *outs) = lines_of(dim, x, values, indices)
     features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
@@ -178,13 +200,43 @@ def sort_by_merging(
     options = dict(
         config, THREADS=config["num_warps"] * p.hardware.warp_size, INDEX=index_type(x, *runs, values, indices)
     )
-    p.launch(gems_sort_runs, count * tiles, runs, loosely(source), Opaque(length), Opaque(tiles), flip, **options)
+    p.launch(
+        gems_sort_runs,
+        count * tiles,
+        runs=runs,
+        x=loosely(source),
+        length=Opaque(length),
+        tiles=Opaque(tiles),
+        flip=flip,
+        **options,
+    )
     run = 1
     while 2 * run < tiles:
-        p.launch(gems_sort_merge, count * tiles, spare, runs, Opaque(run), Opaque(tiles), 0, flip, False, **options)
+        p.launch(
+            gems_sort_merge,
+            count * tiles,
+            outs=spare,
+            runs=runs,
+            run=Opaque(run),
+            tiles=Opaque(tiles),
+            kept=0,
+            flip=flip,
+            FINAL=False,
+            **options,
+        )
         runs, spare, run = spare, runs, 2 * run
-    sizes = (Opaque(run), Opaque(tiles), Opaque(kept), flip)
-    p.launch(gems_sort_merge, count * cdiv(kept, block), tuple(map(loosely, outs)), runs, *sizes, True, **options)
+    p.launch(
+        gems_sort_merge,
+        count * cdiv(kept, block),
+        outs=tuple(map(loosely, outs)),
+        runs=runs,
+        run=Opaque(run),
+        tiles=Opaque(tiles),
+        kept=Opaque(kept),
+        flip=flip,
+        FINAL=True,
+        **options,
+    )
 
 
 @op(

@@ -1,12 +1,14 @@
-"""Top-k. Of equal elements the earlier ones are chosen, as on stock's GPU path, and the result is always sorted.
+"""`topk`, by a tournament tree and bitonic top-k. Ties go to the earlier element, and the result is always sorted.
 
-Cut a line into groups, and rank each by its best element. The k best elements lie in the k best groups, whatever the
-data. So one pass builds a tree of the groups' best keys, and a program then descends it, keeping k nodes of each level.
+Split a line into groups of FAN elements, and rank each group by its best element. The k best elements always lie in the
+k best groups. In the first launch, a program reads one tile of the line and writes its part of a tree of those best
+keys. In the second, one program per line descends the tree, and keeps the k best nodes of each level.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +18,7 @@ from flag_gems.engines import maths
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, loosely, start_of
-from flag_gems.ops.sorting import keys, network
+from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.ops.sorting.sort import LONGEST_TILE, sort_into
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -74,10 +76,10 @@ def gems_topk_tree(
     program = tl.program_id(0).to(INDEX)
     line, tile = program // tiles, program % tiles
     start, shift = _aligned_start(x, line, ALIGN)
-    slot = tile * BLOCK + tl.arange(0, BLOCK)
-    elements = tl.load(start + slot * x.step, slot < (shift + length + ALIGN - 1) // ALIGN * ALIGN)
+    at = tile * BLOCK + tl.arange(0, BLOCK)
+    elements = tl.load(start + at * x.step, at < (shift + length + ALIGN - 1) // ALIGN * ALIGN)
     if (tile == 0) | ((tile + 1) * BLOCK > length):
-        elements = tl.where((slot >= shift) & (slot < shift + length), elements, maths.convert(worst, elements.dtype))
+        elements = tl.where((at >= shift) & (at < shift + length), elements, maths.convert(worst, elements.dtype))
     key = _best_keys(elements, FAN, LARGEST)
     level = tree + line * nodes
     for depth in tl.static_range(LEVELS):
@@ -85,6 +87,13 @@ def gems_topk_tree(
             key = tl.min(key.reshape(key.numel // FAN, FAN), 1)
         tl.store(level + tile * key.numel + tl.arange(0, key.numel), key)
         level += tiles * key.numel
+
+
+class _Tree(NamedTuple):
+    keys: TensorSpec  # [lines, nodes]
+    levels: Opaque
+    nodes: Opaque  # of all levels, per line
+    top: Opaque  # nodes of the last level: at most KEEP * FAN
 
 
 @triton.jit
@@ -95,9 +104,6 @@ def gems_topk_descend(
     x,
     length,
     k,
-    levels,
-    nodes,
-    top,
     flip,
     WORD: tl.constexpr,
     FAN: tl.constexpr,
@@ -106,12 +112,12 @@ def gems_topk_descend(
     ALIGN: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """The last of the tree's `levels` has `top` <= KEEP * FAN nodes."""
+    levels = tree.levels
     line = tl.program_id(0).to(INDEX)
     source, rank = start_of(x, line), tl.arange(0, KEEP)[None, :].to(INDEX)
     shift, targets = _aligned_start(x, line, ALIGN)[1], keys.targets(values, indices, line, rank)
-    level, size = tree + (line + 1) * nodes, top
-    best = keys.pack(tl.zeros((1, KEEP), tree.dtype.element_ty), 2 * rank.to(tl.int32), True, WORD)
+    level, size = tree.keys + (line + 1) * tree.nodes, tree.top
+    best = keys.pack(tl.zeros((1, KEEP), tree.keys.dtype.element_ty), 2 * rank.to(tl.int32), True, WORD)
     for depth in range(levels + 1):  # not unrolled, so that the network is compiled once
         position = (keys.unpack(best)[1] >> 1).reshape(KEEP, 1).to(INDEX) * FAN + tl.arange(0, FAN)[None, :]
         if depth < levels:
@@ -126,7 +132,7 @@ def gems_topk_descend(
             key, tag = keys.key_of(element) ^ flip, keys.tag_of(element, tl.where(inside, position - shift, length))
         flat: tl.constexpr = (1, KEEP * FAN)
         item = keys.pack(key.reshape(flat), tag.reshape(flat), inside.reshape(flat), WORD)
-        best = network.sort(network.as_loaded(item, 1, THREADS), KEEP, THREADS)
+        best = bitonic.sort(bitonic.as_loaded(item, 1, THREADS), KEEP, THREADS)
     keys.write(targets, best, flip, rank < k)
 
 
@@ -154,13 +160,43 @@ def select_into(
     tree = p.empty((count, sum(sizes)), torch.int64 if x.itemsize == 8 else torch.int32)
     source, outs = source._replace(strides=Opaque(source.strides)), [loosely(each) for each in outs]
     nodes, index = Opaque(sum(sizes)), index_type(x, tree, values, indices)
-    arguments = (tree, source, Opaque(length), Opaque(tiles), nodes, _worst(x.dtype, largest), largest, fan, levels)
-    p.launch(gems_topk_tree, count * tiles, *arguments, block, align, index, num_warps=config["num_warps"])
+    p.launch(
+        gems_topk_tree,
+        count * tiles,
+        tree=tree,
+        x=source,
+        length=Opaque(length),
+        tiles=Opaque(tiles),
+        nodes=nodes,
+        worst=_worst(x.dtype, largest),
+        LARGEST=largest,
+        FAN=fan,
+        LEVELS=levels,
+        BLOCK=block,
+        ALIGN=align,
+        INDEX=index,
+        num_warps=config["num_warps"],
+    )
     warps = max(min(keep * fan // config["PER_THREAD"], 1024) // p.hardware.warp_size, 1)
     word = keys.word_types(p, x, max(length, sizes[0]) + 1)[0]
-    numbers = map(Opaque, (length, k, levels, sum(sizes), sizes[-1]))
-    shape = (word, fan, keep, warps * p.hardware.warp_size, align, index)
-    p.launch(gems_topk_descend, count, *outs, tree, source, *numbers, keys.flip_for(largest), *shape, num_warps=warps)
+    p.launch(
+        gems_topk_descend,
+        count,
+        values=outs[0],
+        indices=outs[1],
+        tree=_Tree(tree, Opaque(levels), nodes, Opaque(sizes[-1])),
+        x=source,
+        length=Opaque(length),
+        k=Opaque(k),
+        flip=keys.flip_for(largest),
+        WORD=word,
+        FAN=fan,
+        KEEP=keep,
+        THREADS=warps * p.hardware.warp_size,
+        ALIGN=align,
+        INDEX=index,
+        num_warps=warps,
+    )
 
 
 def _fan_for(length: int, keep: int) -> int:

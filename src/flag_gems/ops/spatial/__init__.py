@@ -1,1 +1,1 @@
-"""Pooling, upsampling, padding and patches over one to three dims. Most ops are rules for the kernels in `stencil`."""
+"""Pooling, upsampling, padding and im2col over one to three dims. Most ops give a rule to `stencil_kernels`."""

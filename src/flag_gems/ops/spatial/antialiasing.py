@@ -1,10 +1,15 @@
-"""Bilinear and bicubic resizing whose filter widens as the image shrinks."""
+"""Antialiased bilinear and bicubic resizing, as in Pillow: the filter widens as the image shrinks. Along each axis:
+
+    out[o] = sum(w(i) * x[i]) / sum(w(i)), where w(i) = filter((i + 0.5 - ratio * (o + 0.5)) / max(ratio, 1))
+
+These are rules for `stencil_kernels`. The backward pass first computes each output's 1 / sum(w) in a small kernel.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,7 +17,7 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
-from flag_gems.ops.spatial import stencil, upsampling
+from flag_gems.ops.spatial import stencil, stencil_kernels, upsampling
 from flag_gems.ops.spatial.nonfinite_gradients import interpolation_backward
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.ops.spatial.upsampling import Scale
@@ -21,19 +26,37 @@ from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported
 from flag_gems.runtime.dtypes import FLOATS, compute_type
 from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.variants import Constant, constant
 
 SIZES_KEPT = "scale factors that change no size"
 _NAMES = ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 _INFOS = ["_upsample_bilinear2d_aa"]
 
 
+class _Filter(NamedTuple):
+    ratio: float  # input pixels per output pixel
+    support: float  # the half width, in input pixels
+    squeeze: float  # 1 / max(ratio, 1)
+    radius: Constant  # the half width before stretching: 1 for bilinear, 2 for bicubic
+
+
+class _BackwardFilter(NamedTuple):
+    ratio: float
+    support: float
+    squeeze: float
+    radius: Constant
+    inverse: float  # 1 / ratio
+    reciprocals: TensorSpec  # of each output's total weight
+
+
 @triton.jit
 def _filter(arguments, i, o, REAL: tl.constexpr):
     """The unnormalised weight of pixel i in result o: a triangle, or Keys' kernel with a = -0.5."""
     # Fused, as in stock: a center rounded to float32 is off by several millionths of a pixel in a small image.
-    distance = tl.abs(tl.fma(-arguments[0].to(REAL), o.to(REAL) + 0.5, i.to(REAL) + 0.5)) * arguments[2].to(REAL)
-    if arguments[3] == 1:
+    distance = tl.abs(tl.fma(-arguments.ratio.to(REAL), o.to(REAL) + 0.5, i.to(REAL) + 0.5)) * arguments.squeeze.to(
+        REAL
+    )
+    if arguments.radius == 1:
         return tl.maximum(1 - distance, 0.0)
     else:
         near = (1.5 * distance - 2.5) * distance * distance + 1
@@ -42,14 +65,14 @@ def _filter(arguments, i, o, REAL: tl.constexpr):
 
 
 @triton.jit
-def _reach(arguments, o, size, REAL: tl.constexpr):
-    center, support = arguments[0].to(REAL) * (o.to(REAL) + 0.5), arguments[1].to(REAL)
+def _tap_range(arguments, o, size, REAL: tl.constexpr):
+    center, support = arguments.ratio.to(REAL) * (o.to(REAL) + 0.5), arguments.support.to(REAL)
     return tl.maximum((center - support + 0.5).to(o.dtype), 0), tl.minimum((center + support + 0.5).to(o.dtype), size)
 
 
 @triton.jit
 def _total(arguments, o, size, REAL: tl.constexpr):
-    start, end = _reach(arguments, o, size, REAL)
+    start, end = _tap_range(arguments, o, size, REAL)
     total = tl.zeros(o.shape, REAL)
     for k in range(tl.max(end - start)):
         total += tl.where(start + k < end, _filter(arguments, start + k, o, REAL), 0.0)
@@ -58,7 +81,7 @@ def _total(arguments, o, size, REAL: tl.constexpr):
 
 @triton.jit
 def filtered(axis, o, k, REAL: tl.constexpr):
-    start, end = _reach(axis.arguments, o, axis.size, REAL)
+    start, end = _tap_range(axis.arguments, o, axis.size, REAL)
     return start + k, _filter(axis.arguments, start + k, o, REAL), start + k < end
 
 
@@ -68,10 +91,14 @@ def filter_total(axis, o, REAL: tl.constexpr):
 
 
 @triton.jit
-def filter_users(axis, i, k, REAL: tl.constexpr):
-    support, inverse, reciprocals = axis.arguments[1].to(REAL), axis.arguments[4].to(REAL), axis.arguments[5]
+def filtered_backward(axis, i, k, REAL: tl.constexpr):
+    support, inverse, reciprocals = (
+        axis.arguments.support.to(REAL),
+        axis.arguments.inverse.to(REAL),
+        axis.arguments.reciprocals,
+    )
     o = tl.maximum(tl.floor((i.to(REAL) + 0.5 - support) * inverse - 0.5).to(i.dtype) + 1, 0) + k
-    start, end = _reach(axis.arguments, o, axis.length, REAL)
+    start, end = _tap_range(axis.arguments, o, axis.length, REAL)
     weight = _filter(axis.arguments, i, o, REAL) * tl.load(reciprocals + o, o < axis.size, other=0.0)
     return o, weight, (o < axis.size) & (i >= start) & (i < end)
 
@@ -82,21 +109,20 @@ def gems_antialiasing_totals(reciprocals, arguments, size, length, BLOCK: tl.con
     tl.store(reciprocals + o, 1 / _total(arguments, o, size, reciprocals.dtype.element_ty), o < length)
 
 
-def _filters(
-    p: PlanBuilder, sizes: Shape, lengths: Shape, corners: bool, scales: Sequence[Scale]
-) -> list[tuple[float, float, float, Any]]:
-    """For each axis: the distance between results, the filter's half width, its squeeze, and its radius unstretched."""
+def _filters(p: PlanBuilder, sizes: Shape, lengths: Shape, corners: bool, scales: Sequence[Scale]) -> list[_Filter]:
     radius = 2 if "cubic" in p.schema.key else 1
     ratios = upsampling.ratios(sizes, lengths, corners, scales)
-    return [(each, radius * max(each, 1.0), 1 / max(each, 1.0), constant(radius)) for each in ratios]
+    return [_Filter(each, radius * max(each, 1.0), 1 / max(each, 1.0), constant(radius)) for each in ratios]
 
 
 @op(*overloads(*_NAMES), dtypes=FLOATS, declines=STRIDED_RESULT, opinfos=_INFOS)
 def upsample_antialiased(p: PlanBuilder, x: TensorSpec, lengths: Shape, corners: bool, *scales: Scale) -> TensorSpec:
     y = upsampling.result(p, x, lengths, scales)
     filters = _filters(p, x.shape[2:], lengths, corners, scales)
-    taps = [Taps(min(math.ceil(2 * each[1]), size), each) for each, size in zip(filters, x.shape[2:])]
-    stencil.launch(p, "upsample_antialiased", stencil.weigh, filtered, taps, y, x, divisor=None, EXTENT=filter_total)
+    taps = [Taps(min(math.ceil(2 * each.support), size), each) for each, size in zip(filters, x.shape[2:])]
+    stencil.launch(
+        p, "upsample_antialiased", stencil_kernels.weighted_sum, filtered, taps, y, x, divisor=None, EXTENT=filter_total
+    )
     return y
 
 
@@ -118,13 +144,21 @@ def upsample_antialiased_backward(
         return dx
     filters = _filters(p, shape[2:], lengths, corners, scales)
     for each, size, length in zip(filters, shape[2:], lengths):
-        reciprocals, inverse = p.empty((length,), compute_type(dy.dtype)), 1 / each[0] if each[0] else 0.0
-        p.launch(gems_antialiasing_totals, cdiv(length, 128), reciprocals, Opaque(each), size, length, 128)
-        count = min(math.ceil(2 * each[1] * inverse), length) or length
-        taps.append(Taps(count, (*each, inverse, reciprocals)))
-    forward_taps = [Taps(math.ceil(2 * each[1]) + 1, each) for each in filters]
+        reciprocals, inverse = p.empty((length,), compute_type(dy.dtype)), 1 / each.ratio if each.ratio else 0.0
+        p.launch(
+            gems_antialiasing_totals,
+            cdiv(length, 128),
+            reciprocals=reciprocals,
+            arguments=Opaque(each),
+            size=size,
+            length=length,
+            BLOCK=128,
+        )
+        count = min(math.ceil(2 * each.support * inverse), length) or length
+        taps.append(Taps(count, _BackwardFilter(*each, inverse, reciprocals)))
+    forward_taps = [Taps(math.ceil(2 * each.support) + 1, each) for each in filters]
     label = "upsample_antialiased_backward"
     interpolation_backward(
-        p, label, dx, dy, rule=filter_users, taps=taps, forward_rule=filtered, forward_taps=forward_taps
+        p, label, dx, dy, rule=filtered_backward, taps=taps, forward_rule=filtered, forward_taps=forward_taps
     )
     return dx

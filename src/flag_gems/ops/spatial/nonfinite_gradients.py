@@ -20,10 +20,11 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.layout import cdiv, index_type
-from flag_gems.ops.indexing.segments import add
-from flag_gems.ops.indexing.transfer import compare_and_swap
-from flag_gems.ops.spatial import stencil
-from flag_gems.ops.spatial.stencil import Axis, Taps, fold_taps
+from flag_gems.ops.indexing.atomics import compare_and_swap
+from flag_gems.ops.indexing.reductions import add
+from flag_gems.ops.spatial import stencil, stencil_kernels
+from flag_gems.ops.spatial.stencil import Taps
+from flag_gems.ops.spatial.stencil_kernels import Axis, fold_taps
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Opaque, TensorSpec
@@ -36,8 +37,7 @@ _ALWAYS_READ = 1 << 17  # elements. Up to here, reading `dy` again costs less th
 @triton.jit
 def _scatter_tap(state, operands, tap):
     dx, plane, gradient = operands
-    offset, _, weight, exists = tap
-    compare_and_swap(dx + tl.where(exists, plane + offset, 0), weight * gradient, exists, add)
+    compare_and_swap(dx + tl.where(tap.exists, plane + tap.offset, 0), tap.weight * gradient, tap.exists, add)
     return state
 
 
@@ -74,7 +74,7 @@ def interpolation_backward(
     flag = p.empty((1,), torch.int32) if dy.numel > _ALWAYS_READ else None
     if flag is not None:
         elementwise.fill(p, flag, 0)
-    stencil.launch(p, label, stencil.weigh, rule, taps, dx, dy, divisor=None, nonfinite=flag)
+    stencil.launch(p, label, stencil_kernels.weighted_sum, rule, taps, dx, dy, divisor=None, nonfinite=flag)
     axes = [
         Axis(size, stride, length, each.most, constant(1), each.arguments)
         for size, stride, length, each in zip(dx.shape[2:], dx.strides[2:], dy.shape[2:], forward_taps)

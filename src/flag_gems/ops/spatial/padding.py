@@ -1,4 +1,8 @@
-"""Reflection and replication padding. Negative amounts crop."""
+"""Reflection and replication padding, as rules for `stencil_kernels`. Negative amounts crop. Along each axis:
+
+reflection:  out[o] = x[last - abs(last - abs(o - before))], where last = size - 1
+replication: out[o] = x[clamp(o - before, 0, last)]
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import triton.language as tl
 
 from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
-from flag_gems.ops.spatial import stencil
+from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
@@ -24,13 +28,13 @@ def _keys(name: str, suffix: str = "") -> list[str]:
 
 
 @triton.jit
-def reflected(axis, o, k, REAL: tl.constexpr):
+def reflect(axis, o, k, REAL: tl.constexpr):
     last = axis.size - 1
     return last - tl.abs(last - tl.abs(o - axis.arguments[0])), 1.0, True
 
 
 @triton.jit
-def reflections(axis, i, k, REAL: tl.constexpr):
+def reflect_backward(axis, i, k, REAL: tl.constexpr):
     """The pixel itself, and its mirror image before the start and past the end."""
     last = axis.length - 1
     o = axis.arguments[0] + tl.where(k == 0, i, tl.where(k == 1, -i, 2 * last - i))
@@ -39,7 +43,7 @@ def reflections(axis, i, k, REAL: tl.constexpr):
 
 
 @triton.jit
-def replicated(axis, o, k, REAL: tl.constexpr):
+def replicate(axis, o, k, REAL: tl.constexpr):
     return tl.minimum(tl.maximum(o - axis.arguments[0], 0), axis.size - 1), 1.0, True
 
 
@@ -52,7 +56,7 @@ def _replica_range(axis, i):
 
 
 @triton.jit
-def replicas(axis, i, k, REAL: tl.constexpr):
+def replicate_backward(axis, i, k, REAL: tl.constexpr):
     start, end = _replica_range(axis, i)
     return start + k, 1.0, start + k < end
 
@@ -84,32 +88,34 @@ def _output(p: PlanBuilder, shape: Shape, x: TensorSpec, dims: int) -> TensorSpe
 def _pad(p: PlanBuilder, label: str, rule: object, x: TensorSpec, padding: Shape) -> TensorSpec:
     shape, amounts = _padded(p, x, padding)
     y = _output(p, shape, x, len(amounts))
-    stencil.launch(p, label, stencil.pick, rule, [Taps(1, (before,)) for before, _ in amounts], y, x)
+    stencil.launch(p, label, stencil_kernels.copy_tap, rule, [Taps(1, (before,)) for before, _ in amounts], y, x)
     return y
 
 
 def _gradient(p: PlanBuilder, dy: TensorSpec, x: TensorSpec, padding: Shape) -> tuple[TensorSpec, list[int]]:
     shape, amounts = _padded(p, x, padding)
-    valid(dy.shape == shape and dy.dtype is x.dtype, "the gradient is unlike the result")
+    valid(dy.shape == shape and dy.dtype is x.dtype, "grad_output does not match the output")
     decline_if_deterministic(p)
     return _output(p, x.shape, x, len(amounts)), [before for before, _ in amounts]
 
 
 @op(*_keys("reflection"), dtypes=NUMERIC, declines=STRIDED_RESULT, opinfos=_REFLECTION_INFOS)
 def reflection_pad(p: PlanBuilder, x: TensorSpec, padding: Shape) -> TensorSpec:
-    return _pad(p, "reflection_pad", reflected, x, padding)
+    return _pad(p, "reflection_pad", reflect, x, padding)
 
 
 @op(*_keys("replication"), dtypes=NUMERIC, declines=STRIDED_RESULT, opinfos=_REPLICATION_INFOS)
 def replication_pad(p: PlanBuilder, x: TensorSpec, padding: Shape) -> TensorSpec:
-    return _pad(p, "replication_pad", replicated, x, padding)
+    return _pad(p, "replication_pad", replicate, x, padding)
 
 
 @op(*_keys("reflection", "_backward"), dtypes=FLOATS, declines=STRIDED_RESULT, opinfos=_REFLECTION_INFOS)
 def reflection_pad_backward(p: PlanBuilder, dy: TensorSpec, x: TensorSpec, padding: Shape) -> TensorSpec:
     dx, befores = _gradient(p, dy, x, padding)
     taps = [Taps(3, (before,)) for before in befores]
-    stencil.launch(p, "reflection_pad_backward", stencil.weigh, reflections, taps, dx, dy, divisor=None)
+    stencil.launch(
+        p, "reflection_pad_backward", stencil_kernels.weighted_sum, reflect_backward, taps, dx, dy, divisor=None
+    )
     return dx
 
 
@@ -118,6 +124,14 @@ def replication_pad_backward(p: PlanBuilder, dy: TensorSpec, x: TensorSpec, padd
     dx, befores = _gradient(p, dy, x, padding)
     taps = [Taps(1, (before,)) for before in befores]
     stencil.launch(
-        p, "replication_pad_backward", stencil.weigh, replicas, taps, dx, dy, divisor=None, NEEDED=replica_count
+        p,
+        "replication_pad_backward",
+        stencil_kernels.weighted_sum,
+        replicate_backward,
+        taps,
+        dx,
+        dy,
+        divisor=None,
+        NEEDED=replica_count,
     )
     return dx

@@ -7,7 +7,7 @@ import math
 import torch
 
 from flag_gems.engines.random import matches_stock
-from flag_gems.ops.sampling.choices import RESTRIDED
+from flag_gems.ops.sampling.multinomial import RESTRIDED
 from flag_gems.testing.calls import AtenCall, call
 from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, comparison
 from flag_gems.testing.tensors import Tensors

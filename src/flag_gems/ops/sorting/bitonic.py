@@ -1,8 +1,8 @@
-"""Bitonic networks over a flat block of items.
+"""Batcher's bitonic sort, bitonic merge and bitonic top-k, on a block of items (see `keys`) in registers.
 
-A comparison between two threads costs several times one within a thread, and `tl.sort` makes most of its comparisons
-that way. Here the block is instead transposed whenever the network moves on to other bits of the index, so that those
-bits select among a thread's own registers. THREADS is the program's number of threads; it affects only speed.
+A compare-exchange between two threads costs several times one within a thread, and most of `tl.sort`'s are between
+threads. Here the block is transposed whenever the network moves on to other bits of the index, so that those bits
+select among a thread's own registers. THREADS is the program's number of threads; it affects only speed.
 """
 
 import triton
@@ -60,7 +60,7 @@ def _select(takes_a, a, b):
 
 @triton.jit
 def _exchange(item, DISTANCE: tl.constexpr, BY_ARITHMETIC: tl.constexpr):
-    """Float64 items are exchanged by selects and by exact arithmetic in turn, which keeps two sets of units busy."""
+    """Float64 items are exchanged by selects and by exact arithmetic in turn, which uses the ALU and FP64 pipes."""
     a, b = _pairs(item, DISTANCE)
     if item[0].dtype == tl.int32:
         low, high = (tl.minimum(a[0], b[0]),), (tl.maximum(a[0], b[0]),)
@@ -90,7 +90,7 @@ def _exchange_bits(item, FIRST: tl.constexpr, END: tl.constexpr, BITS: tl.conste
 
 @triton.jit
 def merge(item, RUN: tl.constexpr, THREADS: tl.constexpr):
-    """Sorts each run of RUN items that first rises and then falls, or the reverse."""
+    """Bitonic merge: sorts each run of RUN items, which must be a bitonic sequence."""
     bits: tl.constexpr = _register_bits(item[0].numel, THREADS)
     for end in tl.static_range(log2(RUN), 0, -bits):
         item = _exchange_bits(item, max(end - bits, 0), end, bits)
@@ -114,7 +114,7 @@ def _invert(item, A: tl.constexpr, B: tl.constexpr):
 
 @triton.jit
 def _better_half(item, KEEP: tl.constexpr):
-    """Of a rising run of KEEP items and a falling one, the first KEEP."""
+    """The KEEP smallest of an ascending and a descending run of KEEP items, as a bitonic sequence."""
     a, b = _pairs(item, KEEP)
     return _reshape(_select(precedes(a, b), a, b), (a[0].numel,))
 
@@ -132,7 +132,7 @@ def sort(item, KEEP: tl.constexpr, THREADS: tl.constexpr):
     lines: tl.constexpr = item[0].shape[0]
     n: tl.constexpr = item[0].shape[1]
     flat = _reshape(item, (lines * n,))
-    for level in tl.static_range(1, log2(KEEP) + 1):  # every second run is sorted inverted, and so falls
+    for level in tl.static_range(1, log2(KEEP) + 1):  # inverting every second run makes it descend
         flat = merge(_invert(flat, (1 << (level - 1)) & ~1, 1 << level if level < log2(n) else 0), 1 << level, THREADS)
     for left in tl.static_range(log2(n // KEEP) - 1, -1, -1):
         flat = _better_half(_invert(flat, KEEP, 0), KEEP)

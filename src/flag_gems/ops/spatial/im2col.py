@@ -1,12 +1,15 @@
-"""`F.unfold` and `F.fold`, each of which is the other's gradient: images to columns of sliding patches, and back.
+"""im2col and col2im (`F.unfold` and `F.fold`), each of which is the other's gradient. Along each axis:
 
-Their `out=` forms stay stock, whose GPU kernels give the caller's tensor another shape than the one that they return.
+    columns[channel, k, patch] = image[channel, patch * stride - padding + k * dilation]
+
+Both kernels gather, so col2im needs no atomics. A program writes one block of the output. The `out=` forms stay with
+stock, whose GPU kernels resize the caller's tensor to a different shape from the one that they return.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -26,12 +29,12 @@ _DTYPES = (*FLOATS, torch.bool)
 
 
 class _Axis(NamedTuple):
-    size: Any  # of the image
-    kernel: Any
-    dilation: Any
-    padding: Any
-    stride: Any
-    patches: Any
+    size: int  # of the image
+    kernel: int
+    dilation: int
+    padding: int
+    stride: int
+    patches: int
 
 
 def _axes(sizes: Shape, *window: Shape) -> list[_Axis]:
@@ -65,7 +68,7 @@ def gems_im2col(out, x, strides, channels, down, across, n, BLOCK: tl.constexpr,
 
 @triton.jit
 def _patch_over(axis, pixel, k):
-    """The k-th from last of the patches that reach over a pixel, the pixel's place in it, and whether it has one."""
+    """The k-th last patch that covers a pixel, the pixel's position in its kernel, and whether that exists."""
     patch = (pixel + axis.padding) // axis.stride - k
     place, rest = unravel(pixel + axis.padding - patch * axis.stride, (1, axis.dilation))
     return patch, place, (patch >= 0) & (patch < axis.patches) & (rest == 0) & (place < axis.kernel)
@@ -97,8 +100,19 @@ def im2col(p: PlanBuilder, x: TensorSpec, kernel: Shape, dilation: Shape, paddin
     shape = (*x.shape[:-3], x.shape[-3] * math.prod(kernel), down.patches * across.patches)
     out = p.output(shape, x.dtype)
     n = out.numel // across.kernel
-    operands = (elementwise.as_bits(out), elementwise.as_bits(x), (0, *x.strides)[-4:], x.shape[-3], down, across, n)
-    p.launch(gems_im2col, cdiv(n, 512), *map(Opaque, operands), 512, index_type(out, x))
+    p.launch(
+        gems_im2col,
+        cdiv(n, 512),
+        out=Opaque(elementwise.as_bits(out)),
+        x=Opaque(elementwise.as_bits(x)),
+        strides=Opaque((0, *x.strides)[-4:]),
+        channels=Opaque(x.shape[-3]),
+        down=Opaque(down),
+        across=Opaque(across),
+        n=Opaque(n),
+        BLOCK=512,
+        INDEX=index_type(out, x),
+    )
     return out
 
 
@@ -113,7 +127,20 @@ def col2im(
     shape = (*x.shape[:-2], channels, *sizes)
     out = p.output(shape, x.dtype)
     overlaps = tuple(cdiv((each.kernel - 1) * each.dilation + 1, each.stride) for each in axes)
-    operands = map(Opaque, (out, x, (0, *x.strides)[-3:], channels, down, across, overlaps, out.numel))
     wide = torch.int32 if x.dtype is torch.bool else compute_type(x.dtype)
-    p.launch(gems_col2im, cdiv(out.numel, 512), *operands, wide, 512, index_type(out, x))
+    p.launch(
+        gems_col2im,
+        cdiv(out.numel, 512),
+        out=Opaque(out),
+        x=Opaque(x),
+        strides=Opaque((0, *x.strides)[-3:]),
+        channels=Opaque(channels),
+        down=Opaque(down),
+        across=Opaque(across),
+        overlaps=Opaque(overlaps),
+        n=Opaque(out.numel),
+        WIDE=wide,
+        BLOCK=512,
+        INDEX=index_type(out, x),
+    )
     return out

@@ -1,6 +1,7 @@
-"""kthvalue and the medians, by radix selection: each pass over a line counts one more digit of the answer's key.
+"""`kthvalue`, `median` and `nanmedian`, by radix select: each pass over a line finds one digit of the result's key.
 
-Of equal elements the first is reported. Long lines are split among programs, with a launch for each pass.
+A line that fits in registers takes one program, and one bit per pass. A longer line is split among programs, which
+each make a histogram of a 4-bit digit, with a launch per pass. Of equal elements the first is reported.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
 _MEDIAN = tl.constexpr(-1)
 _NAN_MEDIAN = tl.constexpr(-2)
 
-_BINS = tl.constexpr(32)  # sixteen digits, then the NaNs of the first pass; the last is for what is out of the running
+_BINS = tl.constexpr(32)  # 16 digits, a bin for NaN in the first pass, and a last bin for keys with another prefix
 _NANS = tl.constexpr(16)
 _MOST_PARTS = tl.constexpr(512)
 _LONGEST_TILE = 16384
@@ -40,8 +41,8 @@ def _unsigned_keys(source, step, position, end, BITS: tl.constexpr):
 
 
 @triton.jit
-def _count_digits(source, step, first, end, prefix, shift, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    """Of the keys whose bits above the digit at `shift` are `prefix`."""
+def _digit_histogram(source, step, first, end, prefix, shift, BITS: tl.constexpr, BLOCK: tl.constexpr):
+    """Counts the digit at `shift` among the keys whose higher bits equal `prefix`."""
     counts = tl.zeros((_BINS,), first.dtype)
     for start in range(first, end, BLOCK):
         position = start + tl.arange(0, BLOCK)
@@ -68,7 +69,7 @@ def _next_digit(counts, prefix, rank, length):
 
 
 @triton.jit
-def _report(value, index, source, step, first, end, answer, BITS: tl.constexpr, BLOCK: tl.constexpr):
+def _store_first_match(value, index, source, step, first, end, answer, BITS: tl.constexpr, BLOCK: tl.constexpr):
     found = end
     while (first < end) & (found == end):
         position = first + tl.arange(0, BLOCK)
@@ -80,29 +81,39 @@ def _report(value, index, source, step, first, end, answer, BITS: tl.constexpr, 
 
 
 @triton.jit
-def gems_select(
-    outs, x, count, length, rank, BITS: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+def gems_radix_select(
+    values,
+    indices,
+    x,
+    count,
+    length,
+    rank,
+    BITS: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
 ):
-    """For lines that fit in registers: the answer is the greatest key that has at most `rank` keys beneath it."""
+    """For lines that fit in registers: the answer is the greatest key that has at most `rank` keys below it."""
     line = tl.program_id(0).to(INDEX) * LINES + tl.arange(0, LINES)[:, None]
     position = tl.arange(0, BLOCK)[None, :].to(INDEX)
-    value, index, source = start_of(outs[0], line), start_of(outs[1], line), start_of(x, line)
+    value, index, source = start_of(values, line), start_of(indices, line), start_of(x, line)
     end = tl.where(line < count, length, 0)
     key, is_nan = _unsigned_keys(source, x.step, position, end, BITS)
     key = tl.where(position < end, key, 2**BITS - 1)
     rank = _rank_given(tl.sum((is_nan & (position < end)).to(tl.int32), 1, keep_dims=True), rank, length)
     answer, bit = tl.zeros((LINES, 1), key.dtype), tl.full((), 2 ** (BITS - 1), key.dtype)
     for _ in range(BITS):
-        beneath = tl.sum((key < (answer | bit)).to(tl.int32), 1, keep_dims=True)
-        answer, bit = tl.where(beneath <= rank, answer | bit, answer), bit >> 1
+        below = tl.sum((key < (answer | bit)).to(tl.int32), 1, keep_dims=True)
+        answer, bit = tl.where(below <= rank, answer | bit, answer), bit >> 1
     found = tl.min(tl.where(key == answer, position, BLOCK), 1, keep_dims=True)
     tl.store(value, tl.load(source + found * x.step, line < count), line < count)
     tl.store(index, found.to(tl.int64), line < count)
 
 
 @triton.jit
-def gems_select_pass(
-    outs,
+def gems_radix_select_pass(
+    values,
+    indices,
     x,
     counts,
     states,
@@ -115,12 +126,12 @@ def gems_select_pass(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """One pass after `done` others, or after the last the report.
+    """Pass number `done`. One more launch after the last pass stores the result.
 
     counts: [passes, lines, parts, _BINS]. states: [passes, lines, 2], the prefix and the rank that a pass began with.
     """
     line, part = tl.program_id(0).to(INDEX), tl.program_id(1).to(INDEX)
-    value, index, source = start_of(outs[0], line), start_of(outs[1], line), start_of(x, line)
+    value, index, source = start_of(values, line), start_of(indices, line), start_of(x, line)
     record = done * tl.num_programs(0) + line
     before = record - tl.num_programs(0)
     prefix, rank, length = tl.zeros((), tl.uint64 if BITS == 64 else tl.uint32), rank.to(INDEX), tl.cast(length, INDEX)
@@ -135,13 +146,13 @@ def gems_select_pass(
         tl.store(states + 2 * record, prefix.to(tl.int64), part == 0)
         tl.store(states + 2 * record + 1, rank.to(tl.int64), part == 0)
         end = tl.minimum(part * span + span, length)
-        found = _count_digits(source, x.step, part * span, end, prefix, BITS - 4 - 4 * done, BITS, BLOCK)
+        found = _digit_histogram(source, x.step, part * span, end, prefix, BITS - 4 - 4 * done, BITS, BLOCK)
         tl.store(counts + (record * parts + part) * _BINS + tl.arange(0, _BINS), found)
     else:
         other = tl.arange(0, _MOST_PARTS)
         matches = tl.load(counts + (before * parts + other) * _BINS + (prefix & 15).to(tl.int32), other < parts, 0)
         first = tl.min(tl.where(matches > 0, other, parts)).to(INDEX) * span
-        _report(value, index, source, x.step, first, length, prefix, BITS, BLOCK)
+        _store_first_match(value, index, source, x.step, first, length, prefix, BITS, BLOCK)
 
 
 def reduced_outputs(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, ...]:
@@ -156,26 +167,51 @@ def reduced_outputs(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> t
 def _select(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, rank: int) -> None:
     if not x.numel:
         return
-    count, (source, *outs) = lines_of(dim, x, values, indices)
+    count, (source, value_lines, index_lines) = lines_of(dim, x, values, indices)
     length, bits, index = length_of(x, dim), max(8 * x.itemsize, 16), index_type(x, values, indices)
     features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
     if length <= _LONGEST_TILE:
         block = max(next_power_of_2(length), 16)
         config = p.config("select", dict(LINES=max(512 // block, 1), num_warps=max(block // 1024, 1)), **features)
-        numbers = (Opaque(count), length, Opaque(rank), bits)
         p.launch(
-            gems_select, cdiv(count, config["LINES"]), tuple(outs), source, *numbers, BLOCK=block, INDEX=index, **config
+            gems_radix_select,
+            cdiv(count, config["LINES"]),
+            values=value_lines,
+            indices=index_lines,
+            x=source,
+            count=Opaque(count),
+            length=length,
+            rank=Opaque(rank),
+            BITS=bits,
+            BLOCK=block,
+            INDEX=index,
+            **config,
         )
         return
     config = p.config("select_long", dict(BLOCK=1024, num_warps=4), **features)
-    processors = p.hardware.processors
-    span = cdiv(length, min(cdiv(8 * processors, count), _MOST_PARTS.value) * config["BLOCK"]) * config["BLOCK"]
+    sm_count = p.hardware.processors
+    span = cdiv(length, min(cdiv(8 * sm_count, count), _MOST_PARTS.value) * config["BLOCK"]) * config["BLOCK"]
     parts, passes = cdiv(length, span), bits // 4
-    scratch = p.empty((passes, count, parts, _BINS.value), index), p.empty((passes, count, 2), torch.int64)
+    counts, states = p.empty((passes, count, parts, _BINS.value), index), p.empty((passes, count, 2), torch.int64)
     for done in range(passes + 1):
-        sizes = (length, Multiple(span, 16), Opaque(parts), Opaque(rank), Opaque(done))
         grid = (count, parts if done < passes else 1)
-        p.launch(gems_select_pass, grid, tuple(outs), source, *scratch, *sizes, bits, INDEX=index, **config)
+        p.launch(
+            gems_radix_select_pass,
+            grid,
+            values=value_lines,
+            indices=index_lines,
+            x=source,
+            counts=counts,
+            states=states,
+            length=length,
+            span=Multiple(span, 16),
+            parts=Opaque(parts),
+            rank=Opaque(rank),
+            done=Opaque(done),
+            BITS=bits,
+            INDEX=index,
+            **config,
+        )
 
 
 def _along(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool, rank: int) -> tuple[TensorSpec, TensorSpec]:

@@ -1,4 +1,4 @@
-"""Matrices whose elements depend on the diagonal that they lie on."""
+"""`tril`, `triu` and `eye`: elementwise ops of the diagonal number, column - row."""
 
 from __future__ import annotations
 

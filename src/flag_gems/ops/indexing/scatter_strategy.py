@@ -1,4 +1,4 @@
-"""Chooses how values reach a table: plain stores, atomics, or in order."""
+"""Chooses how a scatter runs: with plain stores, with atomics, or by sorting its indices and reducing segments."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.elementwise import as_bits
-from flag_gems.ops.indexing import transfer
-from flag_gems.ops.indexing.segments import COMBINERS, average, neutral, reduce_in_order
-from flag_gems.ops.indexing.walk import Walk
+from flag_gems.ops.indexing import atomics, gather_scatter
+from flag_gems.ops.indexing.addressing import IndexedAccess
+from flag_gems.ops.indexing.reductions import COMBINERS, average, identity_of
+from flag_gems.ops.indexing.segment_reduce import segment_reduce
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import compute_type
@@ -29,17 +30,17 @@ def start_from(p: PlanBuilder, x: TensorSpec, strides: Shape | None = None, any_
     return out
 
 
-def assign(p: PlanBuilder, walk: Walk, table: TensorSpec, values: TensorSpec | Number) -> None:
-    """Of several values for one element, deterministic mode keeps the last, and otherwise any."""
-    if isinstance(values, TensorSpec) and values.numel > 1 and 0 not in walk.shape and p.setting("deterministic"):
-        reduce_in_order(p, walk, as_bits(table), as_bits(values), "last")
+def assign(p: PlanBuilder, access: IndexedAccess, table: TensorSpec, values: TensorSpec | Number) -> None:
+    """Where indices repeat, the last value wins in deterministic mode, and otherwise any of them."""
+    if isinstance(values, TensorSpec) and values.numel > 1 and 0 not in access.shape and p.setting("deterministic"):
+        segment_reduce(p, access, as_bits(table), as_bits(values), "last")
     else:
-        transfer.write(p, walk, table, values)
+        gather_scatter.scatter(p, access, table, values)
 
 
 def combine(
     p: PlanBuilder,
-    walk: Walk,
+    access: IndexedAccess,
     table: TensorSpec,
     values: TensorSpec | Number,
     reduction: str,
@@ -49,7 +50,7 @@ def combine(
     repeatable: bool = False,
 ) -> None:
     """Reduce the values into the table. `repeatable` asks for the same bits on each run whatever the mode."""
-    if 0 in walk.shape:
+    if 0 in access.shape:
         return
     is_float = table.dtype.is_floating_point
     order_matters = is_float and reduction not in ("amax", "amin")
@@ -57,25 +58,27 @@ def combine(
         if isinstance(values, Number):
             number, values = values, p.empty((), table.dtype)
             elementwise.fill(p, values, number)
-        if is_float or reduction == "mean" or scale is not None or table.numel > 4 * math.prod(walk.shape):
-            return reduce_in_order(p, walk, table, values, reduction, with_table=with_table, scale=scale)
-        p.config("index_widened", {}, numel=table.numel)  # a copy in int32, which is smaller than the order would be
+        if is_float or reduction == "mean" or scale is not None or table.numel > 4 * math.prod(access.shape):
+            return segment_reduce(p, access, table, values, reduction, with_table=with_table, scale=scale)
+        p.config("index_widened", {}, numel=table.numel)  # an int32 copy costs less than sorting the indices
         wide = elementwise.contiguous(p, table, torch.int32)
-        combine(p, walk, wide, values, reduction, with_table=with_table)
+        combine(p, access, wide, values, reduction, with_table=with_table)
         return elementwise.copy(p, table, wide)
     if not with_table:
-        start: Any = neutral(reduction, table.dtype)
-        transfer.write(p, walk, table, start if is_float else Int64(start))
+        start: Any = identity_of(reduction, table.dtype)
+        gather_scatter.scatter(p, access, table, start if is_float else Int64(start))
     if reduction in ("sum", "mean") and table.dtype is not torch.int16:
-        transfer.write(p, walk, table, values, transfer.atomic_add, scale=scale)
+        gather_scatter.scatter(p, access, table, values, atomics.atomic_add, scale=scale)
     elif reduction in ("amax", "amin") and table.itemsize >= 4:
-        transfer.write(p, walk, table, values, transfer.atomic_max if reduction == "amax" else transfer.atomic_min)
+        gather_scatter.scatter(
+            p, access, table, values, atomics.atomic_max if reduction == "amax" else atomics.atomic_min
+        )
     else:
-        transfer.write(p, walk, table, values, transfer.compare_and_swap, COMBINERS[reduction], scale)
+        gather_scatter.scatter(p, access, table, values, atomics.compare_and_swap, COMBINERS[reduction], scale)
     if reduction == "mean":
         counts = p.empty(table.shape, torch.int32)
         elementwise.fill(p, counts, int(with_table))
-        transfer.write(p, walk, counts, Int64(1), transfer.atomic_add)
+        gather_scatter.scatter(p, access, counts, Int64(1), atomics.atomic_add)
         casts = [(None, compute_type(table.dtype)), (None, None)]
         elementwise.map_elements(p, _mean, (table,), (table, counts), label="index_mean", casts=casts)
 

@@ -1,8 +1,9 @@
-"""One description of every indexed access: a walk that pairs a plain tensor's elements with those of a table.
+"""Address computation for every gather and scatter. An `IndexedAccess` pairs the elements of two tensors:
 
-    table[coordinates . strides + sum(index[coordinates] * stride for each lookup)]  <->  plain[coordinates]
+    table[dot(coordinates, strides) + sum(index[coordinates] * stride for each index)]  <->  plain[coordinates]
 
-Kernels see it as rows and columns. No index varies along the columns, so each is read and checked once for a row.
+The table is the tensor that is indexed. The plain tensor is a gather's result, or a scatter's source. Kernels see the
+coordinates as rows and columns. No index varies along the columns, so each index is loaded and checked once per row.
 """
 
 from __future__ import annotations
@@ -25,13 +26,13 @@ _WIDTHS = (2048, 1024, 256, 64, 16, 4)
 
 
 class Lookup(NamedTuple):
-    positions: TensorSpec  # broadcasts to the walk's shape
+    positions: TensorSpec  # broadcasts to the access's shape
     dim: int  # of the table
 
 
-class Walk(NamedTuple):
+class IndexedAccess(NamedTuple):
     shape: Shape
-    dims: Sequence[int | None]  # the table's dim that each of the walk's runs along; None where only indices do
+    dims: Sequence[int | None]  # for each dim of `shape`, the table's dim, or None if it belongs to the indices
     lookups: Sequence[Lookup]
     wraps: bool = False  # a negative index counts from the end
 
@@ -41,7 +42,7 @@ def at_least_1d(x: TensorSpec) -> TensorSpec:
 
 
 def valid_vector(index: TensorSpec, dtypes: Sequence[torch.dtype] = INDICES) -> TensorSpec:
-    valid(index.ndim <= 1 and index.dtype in dtypes, "the index is no vector of an index type")
+    valid(index.ndim <= 1 and index.dtype in dtypes, "index must be a 0-d or 1-d integer tensor")
     return at_least_1d(index)
 
 
@@ -53,45 +54,49 @@ def valid_elements(table: TensorSpec, dim: int | None, index: TensorSpec) -> Non
         valid(all(fits), "the index is larger than the tensor")
 
 
-def slices_walk(table: TensorSpec, dim: int, index: TensorSpec, wraps: bool = False) -> Walk:
-    """Whole slices of `table` along `dim`, which the dims of `index` replace: `index_select`'s access."""
+def slice_access(table: TensorSpec, dim: int, index: TensorSpec, wraps: bool = False) -> IndexedAccess:
+    """As in `index_select`: whole slices of `table` along `dim`. The dims of `index` take the place of `dim`."""
     after = table.ndim - dim - 1
     index_view = index.as_strided(index.shape + (1,) * after, index.strides + (0,) * after)
     dims = [*range(dim), *[None] * index.ndim, *range(dim + 1, table.ndim)]
-    return Walk(table.shape[:dim] + index.shape + table.shape[dim + 1 :], dims, [Lookup(index_view, dim)], wraps)
+    return IndexedAccess(
+        table.shape[:dim] + index.shape + table.shape[dim + 1 :], dims, [Lookup(index_view, dim)], wraps
+    )
 
 
-def elements_walk(dim: int, index: TensorSpec) -> Walk:
-    """One element for each of `index`: `gather`'s access."""
-    return Walk(index.shape, [None if each == dim else each for each in range(index.ndim)], [Lookup(index, dim)])
+def element_access(dim: int, index: TensorSpec) -> IndexedAccess:
+    """As in `gather`: one element of the table for each element of `index`."""
+    return IndexedAccess(
+        index.shape, [None if each == dim else each for each in range(index.ndim)], [Lookup(index, dim)]
+    )
 
 
 class Index(NamedTuple):
-    data: Any
-    strides: Any
-    lowest: Any
-    size: Any
-    step: Any
+    data: TensorSpec
+    strides: Sequence[int]  # over `Rows.shape`
+    lowest: int  # the smallest valid index: 0, or -size if negative ones wrap
+    size: int
+    step: int  # the table's stride along the indexed dim
 
 
 class Rows(NamedTuple):
-    """Table and plain offsets count the units of `Columns`."""
+    """Strides are in multiples of `Columns.table_unit` and `Columns.plain_unit`."""
 
-    total: Any
-    shape: Any
-    table_strides: Any
-    plain_strides: Any
-    indices: Any
+    total: int
+    shape: Shape
+    table_strides: Sequence[int]
+    plain_strides: Sequence[int]
+    indices: Sequence[Index]
 
 
 class Columns(NamedTuple):
     """Only these fields select a variant: whether rows are contiguous and aligned follows from them alone."""
 
-    total: Any
-    table_step: Any
-    plain_step: Any
-    table_unit: Any  # what every row's offset is a multiple of
-    plain_unit: Any
+    total: int
+    table_step: int
+    plain_step: int
+    table_unit: int  # what every row's offset is a multiple of
+    plain_unit: int
 
 
 class Lowered(NamedTuple):
@@ -101,13 +106,13 @@ class Lowered(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Columns to a tile: the most that leaves little of the last tile empty."""
+        """Columns per tile: the widest choice that wastes little of the last tile."""
         total = self.columns.total
         fitting = (each for each in _WIDTHS if cdiv(total, each) * each <= total * (1.15 if each > 64 else 1.5))
         return next(fitting, 4 if total > 1 else 1)
 
     def tiles(self, rows: int, elements: int) -> tuple[int, dict[str, Any]]:
-        """The grid and the constants of a kernel that calls `tile`, for about `elements` to a program."""
+        """The grid and the constants of a kernel that calls `tile`, for about `elements` per program."""
         width = min(self.width, elements)
         height = elements // width
         return cdiv(rows, height) * cdiv(self.columns.total, width), dict(
@@ -115,25 +120,27 @@ class Lowered(NamedTuple):
         )
 
 
-def lower(walk: Walk, table: TensorSpec, plain: TensorSpec | None, columns: str, ordered: bool = False) -> Lowered:
-    """For a walk that is not empty.
+def lower(
+    access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, columns: str, ordered: bool = False
+) -> Lowered:
+    """Split a non-empty access into rows and columns.
 
     Args:
-        plain: None if there is one number in its place.
-        columns: which dim they may be: "none", the "innermost", or "any". The table has to run along it.
-        ordered: rows are numbered in the order of the walk's dims, not that of the plain tensor's memory.
+        plain: None if the source is a scalar.
+        columns: which dim may become the columns: "none", the "innermost", or "any". It must be a dim of the table.
+        ordered: rows are numbered in the order of the access's dims, not that of the plain tensor's memory.
     """
-    shape = walk.shape
+    shape = access.shape
     valid(table.numel, "an index into an empty dim")
-    indices = [each.positions.expand(shape) for each in walk.lookups]
+    indices = [each.positions.expand(shape) for each in access.lookups]
     plain_strides = plain.expand(shape).strides if plain else (0,) * len(shape)
-    table_strides = [0 if dim is None else table.strides[dim] for dim in walk.dims]
+    table_strides = [0 if dim is None else table.strides[dim] for dim in access.dims]
     reorder = not ordered and all(stride or size == 1 for size, stride in zip(shape, plain_strides))
     sizes, strides = coalesce(shape, [plain_strides, table_strides, *[each.strides for each in indices]], reorder)
     candidates = range(len(sizes))[::-1][: {"none": 0, "innermost": 1, "any": None}[columns]]
     free = [d for d in candidates if sizes[d] > 1 and not any(each[d] for each in strides[2:])]
     across = next((d for d in free if strides[1][d]), None)
-    steps = [table.strides[each.dim] for each in walk.lookups]
+    steps = [table.strides[each.dim] for each in access.lookups]
     layout = Columns(1, 1, 1, 1, 1)
     if across is not None:
         total, plain_step, table_step = sizes[across], strides[0][across], strides[1][across]
@@ -141,16 +148,16 @@ def lower(walk: Walk, table: TensorSpec, plain: TensorSpec | None, columns: str,
         strides = [each[:across] + each[across + 1 :] or (0,) for each in strides]
         layout = Columns(total, table_step, plain_step, math.gcd(*strides[1], *steps) or 8, math.gcd(*strides[0]) or 8)
     lowered = []
-    for lookup, index, walked, step in zip(walk.lookups, indices, strides[2:], steps):
+    for lookup, index, index_strides, step in zip(access.lookups, indices, strides[2:], steps):
         size = table.shape[lookup.dim]
-        lowered.append(Index(index, walked, -size if walk.wraps else 0, size, step // layout.table_unit))
+        lowered.append(Index(index, index_strides, -size if access.wraps else 0, size, step // layout.table_unit))
     table_rows = [stride // layout.table_unit for stride in strides[1]]
     plain_rows = [stride // layout.plain_unit for stride in strides[0]]
     rows = Rows(math.prod(sizes), sizes, table_rows, plain_rows, lowered)
     return Lowered(rows, layout, index_type(table, *indices, *([plain] if plain else [])))
 
 
-def pointer(x: TensorSpec, lowered: Lowered) -> Any:
+def pointer(x: TensorSpec, lowered: Lowered) -> TensorSpec | Opaque:
     """Alignment matters only where there are columns to load as vectors."""
     return x if lowered.columns.total > 1 else Opaque(x)
 
@@ -170,7 +177,7 @@ def tile(columns, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, E
 
 @triton.jit
 def locate(rows, row):
-    """Where rows begin in the table and in the plain tensor, and whether they exist and their indices are in range."""
+    """Each row's offset in the table and in the plain tensor, and a mask of the rows whose indices are in bounds."""
     coordinates = unravel(row, rows.shape)
     inside = row < rows.total
     offset = dot(coordinates, rows.table_strides)

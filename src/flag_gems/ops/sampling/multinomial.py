@@ -1,4 +1,8 @@
-"""Random choices among indices: multinomial and randperm."""
+"""`multinomial`.
+
+without replacement, or one sample: the top k of weight / Exponential(1), as in stock (the Gumbel-max trick)
+with replacement:                   a binary search for uniform draws in the cumulative weights (inverse CDF)
+"""
 
 from __future__ import annotations
 
@@ -10,24 +14,21 @@ from flag_gems.engines import elementwise, maths, random
 from flag_gems.engines.layout import cdiv, like_strides
 from flag_gems.engines.scan import scan
 from flag_gems.ops.sampling.continuous import exponential, rounded
-from flag_gems.ops.sampling.discrete import integer, largest_exact
 from flag_gems.ops.scan.cumulative import SUM
 from flag_gems.ops.sorting.search import search_into
-from flag_gems.ops.sorting.sort import sort_into
 from flag_gems.ops.sorting.topk import select_into
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC
-from flag_gems.runtime.operands import GeneratorSpec, Int64, Opaque, TensorSpec
+from flag_gems.runtime.dtypes import FLOATS
+from flag_gems.runtime.operands import GeneratorSpec, Opaque, TensorSpec
 
 _MOST_CATEGORIES = 2**24
-_PERMUTED = tuple(dtype for dtype in NUMERIC if dtype is not torch.bfloat16)
 RESTRIDED = "a strided `out=` for a vector's samples with replacement, which stock makes contiguous"
 
 
 @triton.jit
-def _race(sample, dtype: tl.constexpr, weight, FAST: tl.constexpr):
+def _exponential_race(sample, dtype: tl.constexpr, weight, FAST: tl.constexpr):
     """A weight over an exponential draw: the largest belongs to a category chosen in proportion to its weight.
 
     Weights that cannot win score -1, and invalid ones NaN, which always wins.
@@ -51,7 +52,7 @@ def _checked_weight(weight):
 
 
 @triton.jit
-def _share_of(sample, dtype: tl.constexpr, total):
+def _scale_to_total(sample, dtype: tl.constexpr, total):
     return tl.where(total > 0, sample * total, float("nan"))
 
 
@@ -77,33 +78,20 @@ def multinomial(
         elementwise.map_elements(p, _checked_weight, (bounds,), (weights,), label="multinomial")
         scan(p, SUM, (bounds,), bounds, dim, 0)
         totals = bounds.narrow(dim, weights.shape[-1] - 1, 1)
-        random.fill(p, drawn, generator, random.uniform(torch.float64), _share_of, ins=(totals,))
+        random.fill(p, drawn, generator, random.uniform(torch.float64), _scale_to_total, ins=(totals,))
         search_into(p, out, bounds, drawn, torch.float64, False)
     else:
         scores, drawn = p.empty(weights.shape, weights.dtype, like_strides(weights)), p.empty(shape, weights.dtype)
-        random.fill(p, scores, generator, random.uniform(weights.dtype), _race, (random.matches_stock(),), (weights,))
+        random.fill(
+            p,
+            scores,
+            generator,
+            random.uniform(weights.dtype),
+            _exponential_race,
+            (random.matches_stock(),),
+            (weights,),
+        )
         select_into(p, drawn, out, scores, dim, True)
     rows = out.numel // samples
-    p.launch(gems_multinomial_check, cdiv(rows, 128), drawn, Opaque(samples), Opaque(rows), 128)
-    return out
-
-
-@op(
-    "randperm.generator_out",
-    dtypes=_PERMUTED,
-    declines="everything under the default policy, since the permutation is another than stock's",
-)
-def randperm(p: PlanBuilder, n: int, generator: GeneratorSpec | None) -> TensorSpec:
-    """Sorts 64-bit keys. A tie, which is left in order, has odds of n * n / 2**65."""
-    given = p.destination()
-    assert given is not None
-    valid(given.dtype in _PERMUTED and 0 <= n <= largest_exact(given.dtype) + 1, "n is out of range for the dtype")
-    p.prefer_stock(random.OTHER_NUMBERS)
-    out = p.output((n,), given.dtype, any_layout=True)
-    drawn, ordered = p.empty((n,), torch.int64), p.empty((n,), torch.int64)
-    order = out if out.dtype is torch.int64 else p.empty((n,), torch.int64)
-    random.fill(p, drawn, generator, random.LONG_WORDS, integer, (Int64(0), Int64(0)))
-    sort_into(p, ordered, order, drawn, 0, False)
-    if order is not out:
-        elementwise.copy(p, out, order)
+    p.launch(gems_multinomial_check, cdiv(rows, 128), scores=drawn, stride=Opaque(samples), n=Opaque(rows), BLOCK=128)
     return out

@@ -1,6 +1,9 @@
-"""Fractional max pooling, whose windows start at random, and the two ops that put pooled values back at their indices.
+"""Fractional max pooling (Graham, 2014), and `max_unpool`.
 
-The gradient of unpooling decomposes into `gather`.
+    window start = int((o + u) * a) - int(u * a), where a = (size - kernel) / (length - 1) and u is a random sample
+
+A program pools one block of the output. The gradient and `max_unpool` both scatter into zeroed planes, by the pooling
+indices. The gradient of `max_unpool` decomposes into `gather`.
 """
 
 from __future__ import annotations
@@ -14,10 +17,10 @@ import triton.language as tl
 from flag_gems.engines import elementwise, maths
 from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import cdiv, index_type, suggested_strides
-from flag_gems.ops.indexing import transfer
+from flag_gems.ops.indexing import gather_scatter
+from flag_gems.ops.indexing.addressing import IndexedAccess, Lookup
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
-from flag_gems.ops.indexing.update import combine
-from flag_gems.ops.indexing.walk import Lookup, Walk
+from flag_gems.ops.indexing.scatter_strategy import combine
 from flag_gems.ops.spatial import stencil
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT
 from flag_gems.runtime.builder import PlanBuilder
@@ -94,34 +97,42 @@ def fractional_max_pool(
         k > 0 and length > 0 and length + k - 1 + (dims == 3) <= size for size, k, length in zip(sizes, kernel, lengths)
     ]
     valid(all(fits) and batched.shape[1], "the windows do not fit")
-    valid(samples.dtype is x.dtype and samples.shape[1:] == (batched.shape[1], dims), "the samples are misshapen")
+    valid(samples.dtype is x.dtype and samples.shape[1:] == (batched.shape[1], dims), "random_samples do not match")
     valid(samples.shape[0] >= batched.shape[0], "too few samples")
     shape = (*x.shape[:-dims], *lengths)
     y, indices = (stencil.output(p, shape, each, contiguous_strides(shape)) for each in (x.dtype, torch.int64))
     flat = (1,) * (3 - dims)
     volume = batched if dims == 3 else batched.unsqueeze(2)
     order = [each * samples.strides[2] for each in ((0, 1, 2) if dims == 3 else (0, 1, 0))]
-    layout = (
-        volume.strides,
-        samples.strides[:2],
-        order,
-        (*volume.shape[:2], *flat, *lengths),
-        flat + sizes,
-        flat + kernel,
-    )
     real = compute_type(x.dtype)
-    constants = (real if p.stock.widens_halves else x.dtype, real, 256, index_type(x, y, samples))
-    operands = map(Opaque, (y, indices, x, samples, *layout, y.numel))
-    p.launch(gems_fractional_max_pool, cdiv(y.numel, 256), *operands, *constants)
+    p.launch(
+        gems_fractional_max_pool,
+        cdiv(y.numel, 256),
+        out=Opaque(y),
+        indices=Opaque(indices),
+        x=Opaque(x),
+        samples=Opaque(samples),
+        strides=Opaque(volume.strides),
+        sample_strides=Opaque(samples.strides[:2]),
+        sample_of_axis=Opaque(order),
+        shape=Opaque((*volume.shape[:2], *flat, *lengths)),
+        sizes=Opaque(flat + sizes),
+        kernel=Opaque(flat + kernel),
+        n=Opaque(y.numel),
+        ROUND=real if p.stock.widens_halves else x.dtype,
+        REAL=real,
+        BLOCK=256,
+        INDEX=index_type(x, y, samples),
+    )
     return y, indices
 
 
-def _zeroed_planes(p: PlanBuilder, out: TensorSpec, indices: TensorSpec, dims: int) -> tuple[Walk, TensorSpec]:
-    """Zeroes `out`. Returns it with each plane flattened, and the walk from the elements of `indices` into that."""
+def _zeroed_planes(p: PlanBuilder, out: TensorSpec, indices: TensorSpec, dims: int) -> tuple[IndexedAccess, TensorSpec]:
+    """Zeroes `out`. Returns it with each plane flattened, and the access from the elements of `indices` into that."""
     lead = out.ndim - dims
     elementwise.fill(p, elementwise.as_bits(out), 0)
     table = out.as_strided((*out.shape[:lead], math.prod(out.shape[lead:])), (*out.strides[:lead], out.strides[-1]))
-    return Walk(indices.shape, [*range(lead), *[None] * dims], [Lookup(indices, lead)]), table
+    return IndexedAccess(indices.shape, [*range(lead), *[None] * dims], [Lookup(indices, lead)]), table
 
 
 @op(
@@ -134,7 +145,7 @@ def fractional_max_pool_backward(
     p: PlanBuilder, dy: TensorSpec, x: TensorSpec, kernel: Shape, lengths: Shape, indices: TensorSpec
 ) -> TensorSpec:
     dims = _dims(p, x, kernel, lengths)
-    valid(dy.shape == indices.shape == (*x.shape[:-dims], *lengths), "the gradient or the indices are misshapen")
+    valid(dy.shape == indices.shape == (*x.shape[:-dims], *lengths), "grad or indices have the wrong shape")
     valid(dy.dtype is x.dtype and indices.dtype is torch.int64, "the gradient or the indices have the wrong dtype")
     decline_if_deterministic(p)
     dx = stencil.output(p, x.shape, x.dtype, contiguous_strides(x.shape))
@@ -151,11 +162,11 @@ def fractional_max_pool_backward(
 def max_unpool(p: PlanBuilder, x: TensorSpec, indices: TensorSpec, sizes: Shape, *window: Shape) -> TensorSpec:
     """`window`, the 3-d op's stride and padding, is only checked."""
     dims = _dims(p, x, sizes, *window)
-    valid(indices.shape == x.shape and indices.dtype is torch.int64, "the indices are unlike the input")
+    valid(indices.shape == x.shape and indices.dtype is torch.int64, "the indices must be int64, of the input's shape")
     valid(min(sizes) >= 0 and (not window or min(window[0]) > 0), "a negative size, or a stride that is not positive")
     shape = (*x.shape[:-dims], *sizes)
     keeps_format = p.stock.keeps_channels_last and (dims, x.ndim) == (2, 4)
     out = stencil.output(p, shape, x.dtype, suggested_strides(shape, x) if keeps_format else contiguous_strides(shape))
     decline_if_deterministic(p, on_cpu_too=True)
-    transfer.write(p, *_zeroed_planes(p, out, indices, dims), x)
+    gather_scatter.scatter(p, *_zeroed_planes(p, out, indices, dims), x)
     return out
