@@ -8,13 +8,13 @@ import json
 import os
 from pathlib import Path
 
+from flag_gems.runtime.native.build import default_cache_root
 from flag_gems.runtime.switch import PathLike, setup_flaggems_logging
 from flag_gems.verification.report import Finding, announce
 from flag_gems.verification.workload import Checker
 
 __all__ = ["disable_precision_check", "enable_precision_check", "setup_flaggems_logging"]
 
-DEFAULT_PATH = "~/.flaggems/precision.log"
 FORMAT_VERSION = 1
 
 _checker: Checker | None = None
@@ -33,7 +33,7 @@ def enable_precision_check(
     global _checker
     if not isinstance(max_checks, int) or max_checks < 0:
         raise ValueError(f"max_checks must be an integer from 0 up, not {max_checks!r}")
-    file = Path(DEFAULT_PATH if path is None else path).expanduser().absolute()
+    file = default_cache_root() / "precision.log" if path is None else Path(path).expanduser().absolute()
     if (rank := os.environ.get("RANK", "0")).isdigit() and int(rank):
         file = file.with_name(f"{file.stem}.rank{rank}{file.suffix}")
     logged: set[str] = set()

@@ -150,7 +150,7 @@ def test_a_preference_is_checked(register):
     with pytest.raises(ValueError, match="None restores"):
         KERNEL_REGISTRY.prefer("add", "Tensor", "eager")
     register("linalg_qr", "default", print)
-    with pytest.warns(UserWarning, match="only slots"):
+    with pytest.warns(UserWarning, match="only an OpSlot"):
         KERNEL_REGISTRY.prefer("linalg_qr", "default", "mine")
 
 

@@ -84,6 +84,14 @@ def test_a_failure_tries_the_next_planner_and_is_kept_if_it_would_recur(device, 
     assert (len(made), len(caught), flag_gems.stats()["neg"].triton) == (attempts, 1, 12)
 
 
+def test_a_failure_that_the_filters_make_an_error_is_raised_every_time(device):
+    x = torch.ones(2, device=device)
+    with planned_by("abs", lambda p, x: 1 / 0), flag_gems.only_enable(include=["abs"]):
+        for _ in range(2):
+            with pytest.raises(notices.KernelFailureWarning, match="ZeroDivisionError"):
+                x.abs()
+
+
 def test_a_switch_that_fails_changes_nothing(monkeypatch):
     launcher, before = get_overrides().launcher, torch_private.dispatch_table("neg")
     install = launcher.install

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +14,17 @@ from flag_gems.engines.elementwise import Casts, map_elements
 from flag_gems.engines.layout import broadcast_shape
 from flag_gems.engines.pointwise import pointwise_output
 from flag_gems.engines.promotion import result_type
-from flag_gems.runtime import triton_private
+from flag_gems.runtime import interrupts, triton_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import NAMESPACE, op, schema_for
 from flag_gems.runtime.declines import valid
+from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.operands import Number, TensorSpec
 from flag_gems.runtime.overrides import get_overrides
 
 _KINDS = ("DEFAULT", "NO_OPMATH", "INT_TO_FLOAT", "ALWAYS_BOOL", "COMPLEX_TO_FLOAT", "BOOL_TO_LONG")
 _serial = itertools.count()
-_declaring = threading.Lock()
 _library = torch.library.Library(NAMESPACE, "IMPL")
 
 
@@ -87,7 +86,7 @@ class PointwiseFunction:
         if get_backend_state().vendor is None:
             raise RuntimeError(f"{self._name} needs an accelerator, or GEMS_VENDOR=interpreter")
         overrides = get_overrides()
-        with _declaring:
+        with interrupts.deferred(), LOCK:
             if not self._operators:
                 name = f"{NAMESPACE}::_pointwise{next(_serial)}"
                 if self._name.isascii():

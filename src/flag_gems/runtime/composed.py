@@ -1,4 +1,4 @@
-"""What a composed op has in place of a `PlanBuilder`."""
+"""Routing for composed ops, which run in Python on real tensors and so have no `PlanBuilder`."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ class Routed(Decline):
 
 
 class Unsupported(Decline):
-    """A valid call that has no kernel here. The `strict` policy raises for these."""
+    """A valid call that this planner has no kernel for. The next planner is tried; after the last, `strict` raises."""
 
 
 def valid(condition: object, reason: str) -> None:

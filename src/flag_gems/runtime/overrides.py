@@ -31,7 +31,7 @@ LAUNCHERS = ("python", "native")
 
 
 class Launcher(Protocol):
-    """One way from the dispatcher to a plan. Installing a key twice, or removing it twice, does nothing."""
+    """Registers one of the two replays with the dispatcher. Installing or removing a key twice does nothing."""
 
     name: str
 
@@ -42,7 +42,7 @@ class Launcher(Protocol):
     def forget_plans(self) -> None: ...
 
     def settings_changed(self) -> None:
-        """The policy or the recorder is another."""
+        """Called after the policy or the recorder has changed."""
 
 
 class PythonLauncher:

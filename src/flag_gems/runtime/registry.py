@@ -13,9 +13,9 @@ class Implementation:
     fn: Callable[..., Any]
     vendors: frozenset[str] = frozenset()  # empty: any
     archs: frozenset[str] = frozenset()
-    devices: frozenset[str] = frozenset()  # device types, for the kernels of slots
+    devices: frozenset[str] = frozenset()  # device types, for an OpSlot's kernels
     external: bool = False  # `fn` takes real tensors and may decline. It runs only when it is named or preferred
-    obstacle: str = ""  # why its provider is off
+    obstacle: str = ""  # why the library that provides it cannot be used
 
     def supports(self, vendor: str | None, arch: str | None) -> bool:
         return (not self.vendors or vendor in self.vendors) and (not self.archs or arch in self.archs)

@@ -1,4 +1,4 @@
-"""The registry's public face, `KERNEL_REGISTRY`, and `OpSlot`: a dispatch point for people's own modelling code."""
+"""`KERNEL_REGISTRY`, the registry's public interface, and `OpSlot`, a dispatch point for users' own model code."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _as_set(names: Names) -> frozenset[str]:
 
 
 def _as_archs(names: Names) -> frozenset[str]:
-    """The registry matches architectures by name, so a target that is this machine's brings its name along."""
+    """The registry matches architectures by name, so this machine's target (sm_90) also adds its name (hopper)."""
     archs = frozenset(map(normalise_target, _as_set(names)))
     state = get_backend_state()
     target = normalise_target(os.environ.get("ARCH", "")) if state.arch_source == "ARCH" else None
@@ -77,7 +77,7 @@ def _load_providers() -> None:
 
 
 def _usual(op: str, variant: str) -> list[Implementation]:
-    """Those that can run here without being asked for, best first."""
+    """The implementations that can run here and are not external, best first."""
     state = get_backend_state()
     return [each for each in REGISTRY.candidates(op, variant, state.vendor_name, state.arch) if not _obstacle(each)]
 
@@ -130,7 +130,7 @@ class KernelRegistry:
             self._find(op, variant, name)
             key = join_key(op, variant)
             if key not in DECLARED and torch_private.find_overload(key):
-                notices.warn(f"the aten op {key} is not overridden, so only slots will use {name!r}")
+                notices.warn(f"the aten op {key} is not overridden, so only an OpSlot will use {name!r}")
             elif key in DECLARED and key in always_routed():
                 notices.warn(f"the default policy does not override {key}: enable it with policy='triton'")
         REGISTRY.prefer(op, variant, name)
@@ -138,7 +138,8 @@ class KernelRegistry:
     def list_available(self, op: str, variant: str) -> list[str]:
         """The names that can run here, best first.
 
-        That is the preferred one; those for the architecture, vendor, device, any, each newest first; external ones.
+        The preferred one comes first. Then come those for the architecture, the vendor, the device type and any
+        machine, the newest first in each group. External ones come last.
         """
         _load_providers()
         preferred = REGISTRY.preferred(op, variant)

@@ -18,7 +18,7 @@ from flag_gems.runtime.reference import REFERENCES
 from flag_gems.runtime.schema import Role, Schema
 
 OVERLAP = Invalid("operands overlap")
-_GENERATED = re.compile(r"/Register\w+\.cpp:")  # where a build of PyTorch registers its kernels, for good
+_GENERATED = re.compile(r"/Register\w+\.cpp:")  # PyTorch's own kernels, which are never unregistered
 
 
 class _Thread(threading.local):
@@ -57,8 +57,8 @@ class Stock:
 
     def capture(self) -> None:
         """Call this before overriding."""
-        # Each `get_kernel` leaves 58 bytes on the kernel that it returns, so one that cannot have changed is kept.
-        # Any other can, with the table reading the same: it may have been registered anew from the same line.
+        # Each `get_kernel` leaks 58 bytes, so it is skipped for PyTorch's own kernel if the table is unchanged.
+        # Another library's kernel may have been registered again from the same line, which the table does not show.
         table = torch_private.dispatch_table(self.schema.key)
         if table == self._table and _GENERATED.search(repr(self.kernel)):
             return

@@ -23,7 +23,7 @@ class Constant(NamedTuple):
     """A compile-time value in a signature."""
 
     value: Any
-    kind: type  # tells True from 1 and 1.0
+    kind: type  # True, 1 and 1.0 are equal in Python, but compile differently
 
 
 class Variant(NamedTuple):

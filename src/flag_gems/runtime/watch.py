@@ -24,7 +24,7 @@ observers: tuple[Observer, ...] = ()  # set by `scopes`
 
 
 class _Thread(threading.local):
-    uses_stock = False  # this thread's calls pass our kernels by, and are neither observed nor counted
+    uses_stock = False  # this thread's calls bypass our kernels, and are neither observed nor counted
 
 
 thread = _Thread()
@@ -37,7 +37,7 @@ def _observed(key: str, arguments: tuple[Any, ...], is_direct: bool, run: Callab
 
 
 def direct(key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, which is called without the dispatcher, in view of the observers."""
+    """Wraps a kernel that is called without the dispatcher, so that observers see its calls too."""
     schema = schema_for(key)
 
     @torch_private.hidden_from_compiler
@@ -50,7 +50,7 @@ def direct(key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Taps:
-    """The Python kernels over the overrides."""
+    """A tap is the Python kernel that lies over an override and shows its calls to the observers."""
 
     def __init__(self, dispatch_key: str) -> None:
         self._dispatch_key = dispatch_key
