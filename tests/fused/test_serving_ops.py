@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.fused.moe import reference as moe_reference
+from flag_gems.fused.rope.reference import rotated
 from flag_gems.runtime.slots import load_kernels
 from flag_gems.testing import suite
 from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.cases import fused_experts, fused_layers, fused_serving
+from flag_gems.testing.cases import fused_experts
 from flag_gems.testing.tensors import Tensors
 
 t = Tensors(flag_gems.device, torch.float32)
@@ -103,7 +105,7 @@ def test_routers():
     weights, ids, sources = t(3, 2), t.of(torch.int32)(3, 2).view(torch.uint32), t.of(torch.int32)(3, 2)
     flag_gems.topk_softmax(weights, ids, sources, logits)
     torch.testing.assert_close((weights, ids.view(torch.int32).long()), tuple(logits.softmax(1).topk(2)))
-    expected = fused_serving.grouped_topk(logits, bias, 4, 2, 3, True, True, 2.0)
+    expected = moe_reference.grouped_topk(logits, bias, 4, 2, 3, True, True, 2.0)
     torch.testing.assert_close(flag_gems.grouped_topk(logits, 4, 2, 3, True, 2.0, bias, 1), expected)
 
 
@@ -128,7 +130,7 @@ def test_quantised_products_are_near_the_exact_one():
 
 def test_experts_in_and_out_of_place():
     x, *operands = t(3, 16), t(4, 16, 16), t(4, 16, 8), t(3, 2), fused_experts.choices(t, 3, 2, 4)
-    expected = fused_experts.experts(x, *operands, "gelu")[0]
+    expected = moe_reference.experts(x, *operands, "gelu")[0]
     torch.testing.assert_close(flag_gems.outplace_fused_experts(x, *operands, "gelu"), expected, rtol=1e-4, atol=1e-4)
     assert flag_gems.inplace_fused_experts(x, *operands, activation="gelu", w2_bias=0 * t(4, 16)) is None
     torch.testing.assert_close(x, expected, rtol=1e-4, atol=1e-4)
@@ -152,9 +154,7 @@ def test_rope_module(device):
     module, q, k = flag_gems.GemsRope(8, 16, 100.0, False, torch.float32, device), t(2, 3, 4, 8), t(2, 3, 2, 8)
     angles = torch.outer(torch.arange(3.0), 100 ** -(torch.arange(4) / 4)).to(device)
     assert not module.state_dict()
-    torch.testing.assert_close(
-        module(q, k), [fused_layers.rotated(x, angles.cos(), angles.sin(), False) for x in (q, k)]
-    )
+    torch.testing.assert_close(module(q, k), [rotated(x, angles.cos(), angles.sin(), False) for x in (q, k)])
 
 
 def test_yarn_has_the_frequencies_of_transformers():

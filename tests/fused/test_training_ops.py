@@ -7,11 +7,13 @@ from torch.autograd import forward_ad
 
 import flag_gems
 from flag_gems.fused.loss import linear_cross_entropy
+from flag_gems.fused.moe import reference as moe_reference
 from flag_gems.fused.normalization import norm
+from flag_gems.fused.rope.reference import rotated
 from flag_gems.runtime import torch_private
 from flag_gems.runtime.slots import load_kernels
 from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.cases import fused_experts, fused_layers
+from flag_gems.testing.cases import fused_experts
 from flag_gems.testing.tensors import Tensors
 
 ops = torch.ops.flag_gems
@@ -27,7 +29,16 @@ def rms(x):
 
 
 def rotate(q, k, cos, sin, positions, interleaved=False):
-    return [fused_layers.rotated(x, cos[positions], sin[positions], interleaved) for x in (q, k)]
+    return [rotated(x, cos[positions], sin[positions], interleaved) for x in (q, k)]
+
+
+def hugging_face_rope(q, k, cos, sin):
+    def rope(x):
+        first, second, rest = x.tensor_split([cos.shape[-1] // 2, cos.shape[-1]], -1)
+        turned = torch.cat((first, second), -1) * cos[:, None] + torch.cat((-second, first), -1) * sin[:, None]
+        return torch.cat((turned, rest), -1)
+
+    return rope(q), rope(k)
 
 
 def leaves(*shapes):
@@ -80,6 +91,16 @@ FUNCTIONS = {
         rotate,
         lambda: [*leaves((3, 4, 8), (3, 2, 8)), t(9, 4), t(9, 4), t.indices(9, 3)],
     ),
+    "partial_rope": (
+        flag_gems.model_rotary_pos_emb,
+        hugging_face_rope,
+        lambda: [*leaves((2, 4, 3, 10), (2, 2, 3, 10)), t(2, 3, 6), t(2, 3, 6)],
+    ),
+    "learned_rope": (
+        lambda *args: flag_gems.model_rotary_pos_emb(*args, per_pair=True),
+        lambda q, k, cos, sin: hugging_face_rope(q, k, cos.tile(2), sin.tile(2)),
+        lambda: leaves((2, 4, 3, 8), (2, 2, 3, 8), (1, 3, 4), (1, 3, 4)),
+    ),
     "broadcast_gelu": (flag_gems.gelu_and_mul, lambda x, y: F.gelu(x) * y, lambda: leaves((3, 8), (8,))),
     "clamped_silu": (
         lambda x, y: flag_gems.silu_and_mul_with_clamp(x, y, 0.5),
@@ -103,7 +124,7 @@ FUNCTIONS = {
         lambda x, w, y: F.cross_entropy((F.linear(x, w).mT / 2).tanh() * 2, y, reduction="none"),
         lambda: [*leaves((2, 3, 8), (11, 8)), labels(11, 2, 3)],
     ),
-    "experts": (flag_gems.moe_experts, lambda *args: fused_experts.experts(*args, "silu")[0], mixture),
+    "experts": (flag_gems.moe_experts, lambda *args: moe_reference.experts(*args, "silu")[0], mixture),
 }
 
 
@@ -216,21 +237,69 @@ def test_an_expert_of_another_rank_adds_nothing():
     elsewhere = ids == 1
 
     def eager(x, w1, w2, weights):
-        return fused_experts.experts(x, w1, w2, weights * ~elsewhere, ids, "silu")[0]
+        return moe_reference.experts(x, w1, w2, weights * ~elsewhere, ids, "silu")[0]
 
     ours = with_gradients(lambda *args: flag_gems.moe_experts(*args, ids.masked_fill(elsewhere, 3)), operands)
     assert_agree(ours, with_gradients(eager, operands))
 
 
-def test_a_second_derivative_is_refused():
-    x, y = leaves((8,), (8,))
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(flag_gems.silu_and_mul(x, y).sum(), x, create_graph=True)
+def penalised_gradients(fn, arguments):
+    """The gradients of a gradient penalty."""
+    inputs = [each for each in arguments if each.requires_grad]
+    total = sum(each.sin().sum() for each in tensors_in(fn(*arguments)))
+    penalty = sum(each.square().sum() for each in torch.autograd.grad(total, inputs, create_graph=True))
+    return torch.autograd.grad(penalty, inputs)
 
 
-def test_a_tangent_is_refused():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        flag_gems.silu_and_mul(forward_ad.make_dual(t(8), t(8)), t(8))
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "long_rows"])
+def test_second_derivatives(name):
+    ours, eager, make = FUNCTIONS[name]
+    arguments = make()
+    assert_agree(penalised_gradients(ours, arguments), penalised_gradients(eager, arguments), 1e-4)
+
+
+def test_forward_mode_and_torch_func():
+    x, y, tangent = t(2, 8), t(2, 8), t(2, 8)
+
+    def derivatives(fn):
+        with forward_ad.dual_level():
+            forward = forward_ad.unpack_dual(fn(forward_ad.make_dual(x, tangent), y)).tangent
+        return forward, torch.vmap(torch.func.grad(lambda x, y: fn(x, y).sum()))(x, y)
+
+    assert_agree(derivatives(flag_gems.silu_and_mul), derivatives(lambda x, y: F.silu(x) * y))
+
+
+def test_partial_rope_follows_transformers():
+    q, cos, sin = (torch.tensor(each, device=t.device) for each in ([[[[1.0, 2, 3, 4]]]], [[[0.0, 0]]], [[[1.0, 1]]]))
+    assert flag_gems.model_rotary_pos_emb(q, q, cos, sin)[0].flatten().tolist() == [-2, 1, 3, 4]
+    assert flag_gems.model_rotary_pos_emb(q, q, cos, sin, per_pair=True)[0].flatten().tolist() == [-3, -4, 1, 2]
+
+
+@pytest.mark.parametrize("value, n", [(100.1, 1000), (-1e9, 768), (1e37, 77), (100.1, norm.LONGEST_ROW + 1)])
+def test_the_layer_norm_of_a_constant_row_is_zero(value, n):
+    x, weight = t(2, n).fill_(value), t(n, grad=True)
+    out = flag_gems.skip_layer_norm(x, torch.zeros_like(x), [n], weight, None)
+    assert not out.any() and not torch.autograd.grad(out.sum(), weight)[0].any()
+
+
+@pytest.mark.parametrize("chunk_size, reduction", [(None, "mean"), (4, "mean"), (8, "none")])
+def test_linear_loss_gradients_are_rounded_once(chunk_size, reduction):
+    operands, target = (t(260, 32), t(40, 32) / 32, t(40) / 8), labels(40, 260)
+
+    def gradients(loss, dtype):
+        x, w, b = (each.bfloat16().to(dtype).requires_grad_() for each in operands)
+        return [each.double() for each in torch.autograd.grad(loss(x, w, b).sum() / 3, (x, w, b))]
+
+    def eager(x, w, b):
+        logits = F.linear(x, w, b)
+        return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target, reduction=reduction)
+
+    def fused(x, w, b):
+        return flag_gems.fused_linear_cross_entropy(x, w, target, b, reduction, chunk_size=chunk_size)
+
+    results = gradients(fused, torch.bfloat16), gradients(eager, torch.bfloat16), gradients(eager, torch.float64)
+    for ours, stock, exact in zip(*results):
+        assert (ours - exact).norm() <= 1.5 * (stock - exact).norm()
 
 
 def test_a_call_without_gradients_saves_nothing():
@@ -247,7 +316,7 @@ def test_a_call_without_gradients_saves_nothing():
         (lambda: flag_gems.gelu_and_mul(t(8), t(8), "fast"), "approximate must be"),
         (lambda: flag_gems.fused_add_rms_norm(*[t(2, 8)] * 2, [8], t(8)), "overlap"),
         (lambda: flag_gems.fused_linear_cross_entropy(t(2, 8), t(5, 7), t.indices(5, 2)), "does not fit"),
-        (lambda: flag_gems.model_rotary_pos_emb(t(1, 1, 2, 8), t(1, 1, 2, 8), *leaves((1, 2, 8), (1, 2, 8))), "cos"),
+        (lambda: flag_gems.model_rotary_pos_emb(t(1, 1, 2, 8), t(1, 1, 2, 8), t(1, 2, 16), t(1, 2, 16)), "cos"),
     ],
 )
 def test_bad_calls_say_why(call, message):
@@ -261,7 +330,7 @@ def test_experts_that_nobody_chooses(busy):
     operands = leaves((70, 16), (7, 16, 16), (7, 16, 8), (70, len(busy)))
     ids = torch.tensor(busy, device=flag_gems.device).expand(70, -1)
     ours = with_gradients(lambda *args: flag_gems.moe_experts(*args, ids), operands)
-    assert_agree(ours, with_gradients(lambda *args: fused_experts.experts(*args, ids, "silu")[0], operands))
+    assert_agree(ours, with_gradients(lambda *args: moe_reference.experts(*args, ids, "silu")[0], operands))
 
 
 def test_a_tensor_on_another_device_is_named():

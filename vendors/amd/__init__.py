@@ -12,6 +12,7 @@ VENDOR = Vendor(
     status="compiled only: gfx942, gfx950 and gfx1100",
     probe=probe,
     archs={"cdna3": r"gfx94\w", "cdna4": r"gfx95\w", "rdna": r"gfx1[0-2]\w\w", "": r"gfx\d\w{2,3}"},
+    fnuz_archs=("cdna3",),
     aliases=("hip", "rocm"),
     stock=ROCM_STOCK,
     device_query_cmd="rocm-smi",

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def is_narrow(dtype: Any) -> bool:
-    return getattr(dtype, "name", None) in ("bf16", "fp8e4nv", "fp8e5")
+    return getattr(dtype, "name", None) in ("bf16", "fp8e4nv", "fp8e4b8", "fp8e5")
 
 
 @functools.cache
@@ -18,6 +18,8 @@ def _byte_values(name: str) -> Any:
     if name == "fp8e5":
         return (bits << 8).view(np.float16).astype(np.float32)
     values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).view(np.float16).astype(np.float32) * 256
+    if name == "fp8e4b8":  # e4m3fnuz: the bias is one greater, and the pattern of -0 is the only NaN
+        return np.where(bits == 0x80, np.float32("nan"), values / 2)
     return np.where(bits & 0x7F == 0x7F, np.float32("nan"), values)
 
 
@@ -39,4 +41,6 @@ def encode(values: Any, dtype: Any) -> Any:
     above = np.clip(np.searchsorted(steps, size), 1, len(steps) - 1)
     middle = (steps[above - 1] + steps[above]) / 2
     bits = np.where((size < middle) | ((size == middle) & (above % 2 == 1)), above - 1, above)
+    if dtype.name == "fp8e4b8":
+        return np.where(np.isnan(values), 0x80, bits | ((np.signbit(values) & (bits > 0)) << 7)).astype(np.uint8)
     return (np.where(np.isnan(values), 0x7F, bits) | (np.signbit(values) << 7)).astype(np.uint8)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from flag_gems.runtime import torch_private
@@ -56,12 +55,14 @@ def backward_op(name: str, fake: Op) -> Op:
     return lambda *args: run_reference(key, SECOND_DERIVATIVE, *args) if needs_grad(*args) else overload(*args)
 
 
-def differentiable(name: str, fake: Op, save: Op, backward: Op) -> Op:
+def differentiable(name: str, fake: Op, save: Op, backward: Op, constants: tuple[int, ...] = ()) -> Op:
     """As `forward_only`, with `save(ctx, result, *args)` and `backward(ctx, *grads)`. Pass every argument by position.
 
-    An autograd kernel in Python costs several times the launch itself, so a call that needs no gradient goes round it.
+    `backward` must itself be differentiable: build it from PyTorch's ops and `backward_op`s. `constants` are the
+    positions of tensors that it has no gradient for. The op's reference runs if one of those needs a gradient, and
+    under `torch.func` and forward-mode differentiation.
     """
-    overload = forward_only(name, fake)
+    overload, key = forward_only(name, fake), f"{NAMESPACE}::{name}"
     launch = torch_private.below_autograd(overload)  # type: ignore[arg-type]
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -72,11 +73,16 @@ def differentiable(name: str, fake: Op, save: Op, backward: Op) -> Op:
     function = autograd_function(name, forward, backward)
 
     def with_autograd(*args: Any) -> Any:
-        if needs_grad(*args) or (is_transforming() and _has_tangent(args)):
-            return function(*args)
-        return launch(*args)
+        if is_transforming():
+            return run_reference(key, "no kernel for torch.func or forward mode", *args)
+        if not needs_grad(*args):
+            return launch(*args)
+        if constants and needs_grad(*[args[position] for position in constants]):
+            return run_reference(key, "no kernel for the gradient of a table or of class weights", *args)
+        return function(*args)
 
     def call(*args: Any) -> Any:
+        # The dispatcher's way into a Python autograd kernel costs several launches, so eager calls skip it.
         return overload(*args) if is_dynamo_compiling() else with_autograd(*args)
 
     _library.impl(name, with_autograd, "Autograd")
@@ -84,24 +90,9 @@ def differentiable(name: str, fake: Op, save: Op, backward: Op) -> Op:
 
 
 def autograd_function(name: str, forward: Op, backward: Op) -> Op:
-    """The `apply` of a `torch.autograd.Function` that refuses to lose any other derivative silently."""
-
-    def first_derivative(ctx: Any, *grads: Any) -> Any:
-        if is_grad_enabled():
-            raise NotImplementedError(f"flag_gems: {name} has no second derivative, so create_graph=True cannot work")
-        return backward(ctx, *grads)
-
-    def tangent(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(f"flag_gems: {name} has no forward-mode derivative")
-
-    methods = dict(forward=staticmethod(forward), backward=staticmethod(first_derivative), jvp=staticmethod(tangent))
-    function: Any = type(f"Gems{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    bare = torch_private.bare_apply(function)
-    return lambda *args: function.apply(*args) if is_transforming() else bare(*args)
-
-
-def _has_tangent(args: tuple[Any, ...]) -> bool:
-    return any(isinstance(each, Tensor) and unpack_dual(each).tangent is not None for each in args)
+    """The `apply` of a new `torch.autograd.Function`. It is not for `torch.func` or forward mode."""
+    methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
+    return torch_private.bare_apply(type(f"Gems{name.title().replace('_', '')}", (torch.autograd.Function,), methods))
 
 
 def needs_grad(*args: Any) -> bool:
@@ -113,7 +104,7 @@ def needs_grad(*args: Any) -> bool:
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """The operands of a matrix product, cast as autocast would cast them. None stays None."""
+    """The operands of a matmul, cast as autocast would cast them. None stays None."""
     device_type = tensors[0].device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,17 +12,24 @@ from flag_gems.engines.layout import coalesce
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.variants import Constant, constant
 
 
 class Rows(NamedTuple):
     """A kernel argument."""
 
-    data: Any
-    shape: Any  # of the leading dims, merged where the strides allow
-    strides: Any
-    step: Any  # between the elements of a row
-    END: Any = constant(0)  # Triton 3.6 forgets the constants in a nested tuple unless another one follows it
+    data: TensorSpec
+    shape: Opaque  # of the leading dims, merged where the strides allow
+    strides: tuple[int, ...]
+    step: int  # between the elements of a row
+    END: Constant = constant(0)  # Triton 3.6 forgets the constants in a nested tuple unless another one follows it
+
+
+class Shape(NamedTuple):
+    """A kernel argument: the size of a matrix. The number of rows selects no compiled variant."""
+
+    rows: Opaque
+    cols: int
 
 
 def as_rows(tensor: TensorSpec | None) -> Rows | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from flag_gems import fused
 from flag_gems.patches.targets import OpPatch
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.dtypes import FP8
+from flag_gems.runtime.dtypes import ANY_FP8
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -104,7 +104,7 @@ def per_token_group_fp8_quant(
     is_transposed: bool = False, is_aligned: bool = False,
 ) -> None:  # fmt: skip
     """The scales' strides say all that the last two arguments do."""
-    supported(out.dtype in FP8 and high == -low == torch.finfo(out.dtype).max, "a range other than the dtype's")
+    supported(out.dtype in ANY_FP8 and high == -low == torch.finfo(out.dtype).max, "a range other than the dtype's")
     supported(scales.dtype is torch.float32, "packed scales")
     _ops.quantise_groups_into(x, group_size, eps, powers, out, scales)
 

@@ -50,6 +50,11 @@ class BackendState:
         return self._arch.name if self._arch else None
 
     @property
+    def uses_fnuz(self) -> bool:
+        """Whether "fp8" means `float8_e4m3fnuz` on this architecture."""
+        return self._arch is not None and self.arch in self._arch.owner.fnuz_archs
+
+    @property
     def layers(self) -> list[str]:
         """The packages that hold ops and tuning data, the most specific first."""
         layers = [GENERIC_PACKAGE]

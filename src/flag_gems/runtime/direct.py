@@ -11,7 +11,7 @@ import torch
 
 from flag_gems.runtime import external, interrupts, torch_private, watch
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.declare import schema_for
+from flag_gems.runtime.declare import is_own, schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.names import keys_by_name
 from flag_gems.runtime.overrides import get_overrides, python_kernel
@@ -25,7 +25,7 @@ def kernel_for(key: str) -> Callable[..., Any]:
     stock = Stock(schema, overrides.dispatch_key)
 
     def fall_back(arguments: Sequence[Any], decline: Decline) -> Any:
-        if key in overrides.keys:  # the override declines as well, and knows the kernel beneath it
+        if key in overrides.keys or is_own(key):  # the override declines as well, and knows the kernel beneath it
             args, kwargs = schema.unbind(arguments)
             return schema.overload(*args, **kwargs)
         stock.capture()

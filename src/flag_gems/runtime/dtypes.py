@@ -11,6 +11,7 @@ INTEGRALS = (*INTEGERS, torch.bool)
 NUMERIC = (*FLOATS, *INTEGERS)
 REAL = (*NUMERIC, torch.bool)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+ANY_FP8 = (*FP8, torch.float8_e4m3fnuz)  # with the format of AMD's gfx94x, which only the fused ops take
 INDICES = (torch.int32, torch.int64)
 
 TRITON_NAMES = {
@@ -29,6 +30,7 @@ TRITON_NAMES = {
     torch.float64: "fp64",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
+    torch.float8_e4m3fnuz: "fp8e4b8",
 }
 
 

@@ -78,7 +78,8 @@ def gradients(fn: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor)
     keeps_graph = torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, grad))
     # Leaving inference mode also turns autograd back on inside a kernel. The hooks mask those of checkpointing.
     with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        leaves = [widened(each if keeps_graph else each.detach()).clone().requires_grad_() for each in inputs]
+        inputs = inputs if keeps_graph else [each.detach() for each in inputs]
+        leaves = [each.to(compute_type(each.dtype), copy=True).requires_grad_() for each in inputs]
         result = fn(*leaves)
         grad = grad.to(result.dtype).expand_as(result)
         return list(torch.autograd.grad(result, leaves, grad, create_graph=keeps_graph, materialize_grads=True))

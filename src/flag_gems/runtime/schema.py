@@ -48,6 +48,7 @@ DTYPE_CODES = {
     15: torch.bfloat16,
     23: torch.float8_e5m2,
     24: torch.float8_e4m3fn,
+    26: torch.float8_e4m3fnuz,
     27: torch.uint16,
     28: torch.uint32,
     29: torch.uint64,

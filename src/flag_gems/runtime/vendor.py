@@ -50,6 +50,7 @@ class Vendor:
     probe: Callable[[], Detection | None] | None = None  # must not initialise the device: that would break `fork`
     archs: Mapping[str, str] = field(default_factory=dict)  # name -> a regular expression for its targets
     arch_triton: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the oldest Triton for an architecture
+    fnuz_archs: tuple[str, ...] = ()  # those on which "fp8" means float8_e4m3fnuz
     aliases: tuple[str, ...] = ()
     borrows_archs: bool = False  # ARCH may name another vendor's architecture, whose kernels are then loaded
     matches_stock_random: bool = False  # stock draws from Philox in the order that the random engine does

@@ -1,4 +1,7 @@
-"""Gated activations: `activation(gate) * up`, of two tensors or of the halves of one."""
+"""Gated activations (Shazeer, "GLU Variants Improve Transformer", 2020): `activation(gate) * up`.
+
+The operands are two tensors, or the halves of one. The elementwise engine makes the kernels.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from torch import Tensor
 from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import broadcast_shape
-from flag_gems.fused.binding import differentiable, forward_only
+from flag_gems.fused.activation import reference
+from flag_gems.fused.binding import backward_op, differentiable, forward_only
 from flag_gems.fused.rows import writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -34,14 +38,14 @@ _DECLARATION: dict[str, Any] = dict(name="gated_activation", dtypes=FLOATS, opin
 def activate(x, ACTIVATION: tl.constexpr):
     """The activation and its derivative. The compiler drops whichever is not used."""
     if ACTIVATION == _SILU:
-        share = 1.0 / (1.0 + tl.exp(-x))
-        return x * share, share * (1.0 + x * (1.0 - share))
+        cdf = 1.0 / (1.0 + tl.exp(-x))
+        return x * cdf, cdf * (1.0 + x * (1.0 - cdf))
     elif ACTIVATION == _GELU:
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        return x * share, share + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        return x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
     elif ACTIVATION == _GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        share = 1.0 / (1.0 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
-        return x * share, share * (1.0 + x * (1.0 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x))
+        cdf = 1.0 / (1.0 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+        return x * cdf, cdf * (1.0 + x * (1.0 - cdf) * (1.5957691216057308 + 0.21406444881780073 * x * x))
     else:
         return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0).to(x.dtype)
 
@@ -60,7 +64,7 @@ def _product(gate, up, limit, ACTIVATION: tl.constexpr, CLAMPS: tl.constexpr):
 
 @triton.jit
 def _gradients(grad, gate, up, limit, ACTIVATION: tl.constexpr, CLAMPS: tl.constexpr):
-    """Of the gate and of `up`, and then the product itself, for a caller that has not kept it."""
+    """The gradients of `gate` and `up`, and the forward's result for a caller that did not save it."""
     if CLAMPS:
         gate_grad, up_grad = tl.where(gate <= limit, grad, 0.0), tl.where(tl.abs(up) <= limit, grad, 0.0)
         gate, up = _clamp(gate, up, limit)
@@ -76,7 +80,7 @@ def activation_code(activation: str) -> Constant:
 
 
 def _map(p: PlanBuilder, outs: Sequence[Spec], ins: Sequence[Spec], activation: str, limit: Number | None) -> None:
-    valid(all(each.dtype in FLOATS for each in (*outs, *ins)), "an operand is no float")
+    valid(all(each.dtype in FLOATS for each in (*outs, *ins)), "operands must be floating point")
     compute = compute_type(torch.promote_types(ins[-2].dtype, ins[-1].dtype))
     options = (False if limit is None else limit.as_float(), activation_code(activation), limit is not None)
     casts = [*[(None, compute)] * (len(ins) + 1), (None, None), (None, None)]
@@ -94,14 +98,14 @@ def _halves(x: Spec) -> tuple[Spec, Spec]:
     return x.narrow(x.ndim - 1, 0, half), x.narrow(x.ndim - 1, half, half)
 
 
-@op(f"flag_gems::gated({_OPERANDS}) -> Tensor", **_DECLARATION)
+@op(f"flag_gems::gated({_OPERANDS}) -> Tensor", reference=reference.gated, **_DECLARATION)
 def plan_gated(p: PlanBuilder, gate: Spec, up: Spec, activation: str, limit: Number | None) -> Spec:
     out = _like_product(p, gate, up)
     _map(p, [out], [gate, up], activation, limit)
     return out
 
 
-@op(f"flag_gems::gated_into({_OPERANDS}, Tensor(a!) result) -> ()", **_DECLARATION)
+@op(f"flag_gems::gated_into({_OPERANDS}, Tensor(a!) result) -> ()", reference=reference.gated_into, **_DECLARATION)
 def plan_into(p: PlanBuilder, gate: Spec, up: Spec, activation: str, limit: Number | None, result: Spec) -> None:
     valid(result.shape == broadcast_shape([gate.shape, up.shape]), "the output has the wrong shape")
     writes(p, result)
@@ -110,7 +114,11 @@ def plan_into(p: PlanBuilder, gate: Spec, up: Spec, activation: str, limit: Numb
     _map(p, [result], [gate, up], activation, limit)
 
 
-@op(f"flag_gems::gated_backward(Tensor grad, {_OPERANDS}, bool recompute) -> (Tensor, Tensor, Tensor)", **_DECLARATION)
+@op(
+    f"flag_gems::gated_backward(Tensor grad, {_OPERANDS}, bool recompute) -> (Tensor, Tensor, Tensor)",
+    reference=reference.gated_backward,
+    **_DECLARATION,
+)
 def plan_backward(
     p: PlanBuilder, grad: Spec, gate: Spec, up: Spec, activation: str, limit: Number | None, recompute: bool
 ) -> tuple[Spec, ...]:
@@ -119,12 +127,16 @@ def plan_backward(
     return tuple(outs) if recompute else (*outs, p.empty((0,), outs[0].dtype))
 
 
-@op("flag_gems::packed_gated(Tensor x, str activation) -> Tensor", **_DECLARATION)
+@op("flag_gems::packed_gated(Tensor x, str activation) -> Tensor", reference=reference.packed_gated, **_DECLARATION)
 def plan_packed(p: PlanBuilder, x: Spec, activation: str) -> Spec:
     return plan_gated(p, *_halves(x), activation, None)
 
 
-@op("flag_gems::packed_gated_backward(Tensor grad, Tensor x, str activation) -> Tensor", **_DECLARATION)
+@op(
+    "flag_gems::packed_gated_backward(Tensor grad, Tensor x, str activation) -> Tensor",
+    reference=reference.packed_gated_backward,
+    **_DECLARATION,
+)
 def plan_packed_backward(p: PlanBuilder, grad: Spec, x: Spec, activation: str) -> Spec:
     out = p.empty(x.shape, x.dtype)
     _map(p, _halves(out), [grad, *_halves(x)], activation, None)
@@ -164,9 +176,9 @@ def _packed_backward(ctx: Any, grad: Tensor) -> Any:
 
 
 gated = differentiable("gated", _fake_product, _save, _backward)
-gated_backward = forward_only("gated_backward", _fake_backward)
+gated_backward = backward_op("gated_backward", _fake_backward)
 packed_gated = differentiable("packed_gated", _fake_packed, _save_packed, _packed_backward)
-packed_gated_backward = forward_only("packed_gated_backward", lambda grad, x, activation: x.new_empty(x.shape))
+packed_gated_backward = backward_op("packed_gated_backward", lambda grad, x, activation: x.new_empty(x.shape))
 _gated_into = forward_only("gated_into")
 
 
@@ -213,7 +225,7 @@ def _packed(activation: str) -> tuple[Any, Any]:
     def backward(grad_output: Tensor, input_tensor: Tensor, quantizer: Any = None) -> Tensor:
         """The gradient of the input, for a backward pass that is written by hand."""
         _refuse(quantizer)
-        return packed_gated_backward(grad_output, input_tensor, activation)
+        return torch.ops.flag_gems.packed_gated_backward.default(grad_output, input_tensor, activation)
 
     return forward, backward
 

@@ -1,4 +1,8 @@
-"""Writes tokens' keys and values into a paged cache. Slot `block * block_size + offset`; negative slots are skipped."""
+"""Writes tokens' keys and values into vLLM's paged KV cache (Kwon et al., "PagedAttention", 2023).
+
+A token's slot is `block * block_size + offset`, and a negative one is skipped. One program copies BLOCK elements of one
+token's key and as many of its value, and quantises them if the cache is fp8.
+"""
 
 from __future__ import annotations
 
@@ -12,56 +16,55 @@ from torch import Tensor
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, coalesce
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.quantization.per_token_group import LARGEST, quantise
+from flag_gems.fused.kv_cache import reference
+from flag_gems.fused.kv_cache.reference import CACHE_DTYPES, FP8_NAMES, fp8_format
+from flag_gems.fused.quantization.formats import LARGEST
+from flag_gems.fused.quantization.per_token_group import quantise
 from flag_gems.fused.rows import writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, FP8, INDICES
+from flag_gems.runtime.dtypes import FLOATS, INDICES
 from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.variants import Constant, constant
 
 Spec = TensorSpec
-CACHE_DTYPES = {
-    **dict.fromkeys(("auto", "float16", "bfloat16")),
-    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8e4m3"), torch.float8_e4m3fn),
-    **dict.fromkeys(("fp8_e5m2", "fp8e5m2"), torch.float8_e5m2),
-}
 
 _BLOCK = 1024
 _DECLARATION: dict[str, Any] = dict(name="reshape_and_cache", dtypes=FLOATS, opinfos=[])
 
 
 class _Transfer(NamedTuple):
-    """A kernel argument. `shape` is that of one token's elements, and the `*_walk`s are strides over it."""
+    """A kernel argument. `shape` is that of one token's elements, and the `*_strides` go with it."""
 
-    source: Any
-    token_stride: Any
-    source_walk: Any
-    cache: Any
-    slot_strides: Any  # of the block and of the offset
-    cache_walk: Any
-    scale: Any
-    scale_walk: Any
-    shape: Any
-    n: Any
-    LARGEST: Any  # of the cache's dtype if it is scaled, or 0
+    source: Spec
+    token_stride: int
+    source_strides: tuple[int, ...]
+    cache: Spec
+    block_stride: int
+    offset_stride: int
+    cache_strides: tuple[int, ...]
+    scale: Opaque
+    scale_strides: tuple[int | Constant, ...]
+    shape: tuple[int, ...]
+    n: int
+    LARGEST: Constant  # of the cache's dtype if it is scaled, or 0
 
 
 @triton.jit
 def _load(each, token, index, mask):
-    source = each.source + token * each.token_stride + offsets(index, each.shape, each.source_walk)
+    source = each.source + token * each.token_stride + offsets(index, each.shape, each.source_strides)
     values = tl.load(source, mask & (index < each.n), 0.0)
     if each.LARGEST > 0:
-        scale = tl.load(each.scale + offsets(index, each.shape, each.scale_walk), index < each.n, 1.0)
+        scale = tl.load(each.scale + offsets(index, each.shape, each.scale_strides), index < each.n, 1.0)
         values = quantise(values, scale, each.LARGEST)
     return values
 
 
 @triton.jit
 def _store(each, values, block, offset, index, mask):
-    start = each.cache + block * each.slot_strides[0] + offset * each.slot_strides[1]
-    tl.store(start + offsets(index, each.shape, each.cache_walk), values, mask & (index < each.n))
+    start = each.cache + block * each.block_stride + offset * each.offset_stride
+    tl.store(start + offsets(index, each.shape, each.cache_strides), values, mask & (index < each.n))
 
 
 @triton.jit(debug=True, do_not_specialize=["slots", "slots_stride", "block_size", "capacity"])
@@ -81,28 +84,31 @@ def _transfer(source: Spec, cache: Spec, cache_dtype: str, scale: Spec | None) -
     """`source` is (token, head, ...), and `cache` (block, offset, head, ...)."""
     valid(source.shape[1:] == cache.shape[2:], "the cache does not fit the heads and their size")
     valid(cache_dtype in CACHE_DTYPES, f"kv_cache_dtype must be one of {', '.join(CACHE_DTYPES)}")
-    narrow, shape = CACHE_DTYPES[cache_dtype], source.shape[1:]
+    fp8, shape = fp8_format(cache_dtype, cache.dtype), source.shape[1:]
     scale_strides = [0] * len(shape)
-    if narrow is None:
+    if fp8 is None:
         valid(cache.dtype in FLOATS, "an 8-bit cache needs an fp8 kv_cache_dtype")
     else:
-        valid(cache.dtype in (torch.uint8, narrow), "an fp8 cache must be uint8, or of that fp8 dtype")
+        valid(cache.dtype in (torch.uint8, fp8), "an fp8 cache must be uint8, or of that fp8 dtype")
         valid(scale and (scale.numel == 1 or scale.shape == shape[:1]), "an fp8 cache needs one scale, or one a head")
-        assert scale is not None and narrow in FP8
-        cache, scale_strides[0] = cache.bitcast(narrow), scale.strides[0] if scale.numel > 1 else 0
-    sizes, walks = coalesce(shape, [source.strides[1:], cache.strides[2:], scale_strides], reorder=False)
-    scale_walk = tuple([stride or constant(0) for stride in walks[2]])
+        assert scale is not None
+        cache, scale_strides[0] = cache.bitcast(fp8), scale.strides[0] if scale.numel > 1 else 0
+    sizes, strides = coalesce(shape, [source.strides[1:], cache.strides[2:], scale_strides], reorder=False)
     return _Transfer(
-        *(source, source.strides[0], walks[0], cache, cache.strides[:2], walks[1]),
-        *(Opaque(scale if narrow else source), scale_walk, sizes, source.select(0, 0).numel),
-        constant(LARGEST[narrow] if narrow else 0),
-    )
+        source=source, token_stride=source.strides[0], source_strides=strides[0],
+        cache=cache, block_stride=cache.strides[0], offset_stride=cache.strides[1], cache_strides=strides[1],
+        scale=Opaque(scale if fp8 else source), scale_strides=tuple([each or constant(0) for each in strides[2]]),
+        shape=sizes, n=source.select(0, 0).numel, LARGEST=constant(LARGEST[fp8] if fp8 else 0),
+    )  # fmt: skip
 
 
 def _launch(p: PlanBuilder, slots: Spec, cache_dtype: str, *parts: tuple[Spec, Spec, Spec | None]) -> None:
     valid(slots.ndim == 1 and slots.dtype in INDICES, "slot_mapping must be a vector of integers")
     sources, caches, _ = zip(*parts)
-    valid(all(each.shape[0] >= slots.numel and each.dtype in FLOATS for each in sources), "there are too few tokens")
+    valid(
+        all(each.shape[0] >= slots.numel and each.dtype in FLOATS for each in sources),
+        "the inputs must be floats, with a token for each slot",
+    )
     valid(caches[0].shape[:2] == caches[1].shape[:2], "the caches differ in their blocks")
     transfers = [_transfer(source, cache, cache_dtype, scale) for source, cache, scale in parts]
     blocks, block_size = caches[0].shape[:2]
@@ -110,13 +116,16 @@ def _launch(p: PlanBuilder, slots: Spec, cache_dtype: str, *parts: tuple[Spec, S
     index = torch.int32 if reach < 2**30 else torch.int64
     grid = (slots.numel, cdiv(max(each.n for each in transfers), _BLOCK))
     p.launch(
-        gems_write_cache, grid, *transfers, slots, slots.strides[0], block_size, blocks * block_size, index, _BLOCK
-    )
+        gems_write_cache, grid,
+        first=transfers[0], second=transfers[1], slots=slots, slots_stride=slots.strides[0], block_size=block_size,
+        capacity=blocks * block_size, INDEX=index, BLOCK=_BLOCK,
+    )  # fmt: skip
 
 
 @op(
     "flag_gems::write_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots,"
     " str cache_dtype, Tensor? k_scale, Tensor? v_scale, bool flash) -> ()",
+    reference=reference.write_cache,
     **_DECLARATION,
 )
 def plan_write(
@@ -138,6 +147,7 @@ def plan_write(
 @op(
     "flag_gems::write_latent_cache(Tensor latent, Tensor rotary, Tensor(a!) cache, Tensor slots, str cache_dtype,"
     " Tensor? scale) -> ()",
+    reference=reference.write_latent_cache,
     **_DECLARATION,
 )
 def plan_write_latent(
@@ -156,7 +166,7 @@ _write_latent = forward_only("write_latent_cache")
 
 
 def _scale(scale: Any, cache_dtype: str, like: Tensor) -> Tensor | None:
-    if CACHE_DTYPES.get(cache_dtype) is None:
+    if cache_dtype not in FP8_NAMES:
         return None
     return like.new_full((), scale, dtype=torch.float32) if isinstance(scale, (int, float)) else scale
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, next_power_of_2
-from flag_gems.fused.binding import differentiable, forward_only
+from flag_gems.fused.binding import backward_op, differentiable, forward_only
+from flag_gems.fused.loss import reference
 from flag_gems.fused.loss.kernels import gems_cross_entropy_rows, gems_cross_entropy_tiles, gems_cross_entropy_total
-from flag_gems.fused.rows import as_rows, one_each, writes
+from flag_gems.fused.rows import Shape, as_rows, one_each, writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -22,7 +23,7 @@ from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
 REDUCTIONS = ("none", "mean", "sum")
 
 Spec = TensorSpec
-_SHORTEST_ROW = 2048  # for a program of its own
+_SHORTEST_ROW = 2048  # that gets a program to itself
 _MOST_FOR_ONE_PROGRAM = 32768  # losses to sum
 _OPERANDS = "Tensor x, Tensor target, Tensor? weight, str reduction, int ignore_index, float smoothing"
 _DECLARATION: dict[str, Any] = dict(name="cross_entropy_loss", dtypes=FLOATS, opinfos=[])
@@ -60,8 +61,8 @@ def _problem(
         valid(target.shape == x.shape[:-1], "the target must have the input's shape without the class dim")
     valid(weight is None or weight.shape == x.shape[-1:], "there must be one weight for each class")
     valid(cap is None or not cap.within(-math.inf, 0), "softcap must be positive")
-    share = None if smoothing.equals(0) else smoothing.as_float()
-    return _Problem(x, target, weight, ignore_index, share, None if cap is None else cap.as_float())
+    nonzero = None if smoothing.equals(0) else smoothing.as_float()
+    return _Problem(x, target, weight, ignore_index, nonzero, None if cap is None else cap.as_float())
 
 
 def _launch(
@@ -76,31 +77,36 @@ def _launch(
     x, target, weight, ignore_index, smoothing, cap = problem
     rows, classes, compute = problem.rows, x.shape[-1], compute_type(x.dtype)
     is_soft = target.dtype in FLOATS
-    arguments = (
-        *(Opaque(parts), Opaque(stats), as_rows(grad_x), as_rows(x), as_rows(target) if is_soft else one_each(target)),
-        *(one_each(grad and grad.expand(x.shape[:-1])), Opaque(divisor), Int64(ignore_index), smoothing, cap),
-        *(rows, classes),
-    )
+    arguments = dict(
+        parts=Opaque(parts), stats=Opaque(stats), grad_x=as_rows(grad_x), x=as_rows(x),
+        target=as_rows(target) if is_soft else one_each(target), grad=one_each(grad and grad.expand(x.shape[:-1])),
+        divisor=Opaque(divisor), ignore_index=Int64(ignore_index), smoothing=smoothing, cap=cap,
+        shape=Shape(Opaque(rows), classes), COMPUTE=compute,
+    )  # fmt: skip
     walked = [each for each in (x, grad_x) if each]
     phases = {tuple([stride % 8 for stride in each.strides[:-1]]) for each in walked}
     is_contiguous = all(each.strides[-1] == 1 for each in walked)
     if is_contiguous and classes >= _SHORTEST_ROW and len(phases) == 1 and not is_soft and weight is None:
         both = parts is not None and grad_x is not None
-        # Doing both, few large programs keep the rows in flight within the L2 cache for their second pass.
+        # For loss and gradient in one launch, few large programs keep their rows in L2 between the two passes.
         block = 32768 if both and classes >= 65536 and cap is None else 8192 if classes >= 16384 else 2048
         default = dict(BLOCK=block, num_warps=min(block // 512, 1024 // p.hardware.warp_size))
         stage = "both" if both else "forward" if parts else "backward"
         config = p.config("cross_entropy_rows", default, classes=classes, stage=stage, dtype=x.dtype)
         ragged = classes % 8 != 0 or any(phases.pop())
-        p.launch(gems_cross_entropy_rows, rows, *arguments, ragged, compute, **config)
+        p.launch(gems_cross_entropy_rows, rows, RAGGED=ragged, **arguments, **config)
         return
     block = min(next_power_of_2(classes), 2048 if x.strides[-1] == 1 or rows < 64 else 32)
     height = min(2048 // block, 256)
     weight = weight and elementwise.contiguous(p, weight)
-    p.launch(gems_cross_entropy_tiles, cdiv(rows, height), *arguments, weight, compute, height, block)
+    p.launch(gems_cross_entropy_tiles, cdiv(rows, height), weight=weight, ROWS=height, BLOCK=block, **arguments)
 
 
-@op(f"flag_gems::cross_entropy({_OPERANDS}, bool widens) -> (Tensor, Tensor, Tensor)", **_DECLARATION)
+@op(
+    f"flag_gems::cross_entropy({_OPERANDS}, bool widens) -> (Tensor, Tensor, Tensor)",
+    reference=reference.cross_entropy,
+    **_DECLARATION,
+)
 def plan_forward(
     p: PlanBuilder,
     x: Spec,
@@ -123,15 +129,34 @@ def plan_forward(
         return loss, stats, p.empty((0,), compute)
     if rows > _MOST_FOR_ONE_PROGRAM:
         sums = p.empty((2, 512), compute)
-        p.launch(gems_cross_entropy_total, 512, sums, sums.select(0, 1), parts, rows, False, 2048)
+        p.launch(
+            gems_cross_entropy_total,
+            512,
+            loss=sums,
+            divisor=sums.select(0, 1),
+            parts=parts,
+            n=rows,
+            MEAN=False,
+            BLOCK=2048,
+        )
         parts, rows = sums, 512
     divisor = p.empty((), compute)
-    p.launch(gems_cross_entropy_total, 1, loss, divisor, parts, rows, reduction == "mean", 2048)
+    p.launch(
+        gems_cross_entropy_total,
+        1,
+        loss=loss,
+        divisor=divisor,
+        parts=parts,
+        n=rows,
+        MEAN=reduction == "mean",
+        BLOCK=2048,
+    )
     return loss, stats, divisor
 
 
 @op(
     f"flag_gems::cross_entropy_backward(Tensor grad, Tensor stats, Tensor divisor, {_OPERANDS}) -> Tensor",
+    reference=reference.cross_entropy_backward,
     **_DECLARATION,
 )
 def plan_backward(
@@ -147,8 +172,11 @@ def plan_backward(
     smoothing: Number,
 ) -> Spec:
     problem = _problem(x, target, weight, ignore_index, smoothing)
-    valid(stats.shape == (3, problem.rows) and stats.dtype is compute_type(x.dtype), "stats are not the forward's")
-    valid(reduction != "mean" or divisor.numel == 1, "the divisor is not the forward's")
+    valid(
+        stats.shape == (3, problem.rows) and stats.dtype is compute_type(x.dtype),
+        "stats must come from the forward pass",
+    )
+    valid(reduction != "mean" or divisor.numel == 1, "the divisor must come from the forward pass")
     grad_x = p.empty(x.shape, x.dtype)
     mean_of = divisor if reduction == "mean" else None
     _launch(p, problem, None, elementwise.contiguous(p, stats), _classes_last(grad_x), grad, mean_of)
@@ -158,6 +186,7 @@ def plan_backward(
 @op(
     "flag_gems::_chunk_cross_entropy(Tensor(a!) logits, Tensor target, Tensor? grad, int ignore_index,"
     " float smoothing, float? cap, bool overwrite) -> Tensor",
+    reference=reference.chunk_cross_entropy,
     **_DECLARATION,
 )
 def plan_chunk(
@@ -170,7 +199,7 @@ def plan_chunk(
     cap: Number | None,
     overwrite: bool,
 ) -> Spec:
-    """The rows' losses above their counts. With `overwrite`, the logits become their own gradient."""
+    """(2, rows): each row's loss, and whether it counts. With `overwrite`, the logits become their own gradient."""
     valid(logits.ndim == 2, "the logits must be a matrix")
     problem = _problem(logits, target, None, ignore_index, smoothing, cap)
     writes(p, logits)
@@ -179,7 +208,9 @@ def plan_chunk(
     return parts
 
 
-def _fake(x: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: int, share: float, widens: bool) -> Any:
+def _fake(
+    x: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: int, smoothing: float, widens: bool
+) -> Any:
     shape, compute = (*x.shape[:1], *x.shape[2:]) if x.ndim > 1 else (), compute_type(x.dtype)
     loss = x.new_empty(shape if reduction == "none" else (), dtype=compute if widens else x.dtype)
     stats = x.new_empty((3, math.prod(shape)), dtype=compute)
@@ -187,8 +218,6 @@ def _fake(x: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: 
 
 
 def _save(ctx: Any, result: Any, x: Tensor, target: Tensor, weight: Any, *options: Any) -> None:
-    if weight is not None and weight.requires_grad:
-        raise NotImplementedError("flag_gems: cross_entropy_loss has no gradient for the class weights")
     ctx.mark_non_differentiable(*result[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*result[1:], x, target, weight)
@@ -205,16 +234,23 @@ def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
 
 
 def _probability_gradient(
-    grad: Tensor, divisor: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: str, ignored: int, share: float
+    grad: Tensor,
+    divisor: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: str,
+    ignored: int,
+    smoothing: float,
 ) -> Tensor:
     dim = min(x.ndim - 1, 1)
     scale = grad.unsqueeze(dim) if reduction == "none" else grad / divisor if reduction == "mean" else grad
-    result = x.log_softmax(dim, dtype=divisor.dtype) * (scale * (share - 1))
+    result = x.log_softmax(dim, dtype=divisor.dtype) * (scale * (smoothing - 1))
     return result if weight is None else result * weight.view(-1, *[1] * (x.ndim - 1 - dim))
 
 
-cross_entropy = differentiable("cross_entropy", _fake, _save, _backward)
-_cross_entropy_backward = forward_only("cross_entropy_backward", lambda g, s, d, x, *rest: x.new_empty(x.shape))
+cross_entropy = differentiable("cross_entropy", _fake, _save, _backward, constants=(2,))
+_cross_entropy_backward = backward_op("cross_entropy_backward", lambda g, s, d, x, *rest: x.new_empty(x.shape))
 chunk_cross_entropy = forward_only(
     "_chunk_cross_entropy", lambda x, *rest: x.new_empty((2, x.shape[0]), dtype=compute_type(x.dtype))
 )

@@ -1,7 +1,7 @@
-"""The device code of cross entropy.
+"""Cross entropy by online softmax (Milakov and Gimelshein, 2018). A program takes one long row, or a tile of rows.
 
 A row's loss is `sum(q * (logsumexp(x) - x))` and its gradient `softmax(x) * sum(q) - q`, where `q` is the smoothed
-and weighted target. `stats` is (3, rows): the maximum, the sum of exponentials beneath it, and `sum(q)`.
+and weighted target. `stats` is (3, rows): the maximum, the sum of `exp(x - maximum)`, and `sum(q)`.
 `parts` is (2, rows): the loss, and what the row adds to the divisor of the mean.
 """
 
@@ -32,7 +32,7 @@ def _through_cap(gradient, x, cap):
 
 
 @triton.jit
-def _absorb(peak, total, x):
+def _online_softmax_step(peak, total, x):
     """One step of the running maximum and sum of exponentials along the second axis of `x`."""
     new_peak = tl.maximum(peak, tl.max(x, 1))
     shift = tl.where(new_peak == _LOWEST, 0.0, new_peak)
@@ -66,7 +66,7 @@ def _store_gradient(target, source, col, mask, cap, terms):
     tl.store(target, tl.where(counted, _through_cap(gradient, x, cap), 0.0), mask)
 
 
-@triton.jit(debug=True, do_not_specialize=["rows"])
+@triton.jit(debug=True)
 def gems_cross_entropy_rows(
     parts,
     stats,
@@ -78,8 +78,7 @@ def gems_cross_entropy_rows(
     ignore_index,
     smoothing,
     cap,
-    rows,
-    classes,
+    shape,
     RAGGED: tl.constexpr,
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -88,6 +87,7 @@ def gems_cross_entropy_rows(
 
     A RAGGED row is an aligned body, which keeps its wide accesses, and up to seven elements at each end.
     """
+    rows, classes = shape.rows, shape.cols
     row = tl.program_id(0).to(tl.int64)
     label, counted = _load_label(target, row, row < rows, ignore_index, classes)
     first = offsets(row, x.shape, x.strides)
@@ -101,7 +101,7 @@ def gems_cross_entropy_rows(
     else:
         source, head, body = x.data + first, 0, classes
     lane = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]  # a thread's vector is the second axis
-    share = 0.0 if smoothing is None else tl.cast(smoothing, COMPUTE)
+    epsilon = 0.0 if smoothing is None else tl.cast(smoothing, COMPUTE)
 
     if parts is not None:
         picked = _load_logits(x.data + first + label, counted, cap, COMPUTE)
@@ -109,7 +109,7 @@ def gems_cross_entropy_rows(
         totals, sums = tl.zeros_like(peaks), tl.zeros_like(peaks)
         for start in range(0, tl.where(counted, body, 0), BLOCK):
             values = _load_logits(source + start + lane, start + lane < body, cap, COMPUTE)
-            peaks, totals = _absorb(peaks, totals, values)
+            peaks, totals = _online_softmax_step(peaks, totals, values)
             sums += tl.sum(tl.where(start + lane < body, values, 0.0), 1)
         peak, logit_sum = tl.max(peaks), tl.sum(sums)
         if RAGGED:
@@ -121,7 +121,7 @@ def gems_cross_entropy_rows(
             total = tl.sum(totals * tl.exp(peaks - peak))
         loss = peak - picked
         if smoothing is not None:
-            loss = loss * (1.0 - share) + (peak - logit_sum / tl.cast(classes, COMPUTE)) * share
+            loss = loss * (1.0 - epsilon) + (peak - logit_sum / tl.cast(classes, COMPUTE)) * epsilon
         tl.store(parts + row, tl.where(counted, loss + tl.log(total), 0.0))
         tl.store(parts + rows + row, counted.to(COMPUTE))
         if stats is not None:
@@ -134,7 +134,14 @@ def gems_cross_entropy_rows(
     if grad_x is not None:
         tl.debug_barrier()  # `grad_x` may be `x`
         scale = _load_scale(grad, divisor, row, row < rows, COMPUTE)
-        terms = (label, counted, peak, scale / total, scale * share / tl.cast(classes, COMPUTE), scale * (1.0 - share))
+        terms = (
+            label,
+            counted,
+            peak,
+            scale / total,
+            scale * epsilon / tl.cast(classes, COMPUTE),
+            scale * (1.0 - epsilon),
+        )
         grad_first = offsets(row, grad_x.shape, grad_x.strides)
         if RAGGED:
             _store_gradient(
@@ -160,7 +167,7 @@ def _load_target(target, weight, label, row, col, mask, smoothing, classes, COMP
     return tl.where(mask, q, 0.0)
 
 
-@triton.jit(debug=True, do_not_specialize=["rows"])
+@triton.jit(debug=True)
 def gems_cross_entropy_tiles(
     parts,
     stats,
@@ -172,14 +179,14 @@ def gems_cross_entropy_tiles(
     ignore_index,
     smoothing,
     cap,
-    rows,
-    classes,
+    shape,
     weight,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """The same for any strides, few classes, class weights and probabilities as targets."""
+    rows, classes = shape.rows, shape.cols
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists = row < rows
     if target.data.dtype.element_ty.is_floating():
@@ -196,7 +203,7 @@ def gems_cross_entropy_tiles(
             mask = counted[:, None] & (col < classes)[None, :]
             values = _load_logits(tile(x, row, col), mask, cap, COMPUTE)
             q = _load_target(target, weight, label, row, col, mask, smoothing, classes, COMPUTE)
-            new_peak, total = _absorb(peak, total, values)
+            new_peak, total = _online_softmax_step(peak, total, values)
             gap += tl.where((mass != 0) & (new_peak != peak), mass * (new_peak - peak), 0.0)
             gap += tl.sum(tl.where(q != 0, q * (new_peak[:, None] - values), 0.0), 1)
             mass += tl.sum(q, 1)
@@ -228,7 +235,7 @@ def gems_cross_entropy_tiles(
 
 @triton.jit(do_not_specialize=["n"])
 def gems_cross_entropy_total(loss, divisor, parts, n, MEAN: tl.constexpr, BLOCK: tl.constexpr):
-    """Each program sums its share of both rows of `parts`."""
+    """Each program sums a part of both rows of `parts`."""
     losses = tl.zeros((BLOCK,), parts.dtype.element_ty)
     counts = tl.zeros_like(losses)
     for block in range(tl.program_id(0), tl.cdiv(n, BLOCK), tl.num_programs(0)):

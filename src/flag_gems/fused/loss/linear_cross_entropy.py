@@ -1,12 +1,15 @@
 """A linear layer and cross entropy, a chunk of tokens at a time, so that only one chunk's logits ever exist.
 
-Where the loss is summed, the forward pass turns each chunk's logits into their gradient at once and multiplies that
-out, and the backward only scales the results: three matrix products, as without fusion. Otherwise the backward computes
-the logits again. So it does in float16, where gradients underflow until the loss scale has been applied.
+Where the loss is summed, the forward pass turns each chunk's logits into their gradient and multiplies that out, and
+the backward only scales the results: three matmuls, as without fusion. Otherwise the backward recomputes the logits.
+It also does in float16, where gradients underflow until the loss scale has been applied.
+
+The gradients of the weight and the bias add up over the chunks in float32, and are rounded once, after scaling.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +20,11 @@ from torch import Tensor
 
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import cdiv
-from flag_gems.fused.binding import autocast, differentiable, forward_only, needs_grad
+from flag_gems.fused.binding import autocast, backward_op, differentiable, forward_only, needs_grad
+from flag_gems.fused.loss import reference
 from flag_gems.fused.loss.cross_entropy import REDUCTIONS, chunk_cross_entropy
+from flag_gems.runtime import torch_private
+from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -27,8 +33,8 @@ from flag_gems.runtime.operands import TensorSpec
 
 _CHUNK_BYTES = 2**29
 _UNSPLIT_BYTES = 2**25
-_LEAST_ROWS = 1024  # with fewer, the products wait for the weight and its gradient to cross the memory bus
-_MOST_CHUNKS = 16  # each one rounds the weight's gradient once more
+_LEAST_ROWS = 1024  # with fewer, reading the weight and its gradient makes the matmuls memory-bound
+_WIDENED_ELEMENTS = 2**24  # of the logits at a time, where a matmul cannot add into float32
 
 _OPERANDS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, float? cap,"
@@ -48,13 +54,39 @@ class _Options(NamedTuple):
 def chunk_rows(tokens: int, row_bytes: int) -> int:
     if tokens * row_bytes <= _UNSPLIT_BYTES:
         return max(tokens, 1)
-    chunks = min(max(cdiv(tokens, max(_CHUNK_BYTES // row_bytes, _LEAST_ROWS)), 2), _MOST_CHUNKS)
+    chunks = max(cdiv(tokens, max(_CHUNK_BYTES // row_bytes, _LEAST_ROWS)), 2)
     return cdiv(tokens, chunks * 128) * 128
 
 
-def _empty_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-    shapes = (x.shape, weight.shape, weight.shape[:1])
-    return [x.new_empty(shape if want else (0,)) for shape, want in zip(shapes, wanted)]
+def _empty_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool], accumulator: torch.dtype) -> list[Tensor]:
+    kinds = ((x.shape, x.dtype), (weight.shape, accumulator), (weight.shape[:1], accumulator))
+    return [x.new_empty(shape if want else (0,), dtype=dtype) for (shape, dtype), want in zip(kinds, wanted)]
+
+
+@functools.cache
+def _has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether stock adds a 16-bit matmul into a float32 matrix. CUDA does from torch 2.10, for bfloat16 from sm_80."""
+    vendor = get_backend_state().vendor
+    if vendor is None or not torch_private.has_kernel("addmm.dtype_out", vendor.dispatch_key):
+        return False
+    a, total = (torch.zeros(8, 8, dtype=each, device=device) for each in (dtype, torch.float32))
+    try:
+        torch.addmm(total, a, a, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """`total = beta * total + a @ b`, without rounding to the operands' dtype."""
+    if total.dtype is a.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif a.numel() and _has_mixed_addmm(a.device, a.dtype):
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        b, rows = b.to(total.dtype), cdiv(_WIDENED_ELEMENTS, max(len(b), 1))
+        for part, left in zip(total.split(rows), a.split(rows)):
+            part.addmm_(left.to(total.dtype), b, beta=beta)
 
 
 def _by_chunks(
@@ -68,8 +100,9 @@ def _by_chunks(
     tokens, classes, wanted = len(x), len(weight), options.gradients
     rows = options.chunk_size or chunk_rows(tokens, classes * x.itemsize)
     buffer = x.new_empty((min(rows, tokens), cdiv(classes, 8) * 8))[:, :classes]  # aligned rows, whatever the classes
-    grad_x, grad_weight, grad_bias = _empty_gradients(x, weight, wanted)
-    losses, bias_parts = [], []
+    grad_x, grad_weight, grad_bias = _empty_gradients(x, weight, wanted, compute_type(x.dtype))
+    grad_bias.zero_()
+    losses = []
     for start in range(0, max(tokens, 1), rows):
         chunk = slice(start, start + rows)
         inputs, logits = x[chunk], buffer[: tokens - start]
@@ -81,18 +114,18 @@ def _by_chunks(
         losses.append(chunk_cross_entropy(logits, target[chunk], scale, *options[:3], any(wanted))[0])
         if wanted[0]:
             torch.mm(logits, weight, out=grad_x[chunk])
-        if wanted[1] and start:
-            grad_weight.addmm_(logits.t(), inputs)
-        elif wanted[1]:
-            torch.mm(logits.t(), inputs, out=grad_weight)
+        if wanted[1]:
+            _accumulate(grad_weight, logits.t(), inputs, beta=1 if start else 0)
         if wanted[2]:
-            bias_parts.append(logits.sum(0, dtype=compute_type(x.dtype)))
-    if bias_parts:
-        grad_bias.copy_(torch.stack(bias_parts).sum(0))
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return torch.cat(losses), grad_x, grad_weight, grad_bias
 
 
-@op(f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor)", **_DECLARATION)
+@op(
+    f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.linear_cross_entropy,
+    **_DECLARATION,
+)
 def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     options, sums = _Options(*rest[:-1]), rest[-1]
     valid(sums or not any(options.gradients), "only a sum has gradients before the backward pass")
@@ -100,9 +133,14 @@ def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, 
     return losses.sum() if sums else losses, *gradients
 
 
-@op(f"flag_gems::linear_cross_entropy_backward(Tensor grad, {_OPERANDS}) -> (Tensor, Tensor, Tensor)", **_DECLARATION)
+@op(
+    f"flag_gems::linear_cross_entropy_backward(Tensor grad, {_OPERANDS}) -> (Tensor, Tensor, Tensor)",
+    reference=reference.linear_cross_entropy_backward,
+    **_DECLARATION,
+)
 def run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return _by_chunks(grad.expand(x.shape[:1]), x, weight, bias, target, _Options(*rest))[1:]
+    gradients = _by_chunks(grad.expand(x.shape[:1]), x, weight, bias, target, _Options(*rest))[1:]
+    return tuple([each.to(x.dtype) for each in gradients])
 
 
 @triton.jit
@@ -110,23 +148,26 @@ def _times(x, factor):
     return tl.where(x == 0, 0.0, x * factor)  # the mean of no tokens has an infinite factor, and no gradient
 
 
-@op(
-    "flag_gems::_scale(Tensor x, Tensor factor) -> Tensor", name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[]
-)
-def plan_scale(p: PlanBuilder, x: TensorSpec, factor: TensorSpec) -> TensorSpec:
+_SCALING: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[], reference=reference.scale)
+
+
+@op("flag_gems::_scale(Tensor x, Tensor factor) -> Tensor", **_SCALING)
+@op("flag_gems::_scale_to(Tensor x, Tensor factor, ScalarType dtype) -> Tensor", **_SCALING)
+def plan_scale(p: PlanBuilder, x: TensorSpec, factor: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
     """`x * factor` would round the factor to the dtype of `x` first, and so bias every gradient alike."""
-    out = p.empty(x.shape, x.dtype)
+    out = p.empty(x.shape, dtype or x.dtype)
     map_elements(p, _times, [out], [x, factor], label="scale", casts=[(None, compute_type(x.dtype))] * 2)
     return out
 
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Any:
     wanted, sums = rest[-2:]
-    return x.new_empty(() if sums else x.shape[:1], dtype=compute_type(x.dtype)), *_empty_gradients(x, weight, wanted)
+    compute = compute_type(x.dtype)
+    return x.new_empty(() if sums else x.shape[:1], dtype=compute), *_empty_gradients(x, weight, wanted, compute)
 
 
 def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    return tuple(_empty_gradients(x, weight, rest[-1]))
+    return tuple(_empty_gradients(x, weight, rest[-1], x.dtype))
 
 
 def _save(ctx: Any, result: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> None:
@@ -134,23 +175,25 @@ def _save(ctx: Any, result: Any, x: Tensor, weight: Tensor, bias: Any, target: T
     ctx.is_done = all(has or not needs for has, needs in zip(ctx.options.gradients, ctx.needs_input_grad))
     ctx.mark_non_differentiable(*result[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*(result[1:] if ctx.is_done else (x, weight, bias, target)))
+    ctx.save_for_backward(x, weight, bias, target, *(result[1:] if ctx.is_done else ()))
 
 
 def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
     if grad is None:
         return (None,) * 10
-    needed = ctx.needs_input_grad[:3]
-    if ctx.is_done:
-        gradients = [_scale(each, grad) if needs else None for each, needs in zip(ctx.saved_tensors, needed)]
+    needed, (x, weight, bias, target, *done) = ctx.needs_input_grad[:3], ctx.saved_tensors
+    if ctx.is_done and not torch.is_grad_enabled():  # the finished gradients cannot be differentiated again
+        gradients = [_scale(done[0], grad) if needed[0] else None]
+        gradients += [_scale_to(each, grad, x.dtype) if needs else None for each, needs in zip(done[1:], needed[1:])]
     else:
-        gradients = _linear_backward(grad, *ctx.saved_tensors, *ctx.options[:-1], needed)
+        gradients = _linear_backward(grad, x, weight, bias, target, *ctx.options[:-1], needed)
     return *[each if needs else None for each, needs in zip(gradients, needed)], *[None] * 7
 
 
 linear_cross_entropy = differentiable("linear_cross_entropy", _fake, _save, _backward)
 _scale = forward_only("_scale", lambda x, factor: x.new_empty(x.shape))
-_linear_backward = forward_only("linear_cross_entropy_backward", _fake_backward)
+_scale_to = forward_only("_scale_to", lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype))
+_linear_backward = backward_op("linear_cross_entropy_backward", _fake_backward)
 
 
 def fused_linear_cross_entropy(

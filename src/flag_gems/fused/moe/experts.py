@@ -1,7 +1,8 @@
-"""The experts of a mixture: sort the slots, two grouped products with a gated activation between, and a weighted sum.
+"""The experts of an MoE layer: out[t] = sum_j weights[t, j] * w2[e] @ gated(w1[e] @ x[t]), with e = ids[t, j].
 
-T tokens choose k of E experts. x is (T, H), w1 (E, 2I, H) with the gate first, and w2 (E, H, I). No step waits for
-the host, and all of them are one plan.
+T tokens choose k of E experts. x is (T, H), w1 (E, 2I, H) with the gate first, and w2 (E, H, I). The steps are those of
+a dropless MoE: sort the (token, choice) pairs by expert, permute, two grouped GEMMs, and unpermute. `places` (T, k)
+holds each pair's row in the sorted order, or -1. The steps are one plan, and none waits for the host.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous, fill
 from flag_gems.engines.layout import cdiv
 from flag_gems.fused.activation.gated import activation_code, plan_packed
-from flag_gems.fused.binding import autocast, differentiable, forward_only
-from flag_gems.fused.moe import kernels
-from flag_gems.fused.moe.sort import Order, sort_slots
+from flag_gems.fused.binding import autocast, backward_op, differentiable, forward_only
+from flag_gems.fused.moe import kernels, reference
+from flag_gems.fused.moe.sort import ID_DTYPES, Order, counting_sort
 from flag_gems.fused.rows import as_rows, writes
 from flag_gems.ops.products.gemm import as_batch
 from flag_gems.ops.products.grouped import Groups, portable_groups
@@ -34,7 +35,7 @@ MOST_EXPERTS = 1024
 OPERANDS = "Tensor x, Tensor w1, Tensor w2, Tensor weights, Tensor ids, str activation"
 
 _BLOCK = 1024
-_DECLARATION: dict[str, Any] = dict(name="moe_experts", dtypes=DTYPES, opinfos=[])
+_DECLARATION: dict[str, Any] = dict(name="moe_experts", dtypes=DTYPES, checks_own_dtypes=True, opinfos=[])
 
 
 def check_experts(x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec) -> None:
@@ -42,13 +43,15 @@ def check_experts(x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec) -> None
     experts, hidden, inner = w2.shape
     valid(x.shape[1] == hidden and w1.shape == (experts, 2 * inner, hidden), "w1 must be (E, 2I, H), and w2 (E, H, I)")
     valid(weights.shape == ids.shape and ids.shape[0] == x.shape[0], "weights and ids must be (tokens, k)")
-    valid(weights.dtype in FLOATS, "the router's weights must be floats")
+    valid(x.dtype in FLOATS and weights.dtype in FLOATS, "the input and the router's weights must be floating point")
+    valid(ids.dtype in ID_DTYPES, "expert ids must be int32, int64 or uint32")
     supported(experts <= MOST_EXPERTS, "too many experts")
+    supported(x.dtype in DTYPES, "dtype float64")
 
 
 def sort_by_expert(p: PlanBuilder, ids: Spec, experts: int, local_ids: Spec | None = None) -> tuple[Spec, Spec]:
     places, ends = p.empty(ids.shape, torch.int32), p.empty((experts,), torch.int32)
-    sort_slots(p, Order(places, ends), ids, experts, local_ids=local_ids)
+    counting_sort(p, Order(places, ends), ids, experts, local_ids=local_ids)
     return places, ends
 
 
@@ -57,25 +60,28 @@ def _move(
 ) -> Spec:
     (tokens, k), n = choices, out.shape[-1]
     places, weights = (Opaque(each and contiguous(p, each)) for each in routing)
-    arguments = (as_rows(out), as_rows(source), places, weights, n, k, compute_type(out.dtype), _BLOCK)
-    p.launch(kernel, (tokens, cdiv(n, _BLOCK)), *arguments)
+    p.launch(
+        kernel, (tokens, cdiv(n, _BLOCK)),
+        out=as_rows(out), x=as_rows(source), places=places, weights=weights, n=n,
+        CHOICES=k, COMPUTE=compute_type(out.dtype), BLOCK=_BLOCK,
+    )  # fmt: skip
     return out
 
 
-def spread(p: PlanBuilder, x: Spec, places: Spec, weights: Spec | None = None) -> Spec:
-    """Each token's row at the places of its slots."""
+def permute(p: PlanBuilder, x: Spec, places: Spec, weights: Spec | None = None) -> Spec:
+    """Copies each token's row to its k places in the sorted order."""
     out = p.empty((places.numel, x.shape[1]), x.dtype)
-    return _move(p, kernels.gems_experts_spread, out, x, places.shape, places, weights)
+    return _move(p, kernels.gems_moe_permute, out, x, places.shape, places, weights)
 
 
-def combine(p: PlanBuilder, y: Spec, places: Spec, weights: Spec | None) -> Spec:
-    """For each token, the weighted sum of the rows at the places of its slots."""
+def unpermute(p: PlanBuilder, y: Spec, places: Spec, weights: Spec | None) -> Spec:
+    """For each token, the weighted sum of the rows at its k places."""
     out = p.empty((places.shape[0], y.shape[1]), y.dtype)
-    return _move(p, kernels.gems_experts_combine, out, y, places.shape, places, weights)
+    return _move(p, kernels.gems_moe_unpermute, out, y, places.shape, places, weights)
 
 
-def grouped_product(p: PlanBuilder, a: Spec, b: Spec, ends: Spec) -> Spec:
-    """aten's grouped product in the best kernel that takes the layout. The result is contiguous."""
+def grouped_gemm(p: PlanBuilder, a: Spec, b: Spec, ends: Spec) -> Spec:
+    """`torch._grouped_mm`, by the best planner that takes the layout. The result is contiguous."""
     by_depth = b.ndim == 2
     if a.numel and b.numel and b.shape[-1] * b.itemsize % 16 == 0:
         for planner in get_backend_state().planners("_grouped_mm"):
@@ -89,20 +95,21 @@ def grouped_product(p: PlanBuilder, a: Spec, b: Spec, ends: Spec) -> Spec:
     return out
 
 
-@op(f"flag_gems::experts({OPERANDS}) -> (Tensor, Tensor, Tensor, Tensor)", **_DECLARATION)
+@op(f"flag_gems::experts({OPERANDS}) -> (Tensor, Tensor, Tensor, Tensor)", reference=reference.experts, **_DECLARATION)
 def plan_forward(p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, activation: str) -> Any:
-    """The result, and for the backward the first product, the slots' places and the ends of the experts' runs."""
-    check_experts(x, w1, w2, weights, ids)
+    """The result, and what the backward needs: the first GEMM's result, `places`, and the end of each expert's rows."""
     valid(x.dtype is w1.dtype is w2.dtype, "the input and the experts' weights differ in dtype")
+    check_experts(x, w1, w2, weights, ids)
     places, ends = sort_by_expert(p, ids, w1.shape[0])
-    gate_up = grouped_product(p, spread(p, x, places), w1.transpose(1, 2), ends)
-    y = grouped_product(p, plan_packed(p, gate_up, activation), w2.transpose(1, 2), ends)
-    return combine(p, y, places, weights), gate_up, places, ends
+    gate_up = grouped_gemm(p, permute(p, x, places), w1.transpose(1, 2), ends)
+    y = grouped_gemm(p, plan_packed(p, gate_up, activation), w2.transpose(1, 2), ends)
+    return unpermute(p, y, places, weights), gate_up, places, ends
 
 
 @op(
     "flag_gems::experts_backward(Tensor grad, Tensor gate_up, Tensor places, Tensor ends, Tensor x, Tensor w1,"
     " Tensor w2, Tensor weights, str activation, bool trains_experts) -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.experts_backward,
     **_DECLARATION,
 )
 def plan_backward(
@@ -110,32 +117,41 @@ def plan_backward(
     activation: str, trains_experts: bool,
 ) -> Any:  # fmt: skip
     check_experts(x, w1, w2, weights, places)
-    valid(grad.shape == x.shape and gate_up.shape == (places.numel, w1.shape[1]), "these are not the forward's shapes")
-    grad_y = spread(p, grad, places)
-    hidden = grouped_product(p, grad_y, w2, ends)
+    valid(
+        grad.shape == x.shape and gate_up.shape == (places.numel, w1.shape[1]),
+        "the shapes differ from the forward pass's",
+    )
+    grad_y = permute(p, grad, places)
+    hidden = grouped_gemm(p, grad_y, w2, ends)
     grad_gate_up, grad_weights = p.empty(gate_up.shape, x.dtype), p.empty(weights.shape, weights.dtype)
     p.launch(
-        kernels.gems_experts_gate_backward,
-        places.numel,
-        *(grad_gate_up, grad_weights, hidden, *[contiguous(p, each) for each in (gate_up, places, weights)]),
-        *(w2.shape[2], activation_code(activation).value, compute_type(x.dtype), _BLOCK),
-    )
-    grad_x = combine(p, grouped_product(p, grad_gate_up, w1, ends), places, None)
+        kernels.gems_moe_gate_backward, places.numel,
+        grad_gate_up=grad_gate_up, grad_weights=grad_weights, hidden=hidden, gate_up=contiguous(p, gate_up),
+        places=contiguous(p, places), weights=contiguous(p, weights), n=w2.shape[2],
+        ACTIVATION=activation_code(activation).value, COMPUTE=compute_type(x.dtype), BLOCK=_BLOCK,
+    )  # fmt: skip
+    grad_x = unpermute(p, grouped_gemm(p, grad_gate_up, w1, ends), places, None)
     if not trains_experts:
         return grad_x, p.empty((0,), x.dtype), p.empty((0,), x.dtype), grad_weights
-    grad_w2 = grouped_product(p, grad_y.transpose(0, 1), hidden, ends)
-    spread_x = _move(p, kernels.gems_experts_spread, grad_y, x, places.shape, places, None)
-    return grad_x, grouped_product(p, grad_gate_up.transpose(0, 1), spread_x, ends), grad_w2, grad_weights
+    grad_w2 = grouped_gemm(p, grad_y.transpose(0, 1), hidden, ends)
+    permuted_x = _move(p, kernels.gems_moe_permute, grad_y, x, places.shape, places, None)
+    return grad_x, grouped_gemm(p, grad_gate_up.transpose(0, 1), permuted_x, ends), grad_w2, grad_weights
 
 
-@op("flag_gems::moe_sum(Tensor y, Tensor(a!) result) -> ()", name="moe_sum", dtypes=FLOATS, opinfos=[])
+@op(
+    "flag_gems::moe_sum(Tensor y, Tensor(a!) result) -> ()",
+    reference=reference.moe_sum,
+    name="moe_sum",
+    dtypes=FLOATS,
+    opinfos=[],
+)
 def plan_sum(p: PlanBuilder, y: Spec, result: Spec) -> None:
     valid(
         y.ndim == 3 and result.shape == (y.shape[0], y.shape[2]), "the input must be (T, k, H), and the output (T, H)"
     )
-    valid(result.dtype in FLOATS, "the output is no float")
+    valid(result.dtype in FLOATS, "the output must be floating point")
     writes(p, result)
-    _move(p, kernels.gems_experts_combine, result, y, y.shape[:2], None, None)
+    _move(p, kernels.gems_moe_unpermute, result, y, y.shape[:2], None, None)
 
 
 def _fake(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str) -> Any:
@@ -167,7 +183,7 @@ def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
 
 
 experts = differentiable("experts", _fake, _save, _backward)
-_experts_backward = forward_only("experts_backward", _fake_backward)
+_experts_backward = backward_op("experts_backward", _fake_backward)
 _sum = forward_only("moe_sum")
 
 

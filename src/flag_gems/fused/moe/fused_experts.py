@@ -1,4 +1,4 @@
-"""The experts of a mixture as vLLM calls them: without gradients, and with quantised weights, biases and sharding."""
+"""An MoE layer's experts as vLLM calls them: without gradients, and with quantised weights, biases and sharding."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.fused.activation.gated import plan_packed
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.moe import experts
-from flag_gems.fused.quantization.per_token_group import LARGEST, plan_quantise, quantise
-from flag_gems.fused.quantization.scaled_mm import QUANTISED, Scaled, multiply_scaled
+from flag_gems.fused.moe import experts, reference
+from flag_gems.fused.quantization.formats import LARGEST, QUANTISED
+from flag_gems.fused.quantization.per_token_group import plan_quantise, quantise
+from flag_gems.fused.quantization.scaled_mm import Scaled, multiply_scaled
 from flag_gems.ops.products.gemm import as_batch
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -43,10 +44,8 @@ def _layer(
     p: PlanBuilder, x: Spec, w: Spec, ends: Spec, extras: Sequence[Spec | None], quantises: bool, block: tuple[int, ...]
 ) -> Spec:
     w_scale, x_scale, bias = extras
-    valid((w_scale is not None) == (w.dtype in QUANTISED), "8-bit weights, and only those, need scales")
-    valid(w.dtype in QUANTISED or (w.dtype is x.dtype and not quantises), "the weights have the wrong dtype")
     if w_scale is None and bias is None:
-        return experts.grouped_product(p, x, w.transpose(1, 2), ends)
+        return experts.grouped_gemm(p, x, w.transpose(1, 2), ends)
     while w_scale and w_scale.ndim < 3:
         w_scale = w_scale.unsqueeze(w_scale.ndim)
     out = p.empty((x.shape[0], w.shape[1]), x.dtype)
@@ -59,21 +58,26 @@ def _layer(
     f"flag_gems::served_experts({experts.OPERANDS}, bool weighs_input, Tensor? local_ids, bool quantises, int[] block,"
     " Tensor? w1_scale, Tensor? a1_scale, Tensor? w1_bias, Tensor? w2_scale, Tensor? a2_scale, Tensor? w2_bias)"
     " -> Tensor",
+    reference=reference.served_experts,
     name="fused_experts_impl",
     dtypes=experts.DTYPES,
+    checks_own_dtypes=True,
     opinfos=[],
 )
 def plan(
     p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, activation: str, weighs_input: bool,
     local_ids: Spec | None, quantises: bool, block: tuple[int, ...], *extras: Spec | None,
 ) -> Spec:  # fmt: skip
-    experts.check_experts(x, w1, w2, weights, ids)
     valid(len(block) == 2, "block_shape must be two numbers")
+    for w, w_scale in ((w1, extras[0]), (w2, extras[3])):
+        valid((w_scale is not None) == (w.dtype in QUANTISED), "8-bit weights, and only those, need scales")
+        valid(w.dtype in QUANTISED or (w.dtype is x.dtype and not quantises), "the weights have the wrong dtype")
+    experts.check_experts(x, w1, w2, weights, ids)
     places, ends = experts.sort_by_expert(p, ids, w1.shape[0], local_ids)
-    rows = experts.spread(p, x, places, weights if weighs_input else None)
+    rows = experts.permute(p, x, places, weights if weighs_input else None)
     hidden = plan_packed(p, _layer(p, rows, w1, ends, extras[:3], quantises, block), activation)
     y = _layer(p, hidden, w2, ends, extras[3:], quantises, block)
-    return experts.combine(p, y, places, None if weighs_input else weights)
+    return experts.unpermute(p, y, places, None if weighs_input else weights)
 
 
 _served_experts = forward_only("served_experts", lambda x, *rest: x.new_empty(x.shape))

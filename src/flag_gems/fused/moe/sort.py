@@ -1,4 +1,8 @@
-"""Sorts a mixture's slots by expert. Slot `t * k + j` is token t's j-th choice; equal ones keep their order."""
+"""A stable counting sort of (token, choice) pairs by expert, which is also vLLM's `moe_align_block_size`.
+
+Pair `t * k + j` is token t's j-th choice. One kernel counts each expert's pairs in each segment of the input. A second
+takes the prefix sum of the counts and scatters the pairs.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import forward_only
+from flag_gems.fused.moe import reference
 from flag_gems.fused.rows import writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -26,18 +31,18 @@ _MOST_SEGMENTS = 8
 
 
 class Order(NamedTuple):
-    """What to write, all int32. Each expert's run of places is padded to a multiple of the block size."""
+    """What to write, all int32. Each expert's range of rows is padded to a multiple of the block size."""
 
-    places: Spec | None = None  # of each slot; -1 if its expert is none of ours
-    ends: Spec | None = None  # of each expert's run
-    slots: Spec | None = None  # at each place; the number of slots where there is none
-    blocks: Spec | None = None  # each block's expert; -1 where there is none
+    places: Spec | None = None  # each pair's row in the sorted order; -1 if its expert is out of range
+    ends: Spec | None = None  # of each expert's rows
+    sorted_ids: Spec | None = None  # the pair in each row; padding holds the number of pairs
+    blocks: Spec | None = None  # each block's expert; -1 for an unused block
     total: Spec | None = None
 
 
 @triton.jit
 def _load_experts(ids, local_ids, index, end, experts, known):
-    """`experts` stands for any that is not ours."""
+    """An id that is out of range becomes `experts`, the dummy expert."""
     chosen = tl.load(ids + index, index < end, 0).to(tl.int32)
     if local_ids is not None:
         chosen = tl.load(local_ids + chosen, (chosen >= 0) & (chosen < known), -1).to(tl.int32)
@@ -45,8 +50,8 @@ def _load_experts(ids, local_ids, index, end, experts, known):
 
 
 @triton.jit
-def gems_experts_count(counts, ids, local_ids, sizes, BLOCK: tl.constexpr):
-    """One program for each expert and segment of the slots."""
+def gems_moe_count(counts, ids, local_ids, sizes, BLOCK: tl.constexpr):
+    """One program for each expert and segment of the pairs."""
     n, span, experts, known = sizes
     expert, segment = tl.program_id(0), tl.program_id(1)
     end = tl.minimum(segment * span + span, n)
@@ -65,13 +70,13 @@ def _fill(target, start, end, value, part, parts, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def gems_experts_place(
-    places, ends, slots, blocks, total, counts, ids, local_ids, labels, sizes, room,
+def gems_moe_scatter(
+    places, ends, sorted_ids, blocks, total, counts, ids, local_ids, labels, sizes, capacity,
     LANES: tl.constexpr, SEGMENTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """As the count, with one more expert, who takes the slots of none and the room that is left over."""
+    """Same grid as the counting kernel, plus a dummy expert for unassigned pairs and the unused tail."""
     n, span, experts, known = sizes
-    block_size, most_slots, most_blocks = room
+    block_size, most_ids, most_blocks = capacity
     expert, segment, segments = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     lane, part = tl.arange(0, LANES), tl.arange(0, SEGMENTS)[:, None]
     table = tl.load(counts + part * experts + lane[None, :], (part < segments) & (lane < experts)[None, :], 0)
@@ -86,24 +91,24 @@ def gems_experts_place(
         at = place + tl.cumsum(mine.to(tl.int32), 0) - 1
         if places is not None:
             tl.store(places + index, tl.where(is_real, at, -1), mine)
-        if slots is not None:
-            tl.store(slots + at, index, mine & is_real & (at < most_slots))
+        if sorted_ids is not None:
+            tl.store(sorted_ids + at, index, mine & is_real & (at < most_ids))
         place += tl.sum(mine.to(tl.int32))
     last = first + tl.cdiv(length, block_size) * block_size
     if ends is not None:
         tl.store(ends + expert, last, is_real & (segment == 0))
-    if slots is not None:
+    if sorted_ids is not None:
         label = tl.where(is_real, expert, -1)
         if labels is not None:
             label = tl.load(labels + expert, is_real, -1).to(tl.int32)
-        last_slot = tl.where(is_real, tl.minimum(last, most_slots), most_slots)
+        last_id = tl.where(is_real, tl.minimum(last, most_ids), most_ids)
         last_block = tl.where(is_real, tl.minimum(last // block_size, most_blocks), most_blocks)
-        _fill(slots, first + length, last_slot, n, segment, segments, BLOCK)
+        _fill(sorted_ids, first + length, last_id, n, segment, segments, BLOCK)
         _fill(blocks, first // block_size, last_block, label, segment, segments, BLOCK)
         tl.store(total, first, (expert == experts) & (segment == 0))
 
 
-def sort_slots(
+def counting_sort(
     p: PlanBuilder,
     order: Order,
     ids: Spec,
@@ -113,24 +118,35 @@ def sort_slots(
     labels: Spec | None = None,
 ) -> None:
     """`local_ids` renumbers the experts before the sort, and `labels` those in `order.blocks` after it."""
-    valid(all(each.dtype in ID_DTYPES for each in (ids, local_ids, labels) if each), "experts' ids must be integers")
+    valid(
+        all(each.dtype in ID_DTYPES for each in (ids, local_ids, labels) if each),
+        "expert ids must be int32, int64 or uint32",
+    )
     valid(experts > 0 and block_size > 0, "the number of experts and the block size must be positive")
-    valid(ids.numel + experts * block_size < 2**30, "there are too many slots")
+    valid(ids.numel + experts * block_size < 2**30, "there are too many tokens")
     segments = min(max(cdiv(ids.numel, 4 * _BLOCK), 1), _MOST_SEGMENTS)
     sizes = Opaque(
         (ids.numel, cdiv(ids.numel, segments * _BLOCK) * _BLOCK, experts, local_ids.numel if local_ids else 0)
     )
-    room = Opaque((block_size, *[each.numel if each else 0 for each in (order.slots, order.blocks)]))
+    capacity = Opaque((block_size, *[each.numel if each else 0 for each in (order.sorted_ids, order.blocks)]))
     counts = p.empty((segments, experts), torch.int32)
-    sources = [Opaque(each and contiguous(p, each)) for each in (ids, local_ids, labels)]
-    p.launch(gems_experts_count, (experts, segments), counts, *sources[:2], sizes, _BLOCK)
-    shape = (max(next_power_of_2(experts), 32), _MOST_SEGMENTS, _BLOCK)
-    p.launch(gems_experts_place, (experts + 1, segments), *map(Opaque, order), counts, *sources, sizes, room, *shape)
+    inputs = dict(
+        counts=counts, ids=Opaque(contiguous(p, ids)), local_ids=Opaque(local_ids and contiguous(p, local_ids)),
+        sizes=sizes, BLOCK=_BLOCK,
+    )  # fmt: skip
+    p.launch(gems_moe_count, (experts, segments), **inputs)
+    p.launch(
+        gems_moe_scatter, (experts + 1, segments),
+        places=Opaque(order.places), ends=Opaque(order.ends), sorted_ids=Opaque(order.sorted_ids),
+        blocks=Opaque(order.blocks), total=Opaque(order.total), labels=Opaque(labels and contiguous(p, labels)),
+        capacity=capacity, LANES=max(next_power_of_2(experts), 32), SEGMENTS=_MOST_SEGMENTS, **inputs,
+    )  # fmt: skip
 
 
 @op(
     "flag_gems::moe_align(Tensor ids, int experts, int block_size, Tensor? labels, Tensor(a!) slots, Tensor(b!) blocks,"
     " Tensor(c!) total) -> ()",
+    reference=reference.moe_align,
     name="moe_align_block_size",
     dtypes=ID_DTYPES[:2],
     checks_own_dtypes=True,
@@ -142,7 +158,7 @@ def plan_align(p: PlanBuilder, ids: Spec, experts: int, block_size: int, labels:
     writes(p, *outs)
     targets = [each if each.is_contiguous() else p.empty(each.shape, each.dtype) for each in outs]
     p.staged += [(out, target) for out, target in zip(outs, targets) if out is not target]
-    sort_slots(p, Order(None, None, *targets), ids, experts, block_size, labels=labels)
+    counting_sort(p, Order(None, None, *targets), ids, experts, block_size, labels=labels)
 
 
 _align = forward_only("moe_align")
@@ -151,7 +167,7 @@ _align = forward_only("moe_align")
 def moe_align_block_size(
     topk_ids: Tensor, block_size: int, num_experts: int, expert_map: Tensor | None = None, pad_sorted_ids: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The slots sorted by expert and padded to blocks with `topk_ids.numel()`, each block's expert, and the length.
+    """The pairs sorted by expert and padded to blocks with `topk_ids.numel()`, each block's expert, and the length.
 
     Blocks that are not used get the expert -1. `expert_map` renumbers the blocks' experts.
     """

@@ -1,4 +1,7 @@
-"""Routers for serving: each token's best experts. Among equal scores, the first is chosen."""
+"""MoE routers for serving: top-k of a softmax, and DeepSeek-V3's group-limited top-k.
+
+A program holds its tokens' scores in registers, and takes the argmax k times. Among equal scores, the first wins.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from torch import Tensor
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import forward_only
+from flag_gems.fused.moe import reference
 from flag_gems.fused.moe.sort import ID_DTYPES
 from flag_gems.fused.rows import as_rows, tile, writes
 from flag_gems.runtime.builder import PlanBuilder
@@ -24,7 +28,7 @@ _MOST_EXPERTS = 8192
 
 
 @triton.jit
-def _best(scores, free):
+def _argmax(scores, free):
     """The first largest of the free scores in each row. NaN counts as lowest, so that the choices always differ."""
     scores = tl.where(free & (scores == scores), scores, _LOWEST)
     lane = tl.arange(0, scores.shape[1])[None, :]
@@ -32,14 +36,14 @@ def _best(scores, free):
 
 
 @triton.jit
-def _choose(scores, values, free, k, CHOICES: tl.constexpr):
+def _top_k(scores, values, free, k, CHOICES: tl.constexpr):
     """The lanes of each row's k best scores, best first, and the values in those lanes."""
     lane, choice = tl.arange(0, scores.shape[1])[None, :], tl.arange(0, CHOICES)[None, :]
     lanes = tl.zeros((scores.shape[0], CHOICES), tl.int32)
     picked = tl.zeros((scores.shape[0], CHOICES), values.dtype)
     free = tl.broadcast_to(free, scores.shape)
     for step in range(k):
-        best = _best(scores, free)
+        best = _argmax(scores, free)
         lanes = tl.where(choice == step, best, lanes)
         picked = tl.where(choice == step, tl.sum(tl.where(lane == best, values, 0.0), 1)[:, None], picked)
         free &= lane != best
@@ -54,10 +58,10 @@ def gems_topk_softmax(
     token, lane, choice = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, LANES), tl.arange(0, CHOICES)
     exists, free = (token < tokens)[:, None], (lane < experts)[None, :]
     scores = tl.load(tile(logits, token, lane), exists & free, _LOWEST).to(COMPUTE)
-    shares = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    chosen, picked = _choose(scores, shares, free, k, CHOICES)
+    exps = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+    chosen, picked = _top_k(scores, exps, free, k, CHOICES)
     mask = exists & (choice < k)[None, :]
-    tl.store(tile(weights, token, choice), picked / tl.sum(picked if RENORMALISE else shares, 1)[:, None], mask)
+    tl.store(tile(weights, token, choice), picked / tl.sum(picked if RENORMALISE else exps, 1)[:, None], mask)
     tl.store(tile(ids, token, choice), chosen, mask)
     tl.store(tile(sources, token, choice), choice[None, :] * tokens + token[:, None], mask)
 
@@ -76,12 +80,12 @@ def gems_grouped_topk(
         values = 1.0 / (1.0 + tl.exp(-values))
     scores = values + tl.load(bias + expert, exists, 0.0).to(COMPUTE)[None, :]
     by_group, members = tl.reshape(scores, (GROUPS, SIZE)), tl.reshape(exists, (GROUPS, SIZE))
-    merits = tl.sum(_choose(by_group, by_group, members, tl.minimum(size, 2), 2)[1], 1)[None, :]
+    group_scores = tl.sum(_top_k(by_group, by_group, members, tl.minimum(size, 2), 2)[1], 1)[None, :]
     group = tl.arange(0, GROUPS)
-    winners = _choose(merits, merits, (group < groups)[None, :], kept, GROUPS)[0]
+    winners = _top_k(group_scores, group_scores, (group < groups)[None, :], kept, GROUPS)[0]
     is_kept = tl.max(((winners == group[:, None]) & (group < kept)[None, :]).to(tl.int32), 1)
     free = tl.reshape(members & (is_kept > 0)[:, None], (1, GROUPS * SIZE))
-    chosen, picked = _choose(scores, values, free, k, CHOICES)
+    chosen, picked = _top_k(scores, values, free, k, CHOICES)
     if RENORMALISE:
         picked /= tl.sum(picked) + 1e-20
     choice = tl.arange(0, CHOICES)
@@ -91,13 +95,13 @@ def gems_grouped_topk(
 
 def _check_logits(logits: Spec) -> tuple[int, ...]:
     valid(logits.ndim == 2, "the scores must be (tokens, experts)")
-    supported(logits.shape[1] <= _MOST_EXPERTS, "too many experts")
     return logits.shape
 
 
 @op(
     "flag_gems::topk_softmax(Tensor logits, bool renormalise, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources)"
     " -> ()",
+    reference=reference.topk_softmax,
     name="topk_softmax",
     dtypes=FLOATS,
     opinfos=[],
@@ -106,24 +110,27 @@ def plan_softmax(p: PlanBuilder, logits: Spec, renormalise: bool, weights: Spec,
     tokens, experts = _check_logits(logits)
     valid(ids.ndim == 2 and weights.shape == sources.shape == (tokens, ids.shape[1]) == ids.shape, "outputs are (T, k)")
     valid(
-        weights.dtype in FLOATS and ids.dtype in ID_DTYPES and sources.dtype in ID_DTYPES, "an output's dtype is wrong"
+        weights.dtype in FLOATS and ids.dtype in ID_DTYPES and sources.dtype in ID_DTYPES,
+        "weights are floats, and indices integers",
     )
     k, lanes = ids.shape[1], next_power_of_2(experts)
     valid(0 < k <= experts, "k must be between 1 and the number of experts")
     writes(p, weights, ids, sources)
+    supported(experts <= _MOST_EXPERTS, "too many experts")
     height = max(256 // lanes, 1)  # one warp a program keeps the many reductions free of barriers
     p.launch(
-        gems_topk_softmax,
-        cdiv(tokens, height),
-        *(*[Opaque(as_rows(each)) for each in (weights, ids, sources)], as_rows(logits), tokens, experts, k),
-        *(renormalise, compute_type(logits.dtype), height, lanes, max(next_power_of_2(k), 8)),
+        gems_topk_softmax, cdiv(tokens, height),
+        weights=Opaque(as_rows(weights)), ids=Opaque(as_rows(ids)), sources=Opaque(as_rows(sources)),
+        logits=as_rows(logits), tokens=tokens, experts=experts, k=k, RENORMALISE=renormalise,
+        COMPUTE=compute_type(logits.dtype), ROWS=height, LANES=lanes, CHOICES=max(next_power_of_2(k), 8),
         num_warps=cdiv(lanes, 1024),
-    )
+    )  # fmt: skip
 
 
 @op(
     "flag_gems::grouped_topk(Tensor logits, Tensor bias, int groups, int kept, int k, bool sigmoid, bool renormalise,"
     " float factor) -> (Tensor, Tensor)",
+    reference=reference.grouped_topk,
     name="grouped_topk",
     dtypes=FLOATS,
     opinfos=[],
@@ -137,15 +144,16 @@ def plan_grouped(
     valid(0 < kept <= groups and experts % groups == 0, "n_group must divide the experts, and be at least topk_group")
     size = experts // groups
     valid(0 < k <= kept * size, "topk must be between 1 and the number of experts in the groups that are kept")
+    supported(experts <= _MOST_EXPERTS, "too many experts")
     weights, ids = p.empty((tokens, k), torch.float32), p.empty((tokens, k), torch.int32)
-    padded = [next_power_of_2(each) for each in (groups, size, max(k, 8))]
+    padded_groups, padded_size = next_power_of_2(groups), next_power_of_2(size)
     p.launch(
-        gems_grouped_topk,
-        tokens,
-        *(*map(as_rows, (weights, ids, logits)), contiguous(p, bias), factor.as_float(), groups, size, kept, k),
-        *(sigmoid, renormalise, compute_type(logits.dtype), *padded),
-        num_warps=cdiv(padded[0] * padded[1], 1024),
-    )
+        gems_grouped_topk, tokens,
+        weights=as_rows(weights), ids=as_rows(ids), logits=as_rows(logits), bias=contiguous(p, bias),
+        factor=factor.as_float(), groups=groups, size=size, kept=kept, k=k, SIGMOID=sigmoid, RENORMALISE=renormalise,
+        COMPUTE=compute_type(logits.dtype), GROUPS=padded_groups, SIZE=padded_size, CHOICES=next_power_of_2(max(k, 8)),
+        num_warps=cdiv(padded_groups * padded_size, 1024),
+    )  # fmt: skip
     return weights, ids
 
 

@@ -1,4 +1,10 @@
-"""The device code of the norms. A program holds whole rows, so the backward recomputes their statistics for free."""
+"""RMSNorm (Zhang and Sennrich, 2019) and layer norm (Ba et al., 2016) of `x + residual`, forward and backward.
+
+    y = c / sqrt(mean(c^2) + eps),  out = y * weight + bias,  where c is the row, less its mean for a layer norm
+    dx = (g - y * mean(g * y)) / sqrt(mean(c^2) + eps),  where g = grad * weight, less its mean for a layer norm
+
+A program holds ROWS whole rows in registers, so the backward recomputes their statistics and none are saved.
+"""
 
 import triton
 import triton.language as tl
@@ -23,6 +29,15 @@ def _mean(values, n):
 
 
 @triton.jit
+def _shift(values, x, residual, row, rows, mask, STYLE: tl.constexpr, SUM: tl.constexpr):
+    """A layer norm subtracts each row's first element before it takes the mean, so a constant row gives exactly 0."""
+    if STYLE == "layer":
+        first = _load_sum(x, residual, row, tl.arange(0, 1), (row < rows)[:, None], SUM, values.dtype)
+        values = tl.where(mask, values - first, 0.0)
+    return values
+
+
+@triton.jit
 def _centre(values, mask, n, STYLE: tl.constexpr):
     if STYLE == "layer":
         values = tl.where(mask, values - _mean(values, n), 0.0)
@@ -40,7 +55,7 @@ def _load_gain(weight, col, n, STYLE: tl.constexpr, COMPUTE: tl.constexpr):
     return gain[None, :]
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def gems_fused_norm(
     out,
     total,
@@ -49,20 +64,20 @@ def gems_fused_norm(
     weight,
     bias,
     eps,
-    rows,
-    n,
+    shape,
     STYLE: tl.constexpr,
     SUM: tl.constexpr,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    rows, n = shape.rows, shape.cols
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     col = tl.arange(0, BLOCK)
     mask = (row < rows)[:, None] & (col < n)[None, :]
     values = _load_sum(x, residual, row, col, mask, SUM, COMPUTE)
     gain = _load_gain(weight, col, n, STYLE, COMPUTE)
-    centred = _centre(values, mask, n, STYLE)
+    centred = _centre(_shift(values, x, residual, row, rows, mask, STYLE, SUM), mask, n, STYLE)
     normed = centred * inverse_deviation(_mean(centred * centred, n), eps)
     if total is not None:
         tl.store(tile(total, row, col), values, mask)
@@ -74,7 +89,7 @@ def gems_fused_norm(
     tl.store(tile(out, row, col), normed, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def gems_fused_norm_backward(
     grad_x,
     weight_parts,
@@ -85,16 +100,16 @@ def gems_fused_norm_backward(
     residual,
     weight,
     eps,
-    rows,
-    n,
+    shape,
     STYLE: tl.constexpr,
-    SUM: tl.constexpr,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Each program walks over tiles, and leaves its share of the parameters' gradients in a row of `*_parts`."""
+    """A persistent program loops over tiles, and writes its partial weight and bias gradients to a row of `*_parts`."""
+    SUM: tl.constexpr = grad_x.data.dtype.element_ty
+    rows, n = shape.rows, shape.cols
     col = tl.arange(0, BLOCK)
     gain = _load_gain(weight, col, n, STYLE, COMPUTE)
     weight_sum = tl.zeros((ROWS, BLOCK), COMPUTE)
@@ -106,7 +121,7 @@ def gems_fused_norm_backward(
         upstream = tl.load(tile(grad, row, col), mask, 0.0).to(COMPUTE)
         if grad_total is not None:
             bypass = tl.load(tile(grad_total, row, col), mask, 0.0)
-        centred = _centre(centred, mask, n, STYLE)
+        centred = _centre(_shift(centred, x, residual, row, rows, mask, STYLE, SUM), mask, n, STYLE)
         scale = tl.where((row < rows)[:, None], inverse_deviation(_mean(centred * centred, n), eps), 0.0)
         normed = centred * scale
         scaled = upstream * gain

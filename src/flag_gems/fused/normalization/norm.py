@@ -18,18 +18,19 @@ from torch import Tensor
 
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
-from flag_gems.fused.binding import differentiable, forward_only, needs_grad
+from flag_gems.fused.binding import backward_op, differentiable, forward_only, needs_grad
+from flag_gems.fused.normalization import reference
 from flag_gems.fused.normalization.kernels import gems_fused_norm, gems_fused_norm_backward
-from flag_gems.fused.rows import as_rows, writes
+from flag_gems.fused.normalization.reference import STYLES
+from flag_gems.fused.rows import Shape, as_rows, writes
 from flag_gems.ops.normalization.rows import column_totals
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.operands import Number, Opaque, TensorSpec
 
-STYLES = ("rms", "llama", "gemma", "layer")
-LONGEST_ROW = 16384  # what one program's registers hold
+LONGEST_ROW = 16384  # what one program's registers hold. aten's norms split longer rows among programs
 
 Spec = TensorSpec
 _PARAMETERS = "Tensor? weight, Tensor? bias, float eps, str style"
@@ -37,17 +38,17 @@ _DECLARATION: dict[str, Any] = dict(name="fused_norm", dtypes=FLOATS, opinfos=[]
 
 
 def _dtypes(x: Any, residual: Any, weight: Any, style: str) -> tuple[torch.dtype, torch.dtype]:
-    """Of the sum and of the result."""
+    """The dtypes of the sum and of the result."""
     total = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     return total, torch.promote_types(total, weight.dtype) if style == "llama" and weight is not None else total
 
 
 def _check(x: Spec, like_x: Sequence[Spec | None], parameters: Sequence[Spec | None], style: str) -> None:
     valid(style in STYLES, f"the style must be one of {', '.join(STYLES)}")
-    valid(x.ndim, "the input has no dim to normalise")
+    valid(x.ndim, "the input must have at least one dim")
     valid(all(each.shape == x.shape for each in like_x if each), "the inputs differ in shape")
-    valid(all(each.shape == x.shape[-1:] for each in parameters if each), "a parameter has another length than a row")
-    valid(all(each.dtype in FLOATS for each in (*like_x, *parameters) if each), "an operand is no float")
+    valid(all(each.shape == x.shape[-1:] for each in parameters if each), "weight and bias must be as long as a row")
+    valid(all(each.dtype in FLOATS for each in (*like_x, *parameters) if each), "operands must be floating point")
     supported(x.shape[-1] <= LONGEST_ROW, "rows are too long")
 
 
@@ -57,11 +58,12 @@ def _launch(
     total: Spec | None,
     x: Spec,
     residual: Spec | None,
-    parameters: tuple[Spec | None, Spec | None],
+    weight: Spec | None,
+    bias: Spec | None,
     eps: Number,
     style: str,
 ) -> None:
-    _check(x, [residual], parameters, style)
+    _check(x, [residual], [weight, bias], style)
     if not x.numel:
         return
     n = x.shape[-1]
@@ -70,13 +72,12 @@ def _launch(
     config = p.config("fused_norm", default, length=n, rows=rows, dtype=x.dtype, adds=residual is not None)
     height, warps = _tiling(p, block, config)
     p.launch(
-        gems_fused_norm,
-        cdiv(rows, height),
-        *map(as_rows, (out, total, x, residual)),
-        *[each and contiguous(p, each) for each in parameters],
-        *(eps.as_float(), rows, n, style, _dtypes(x, residual, None, style)[0], compute_type(out.dtype), height, block),
-        num_warps=warps,
-    )
+        gems_fused_norm, cdiv(rows, height),
+        out=as_rows(out), total=as_rows(total), x=as_rows(x), residual=as_rows(residual),
+        weight=weight and contiguous(p, weight), bias=bias and contiguous(p, bias), eps=eps.as_float(),
+        shape=Shape(Opaque(rows), n), STYLE=style, SUM=_dtypes(x, residual, None, style)[0],
+        COMPUTE=compute_type(out.dtype), ROWS=height, BLOCK=block, num_warps=warps,
+    )  # fmt: skip
 
 
 def _tiling(p: PlanBuilder, block: int, config: dict[str, Any]) -> tuple[int, int]:
@@ -86,45 +87,55 @@ def _tiling(p: PlanBuilder, block: int, config: dict[str, Any]) -> tuple[int, in
     return height, max(threads // p.hardware.warp_size, 1)
 
 
-@op(f"flag_gems::norm(Tensor x, Tensor? residual, {_PARAMETERS}) -> Tensor", **_DECLARATION)
+@op(f"flag_gems::norm(Tensor x, Tensor? residual, {_PARAMETERS}) -> Tensor", reference=reference.norm, **_DECLARATION)
 def plan_norm(
     p: PlanBuilder, x: Spec, residual: Spec | None, weight: Spec | None, bias: Spec | None, eps: Number, style: str
 ) -> Spec:
     out = p.empty(x.shape, _dtypes(x, residual, weight, style)[1])
-    _launch(p, out, None, x, residual, (weight, bias), eps, style)
+    _launch(p, out, None, x, residual, weight, bias, eps, style)
     return out
 
 
-@op(f"flag_gems::sum_and_norm(Tensor x, Tensor residual, {_PARAMETERS}) -> (Tensor, Tensor)", **_DECLARATION)
+@op(
+    f"flag_gems::sum_and_norm(Tensor x, Tensor residual, {_PARAMETERS}) -> (Tensor, Tensor)",
+    reference=reference.sum_and_norm,
+    **_DECLARATION,
+)
 def plan_sum_and_norm(
     p: PlanBuilder, x: Spec, residual: Spec, weight: Spec | None, bias: Spec | None, eps: Number, style: str
 ) -> tuple[Spec, Spec]:
     total, out = (p.empty(x.shape, dtype) for dtype in _dtypes(x, residual, weight, style))
-    _launch(p, out, total, x, residual, (weight, bias), eps, style)
+    _launch(p, out, total, x, residual, weight, bias, eps, style)
     return out, total
 
 
-@op("flag_gems::norm_into(Tensor x, Tensor? weight, float eps, str style, Tensor(a!) result) -> ()", **_DECLARATION)
+@op(
+    "flag_gems::norm_into(Tensor x, Tensor? weight, float eps, str style, Tensor(a!) result) -> ()",
+    reference=reference.norm_into,
+    **_DECLARATION,
+)
 def plan_into(p: PlanBuilder, x: Spec, weight: Spec | None, eps: Number, style: str, result: Spec) -> None:
     valid(result.shape == x.shape and result.dtype in FLOATS, "the output must be floats of the input's shape")
     writes(p, result)
     p.elementwise = True
-    _launch(p, result, None, x, None, (weight, None), eps, style)
+    _launch(p, result, None, x, None, weight, None, eps, style)
 
 
 @op(
     "flag_gems::add_rms_norm_inplace(Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps) -> ()",
+    reference=reference.add_rms_norm_inplace,
     **_DECLARATION,
 )
 def plan_in_place(p: PlanBuilder, x: Spec, residual: Spec, weight: Spec | None, eps: Number) -> None:
     writes(p, x, residual)
     p.interleaved = () if x.is_dense() else (x, residual)
-    _launch(p, x, residual, x, residual, (weight, None), eps, "rms")
+    _launch(p, x, residual, x, residual, weight, None, eps, "rms")
 
 
 @op(
     f"flag_gems::norm_backward(Tensor grad, Tensor? grad_total, Tensor x, Tensor? residual, {_PARAMETERS})"
     " -> (Tensor, Tensor, Tensor)",
+    reference=reference.norm_backward,
     **_DECLARATION,
 )
 def plan_backward(
@@ -153,18 +164,22 @@ def plan_backward(
     tile_bytes = height * block * sum(each.itemsize for each in (grad, grad_total, x, residual) if each)
     stages = min(config["STAGES"], 1 + p.hardware.shared_memory * 7 // 8 // (tile_bytes * config["RESIDENT"]))
     programs = max(min(cdiv(rows, height), p.hardware.processors * config["RESIDENT"]), 1)
-    parts = [None if not each.numel else each if programs == 1 else p.empty((programs, n), compute) for each in grads]
-    p.launch(
-        gems_fused_norm_backward,
-        programs,
-        *(as_rows(grad_x), *parts, *map(as_rows, (grad, grad_total, x, residual)), weight and contiguous(p, weight)),
-        *(eps.as_float(), rows, n, style, total, compute, height, block, stages),
-        num_warps=warps,
+    weight_parts, bias_parts = (
+        None if not each.numel else each if programs == 1 else p.empty((programs, n), compute) for each in grads
     )
+    p.launch(
+        gems_fused_norm_backward, programs,
+        grad_x=as_rows(grad_x), weight_parts=weight_parts, bias_parts=bias_parts, grad=as_rows(grad),
+        grad_total=as_rows(grad_total), x=as_rows(x), residual=as_rows(residual),
+        weight=weight and contiguous(p, weight), eps=eps.as_float(), shape=Shape(Opaque(rows), n),
+        STYLE=style, COMPUTE=compute, ROWS=height, BLOCK=block, STAGES=stages, num_warps=warps,
+    )  # fmt: skip
     if programs > 1:
-        totals = [part and out for out, part in zip(grads, parts)]
-        grid = (cdiv(n, 16), len(parts) - parts.count(None))
-        p.launch(column_totals, grid, *totals, *parts, programs, n, 512, 16, label="norm", num_warps=8)
+        p.launch(
+            column_totals, (cdiv(n, 16), (weight is not None) + (bias is not None)),
+            dweight=weight_parts and grads[0], dbias=bias_parts and grads[1], weight_sums=weight_parts,
+            bias_sums=bias_parts, parts=programs, length=n, PARTS=512, BLOCK=16, label="norm", num_warps=8,
+        )  # fmt: skip
     return grad_x, *grads
 
 
@@ -201,22 +216,9 @@ def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None = None) -
 
 norm = differentiable("norm", _fake_norm, _save_norm, _backward)
 sum_and_norm = differentiable("sum_and_norm", _fake_sum_and_norm, _save_sum, _backward)
-_norm_backward = forward_only("norm_backward", _fake_backward)
+_norm_backward = backward_op("norm_backward", _fake_backward)
 _in_place = forward_only("add_rms_norm_inplace")
 norm_into = forward_only("norm_into")
-
-
-def _of_long_rows(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, style: str) -> Tensor:
-    """The same from aten's norms, which split a row among programs."""
-    if style not in STYLES:
-        raise ValueError(f"the style must be one of {', '.join(STYLES)}, not {style!r}")
-    normalise = torch.nn.functional.layer_norm if style == "layer" else torch.nn.functional.rms_norm
-    out = normalise(x.to(compute_type(x.dtype)), x.shape[-1:], eps=eps)
-    if style == "llama":
-        out = out.to(x.dtype)
-    if weight is not None:
-        out = out * (1 + weight.to(out.dtype) if style == "gemma" else weight)
-    return (out if bias is None else out + bias).to(_dtypes(x, None, weight, style)[1])
 
 
 def model_rms_norm(
@@ -228,7 +230,7 @@ def model_rms_norm(
     """
     if x.ndim and x.shape[-1] > LONGEST_ROW:
         total = x if residual is None else x + residual
-        out = _of_long_rows(total, weight, None, eps, style)
+        out = reference.norm(total, None, weight, None, eps, style)
         return out if residual is None else (out, total)
     return (norm if residual is None else sum_and_norm)(x, residual, weight, None, eps, style)
 
@@ -241,7 +243,7 @@ def _norm_of_sum(
         flat = [None if each is None else each.flatten(-dims) for each in (x, residual, weight, bias)]
         return _norm_of_sum(flat[0], flat[1], flat[0].shape[-1:], flat[2], flat[3], eps, style).view(x.shape)  # type: ignore
     if x.shape[-1] > LONGEST_ROW:
-        return _of_long_rows(x + residual, weight, bias, eps, style)
+        return reference.norm(x, residual, weight, bias, eps, style)
     return norm(x, residual, weight, bias, eps, style)
 
 

@@ -1,4 +1,7 @@
-"""Quantisation to 8 bits, with a scale for each group of neighbouring elements."""
+"""Per-token-group quantisation to fp8 or int8: scale = max(|x|) / largest, out = x / scale.
+
+A group is a run of neighbouring elements in the last dim. One program quantises ROWS groups.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,16 @@ from torch import Tensor
 from flag_gems.engines import maths
 from flag_gems.engines.layout import cdiv, next_power_of_2, strides_in_order
 from flag_gems.fused.binding import forward_only
+from flag_gems.fused.quantization import reference
+from flag_gems.fused.quantization.formats import LARGEST, platform_fp8
 from flag_gems.fused.rows import as_rows, one_each, row_start, tile, writes
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, FP8
+from flag_gems.runtime.dtypes import FLOATS
 from flag_gems.runtime.operands import Number, TensorSpec
 
 Spec = TensorSpec
-LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in FP8}, torch.int8: 127.0}
 
 _LONGEST_GROUP = 65536
 _DECLARATION: dict[str, Any] = dict(name="per_token_group_quant_fp8", dtypes=FLOATS, opinfos=[])
@@ -51,18 +55,18 @@ def gems_quantise_groups(
 
 
 def _scale_order(ndim: int, column_major: bool) -> list[int]:
-    """Of the scales' dims in memory, outermost first."""
+    """The order of the scales' dims in memory, outermost first."""
     return [*range(ndim - 2), ndim - 1, ndim - 2] if column_major and ndim > 1 else list(range(ndim))
 
 
 def _scales_shape(x: Spec, size: int, dtype: torch.dtype) -> tuple[int, ...]:
-    valid(dtype in LARGEST, "the dtype must be float8_e4m3fn, float8_e5m2 or int8")
+    valid(dtype in LARGEST, "the dtype must be float8_e4m3fn, float8_e4m3fnuz, float8_e5m2 or int8")
     valid(x.ndim and size > 0 and x.shape[-1] % size == 0, "the group size must divide the last dim")
-    supported(size <= _LONGEST_GROUP, "the groups are too long")
     return (*x.shape[:-1], x.shape[-1] // size)
 
 
 def _launch(p: PlanBuilder, out: Spec, scales: Spec, x: Spec, size: int, eps: Number | float, powers: bool) -> None:
+    supported(size <= _LONGEST_GROUP, "the groups are too long")
     shape, dtype = scales.shape, out.dtype
     target, source = (
         as_rows(each.as_strided((*shape, size), (*each.strides[:-1], each.strides[-1] * size, each.strides[-1])))
@@ -72,16 +76,17 @@ def _launch(p: PlanBuilder, out: Spec, scales: Spec, x: Spec, size: int, eps: Nu
     config = p.config("quantise_groups", dict(TILE=2048, PER_THREAD=16), size=size, dtype=x.dtype)
     height = min(max(config["TILE"] // block, 1), 128)
     p.launch(
-        gems_quantise_groups,
-        cdiv(scales.numel, height),
-        *(target, one_each(scales), source, eps, scales.numel, size, LARGEST[dtype], powers, height, block),
+        gems_quantise_groups, cdiv(scales.numel, height),
+        out=target, scales=one_each(scales), x=source, eps=eps, groups=scales.numel, size=size,
+        LARGEST=LARGEST[dtype], POWERS=powers, ROWS=height, BLOCK=block,
         num_warps=cdiv(min(height * block // config["PER_THREAD"], 1024), p.hardware.warp_size),
-    )
+    )  # fmt: skip
 
 
 @op(
     "flag_gems::quantise_groups(Tensor x, int size, float eps, ScalarType dtype, bool column_major, bool powers)"
     " -> (Tensor, Tensor)",
+    reference=reference.quantise_groups,
     **_DECLARATION,
 )
 def plan_quantise(
@@ -96,6 +101,7 @@ def plan_quantise(
 @op(
     "flag_gems::quantise_groups_into(Tensor x, int size, float eps, bool powers, Tensor(a!) result, Tensor(b!) scales)"
     " -> ()",
+    reference=reference.quantise_groups_into,
     **_DECLARATION,
 )
 def plan_into(p: PlanBuilder, x: Spec, size: int, eps: Number, powers: bool, result: Spec, scales: Spec) -> None:
@@ -123,11 +129,11 @@ def per_token_group_quant_fp8(
     column_major_scales: bool = False,
     scale_ue8m0: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`x` in `dtype` (float8_e4m3fn by default), and float32 scales: each group's largest magnitude over the dtype's.
+    """`x` in `dtype`, and float32 scales: each group's largest magnitude over the dtype's.
 
-    `scale_ue8m0` rounds the scales up to powers of two.
+    The default is float8_e4m3fn, or float8_e4m3fnuz on gfx94x. `scale_ue8m0` rounds the scales up to powers of two.
     """
-    return _quantise_groups(x, group_size, eps, dtype or torch.float8_e4m3fn, column_major_scales, scale_ue8m0)
+    return _quantise_groups(x, group_size, eps, dtype or platform_fp8(), column_major_scales, scale_ue8m0)
 
 
 def act_quant_triton(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:

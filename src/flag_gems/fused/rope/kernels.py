@@ -1,28 +1,50 @@
-"""The device code of the rotary embeddings. A program takes a share of one token's query and key heads."""
+"""RoPE (Su et al., "RoFormer", 2021): each pair of features (x, y) becomes (x cos - y sin, y cos + x sin).
 
-from typing import Any, NamedTuple
+The first `2 * half` features of a head rotate. A pair is (i, half + i) as in GPT-NeoX, or with INTERLEAVED (2i, 2i + 1)
+as in GPT-J. One program rotates a block of one token's query heads, and a block of its key heads.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.variants import Constant
 
 
 class Heads(NamedTuple):
     """Queries or keys, and where their rotation goes. Strides are over (batch, token, head, feature)."""
 
-    source: Any
-    source_strides: Any
-    target: Any
-    target_strides: Any
-    count: Any
-    BLOCK: Any
-    IN_PLACE: Any
+    source: TensorSpec
+    source_strides: tuple[int, ...]
+    target: TensorSpec
+    target_strides: tuple[int, ...]
+    count: Opaque
+    BLOCK: Constant
+    IN_PLACE: Constant
 
 
 class Table(NamedTuple):
     """Cosines or sines. Strides are over (batch, position, feature)."""
 
-    data: Any
-    strides: Any
+    data: TensorSpec
+    strides: tuple[int, ...]
+
+
+class Pairing(NamedTuple):
+    """Which features of a head rotate, and with which."""
+
+    half: int  # the number of pairs
+    HALF: Constant  # rounded up to a power of two
+    INTERLEAVED: Constant
+    PER_FEATURE: Constant  # the tables have a column for each feature, and not for each pair
+    REST: Constant  # the number of features after the pairs to copy unchanged
+
+
+@triton.jit
+def _at(data, strides, batch, token, head, feature):
+    return data + batch * strides[0] + token * strides[1] + head * strides[2] + feature * strides[3]
 
 
 @triton.jit
@@ -36,8 +58,7 @@ def _tile(data, strides, heads, where, INTERLEAVED: tl.constexpr, HALF: tl.const
     else:
         feature = tl.arange(0, HALF)[None, :]
         inside = feature < half
-    start = data + batch * strides[0] + token * strides[1]
-    return start + head.to(tl.int64) * strides[2] + feature.to(tl.int64) * strides[3], (head < heads.count) & inside
+    return _at(data, strides, batch, token, head.to(tl.int64), feature.to(tl.int64)), (head < heads.count) & inside
 
 
 @triton.jit
@@ -64,6 +85,18 @@ def _store_rotated(heads, pairs, where, cos, sin, INTERLEAVED: tl.constexpr, HAL
 
 
 @triton.jit
+def _copy_rest(heads, where, REST: tl.constexpr):
+    """In partial RoPE, copies the features that do not rotate."""
+    batch, token, half = where
+    head = (tl.program_id(1) * heads.BLOCK + tl.arange(0, heads.BLOCK))[:, None].to(tl.int64)
+    for start in tl.static_range(0, REST, 64):
+        offset = start + tl.arange(0, 64)[None, :]
+        feature, mask = (2 * half + offset).to(tl.int64), (head < heads.count) & (offset < REST)
+        values = tl.load(_at(heads.source, heads.source_strides, batch, token, head, feature), mask)
+        tl.store(_at(heads.target, heads.target_strides, batch, token, head, feature), values, mask)
+
+
+@triton.jit
 def _rotate(q, k, loaded, where, cos, sin, INTERLEAVED: tl.constexpr, HALF: tl.constexpr):
     """`cos` and `sin` are pairs: the factors for the first and for the second feature of each pair of features.
 
@@ -77,10 +110,10 @@ def _rotate(q, k, loaded, where, cos, sin, INTERLEAVED: tl.constexpr, HALF: tl.c
 
 
 @triton.jit
-def _factors(table, batch, position, pair, mask, half, FULL: tl.constexpr, COMPUTE: tl.constexpr):
+def _factors(table, batch, position, pair, mask, half, PER_FEATURE: tl.constexpr, COMPUTE: tl.constexpr):
     start = table.data + batch * table.strides[0] + position * table.strides[1]
     first = tl.load(start + pair * table.strides[2], mask, 0.0).to(COMPUTE)
-    if FULL:
+    if PER_FEATURE:
         return first, tl.load(start + (half + pair) * table.strides[2], mask, 0.0).to(COMPUTE)
     else:
         return first, first
@@ -96,15 +129,15 @@ def gems_rotary(
     position_strides,
     tokens,
     table_rows,
-    half,
-    FULL: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    pairing,
     INVERSE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    HALF: tl.constexpr,
     BEGIN: tl.constexpr,
 ):
-    """With FULL, the tables have a column for each feature. INVERSE applies the transpose, which is the gradient."""
+    """INVERSE applies the transposed rotation, which is the backward pass."""
+    HALF: tl.constexpr = pairing.HALF
+    INTERLEAVED: tl.constexpr = pairing.INTERLEAVED
+    half = pairing.half
     batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     pair = tl.arange(0, HALF)[None, :]
     position, where = token, (batch, token, half)
@@ -114,11 +147,14 @@ def gems_rotary(
         position = tl.load(positions + batch * position_strides[0] + token * position_strides[1]).to(tl.int64)
         tl.device_assert((position >= 0) & (position < table_rows), "a position is outside the table")
     mask = (pair < half) & (position >= 0) & (position < table_rows)
-    cosines = _factors(cos, batch, position, pair, mask, half, FULL, COMPUTE)
-    sines = _factors(sin, batch, position, pair, mask, half, FULL, COMPUTE)
+    cosines = _factors(cos, batch, position, pair, mask, half, pairing.PER_FEATURE, COMPUTE)
+    sines = _factors(sin, batch, position, pair, mask, half, pairing.PER_FEATURE, COMPUTE)
     if INVERSE:
         sines = (-sines[1], -sines[0])
     _rotate(q, k, loaded, where, cosines, sines, INTERLEAVED, HALF)
+    if pairing.REST > 0:
+        _copy_rest(q, where, pairing.REST)
+        _copy_rest(k, where, pairing.REST)
 
 
 @triton.jit(debug=True, do_not_specialize=["table_rows"])
@@ -138,7 +174,7 @@ def gems_mrope(
     HALF: tl.constexpr,
     BEGIN: tl.constexpr,
 ):
-    """Each pair of features takes its position from one of three axes: time, height or width."""
+    """M-RoPE (Qwen2-VL): each pair of features takes its position from one of three axes: time, height or width."""
     token = tl.program_id(0).to(tl.int64)
     pair, where = tl.arange(0, HALF)[None, :], (0, token, half)
     BEGIN()

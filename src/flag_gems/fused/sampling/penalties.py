@@ -11,6 +11,7 @@ from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.rows import writes
+from flag_gems.fused.sampling import reference
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -25,6 +26,7 @@ def _penalise(logit, penalty, in_prompt, in_output):
 
 @op(
     "flag_gems::penalise(Tensor(a!) logits, Tensor in_prompt, Tensor in_output, Tensor penalties) -> ()",
+    reference=reference.penalise,
     name="apply_repetition_penalties",
     dtypes=FLOATS,
     opinfos=[],

@@ -9,7 +9,7 @@ from typing import Any
 from flag_gems.runtime import triton_private
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.devices.math_library import MathLibrary
-from flag_gems.runtime.dtypes import FP8, TRITON_NAMES, dtype_name
+from flag_gems.runtime.dtypes import ANY_FP8, TRITON_NAMES, dtype_name
 from flag_gems.runtime.variants import Constant, Variant
 from flag_gems.runtime.vendor import Vendor
 
@@ -24,7 +24,9 @@ class Compiler:
         self._has_fp64 = vendor is None or vendor.support_fp64
         offered = triton_private.default_options(target)
         self.has_tf32 = "tf32" in offered.get("allowed_dot_input_precisions", ())
-        self._missing_fp8 = [each for each in FP8 if TRITON_NAMES[each] not in offered.get("supported_fp8_dtypes", ())]
+        self._missing_fp8 = [
+            each for each in ANY_FP8 if TRITON_NAMES[each] not in offered.get("supported_fp8_dtypes", ())
+        ]
         self._declined: dict[Any, str] = {}  # finding out can take as long as compiling
 
     def compile(self, variant: Variant, shared_memory: int, tensor_memory: int = TENSOR_MEMORY_COLUMNS) -> Any:

@@ -1,65 +1,16 @@
-"""The fused losses: each in plain PyTorch, and its cases."""
+"""Cases for the fused losses."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.testing.cases.fused_layers import gradients, own, widened
-from flag_gems.testing.hooks import Cases, cases, reference
+from flag_gems.fused.loss.reference import cross_entropy
+from flag_gems.testing import compare
+from flag_gems.testing.calls import AtenCall
+from flag_gems.testing.cases.fused_layers import own
+from flag_gems.testing.hooks import Cases, cases, comparison
 from flag_gems.testing.tensors import Tensors
-
-
-def _loss(x: Tensor, target: Tensor, weight: Any, reduction: str, ignored: int, smoothing: float) -> Tensor:
-    target = target.to(x.dtype if target.is_floating_point() else torch.int64)
-    weight = None if weight is None else weight.to(x.dtype)
-    return F.cross_entropy(x, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing)
-
-
-@reference("flag_gems::cross_entropy")
-def cross_entropy(
-    x: Tensor, target: Tensor, weight: Any, reduction: str, ignored: int, share: float, widens: bool
-) -> Any:
-    loss = _loss(widened(x), target, weight, reduction, ignored, share)
-    dim = min(x.ndim - 1, 1)
-    rows = widened(x).movedim(dim, -1).reshape(-1, x.shape[dim])
-    weights = rows.new_ones(x.shape[dim]) if weight is None else weight.to(rows.dtype)
-    if target.is_floating_point():
-        q, counted = (
-            target.movedim(dim, -1).reshape(rows.shape).to(rows.dtype),
-            rows.new_ones(len(rows), dtype=torch.bool),
-        )
-        divisor = counted.sum().to(rows.dtype)
-    else:
-        counted = target.flatten() != ignored
-        q = F.one_hot(target.flatten().long() * counted, x.shape[dim]).to(rows.dtype)
-        divisor = (q * weights)[counted].sum()
-    peak, mass = rows.amax(1), ((q * (1 - share) + share / x.shape[dim]) * weights).sum(1)
-    total = (rows - peak[:, None]).exp().sum(1)
-    stats = torch.stack((peak.where(counted, 0), total.where(counted, 1), mass.where(counted, 0)))
-    return loss if widens else loss.to(x.dtype), stats, stats.new_empty(0) if reduction == "none" else divisor
-
-
-@reference("flag_gems::cross_entropy_backward")
-def cross_entropy_backward(grad: Tensor, stats: Tensor, divisor: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    return gradients(lambda x: _loss(x, *rest), [x], grad)[0].to(x.dtype)
-
-
-def _token_losses(logits: Tensor, target: Tensor, ignored: int, smoothing: float, cap: float | None) -> Tensor:
-    return _loss(logits if cap is None else (logits / cap).tanh() * cap, target, None, "none", ignored, smoothing)
-
-
-@reference("flag_gems::_chunk_cross_entropy")
-def chunk_cross_entropy(logits: Tensor, target: Tensor, grad: Any, *rest: Any) -> Tensor:
-    *options, overwrite = rest
-    losses = _token_losses(widened(logits), target, *options)
-    if overwrite:
-        scale = torch.ones_like(losses) if grad is None else grad
-        logits.copy_(gradients(lambda x: _token_losses(x, target, *options), [logits], scale)[0])
-    return torch.stack((losses, (target != options[0]).to(losses.dtype)))
 
 
 def _labels(t: Tensors, classes: int, *shape: int) -> Tensor:
@@ -95,29 +46,20 @@ def losses(t: Tensors) -> Cases:
         yield own("_chunk_cross_entropy", logits, target, grad, -100, 0.0, cap, True).but(tolerance=4.0)
 
 
-@reference("flag_gems::linear_cross_entropy_backward")
-def linear_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Any:
-    logits = F.linear(x, weight, bias)
-    grad_logits = gradients(lambda each: _token_losses(each, target, *rest[:3]), [logits], grad)[0].to(x.dtype)
-    grads = (grad_logits @ weight, grad_logits.t() @ x, grad_logits.sum(0))
-    return tuple(each if wanted else x.new_empty(0) for each, wanted in zip(grads, rest[-1]))
-
-
-@reference("flag_gems::linear_cross_entropy")
-def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Any:
-    losses = _token_losses(widened(F.linear(x, weight, bias)), target, *rest[:3])
-    grads = linear_backward(torch.ones_like(losses), x, weight, bias, target, *rest[:-1])
-    return losses.sum() if rest[-1] else losses, *grads
-
-
-@reference("flag_gems::_scale")
-def scale(x: Tensor, factor: Tensor) -> Tensor:
-    return (widened(x) * factor).to(x.dtype)
+@comparison("flag_gems::linear_cross_entropy")
+def _as_the_backward_rounds(call: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
+    """The weight and bias gradients are float32 sums of terms that have only the input's precision."""
+    dtype = call.arguments[0].dtype
+    for position, (a, b, c) in enumerate(zip(ours, stock, exact)):
+        a, b = (a.to(dtype), b.to(dtype)) if position >= 2 else (a, b)
+        inputs, (a, b, c) = compare.fetch([call.tensors, [a, b, c]])
+        compare.assert_accurate(a, b, c, compare.cancellation(inputs, a), call.tolerance)
 
 
 @cases("fused_linear_cross_entropy")
 def linear_losses(t: Tensors) -> Cases:
     yield own("_scale", t(9, 16), t.of(torch.float32)())
+    yield own("_scale_to", t.of(torch.float32)(9, 16), t.of(torch.float32)(), t.dtype)
     for tokens, classes, has_bias, cap, chunk in (
         (21, 50, True, None, 8),
         (6, 2051, False, 3.0, 4),

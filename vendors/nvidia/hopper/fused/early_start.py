@@ -1,26 +1,28 @@
-"""On Hopper, a fused op whose planner takes a `start` is set up while the kernel before it still runs."""
+"""On Hopper, the RoPE kernels use programmatic dependent launch."""
 
 from __future__ import annotations
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
+from flag_gems.fused.rope import mrope, rope
 from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.declare import DECLARED, override
-from flag_gems.runtime.registry import REGISTRY, split_key
+from flag_gems.runtime.declare import override
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 
+_PLANNERS: dict[str, Callable[..., Any]] = {
+    "flag_gems::rotary": rope.plan_rotary,
+    "flag_gems::rotary_inplace": rope.plan_in_place,
+    "flag_gems::mrope": mrope.plan_mrope,
+}
 
-def _override(key: str) -> None:
-    generic = REGISTRY.candidates(*split_key(key), None, None)[0].fn
 
+def _with_early_start(generic: Callable[..., Any]) -> Callable[..., Any]:
     def planner(p: PlanBuilder, *arguments: Any) -> Any:
         return generic(p, *arguments, start=early_start(p))
 
-    if "start" in inspect.signature(generic).parameters:
-        override(key, vendor="nvidia", arch="hopper")(planner)
+    return planner
 
 
-for _key, _declaration in DECLARED.items():
-    if _declaration.family == "fused":
-        _override(_key)
+for _key, _generic in _PLANNERS.items():
+    override(_key, vendor="nvidia", arch="hopper")(_with_early_start(_generic))

@@ -1,0 +1,143 @@
+"""The MoE ops in plain PyTorch. Those that loop over the experts read the group sizes on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.fused.activation.reference import packed_gated
+from flag_gems.fused.quantization.reference import dequantise, quantise, quantise_groups
+from flag_gems.runtime.reference import gradients, widened
+
+Maybe = Tensor | None
+
+
+def _expert_ids(ids: Tensor, experts: int) -> Tensor:
+    """Flat, with `experts` for a choice that is out of range."""
+    if ids.dtype not in (torch.int32, torch.int64, torch.uint32):
+        raise TypeError(f"expert ids must be int32, int64 or uint32, not {ids.dtype}")
+    ids = ids.flatten().long()
+    return ids.where((ids >= 0) & (ids < experts), experts)
+
+
+class _Permutation:
+    """Sorts the (token, choice) pairs by expert. Those of no expert come last."""
+
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        self.shape, flat = ids.shape, _expert_ids(ids, experts)
+        self.order = flat.argsort(stable=True)
+        self.counts = torch.bincount(flat, minlength=experts + 1)
+        self.sizes = self.counts.tolist()
+        self.inverse = self.order.argsort()
+        self.is_assigned = flat < experts
+
+    def permute(self, x: Tensor) -> Tensor:
+        return x[self.order // max(self.shape[1], 1)]
+
+    def by_expert(self, rows: Tensor, layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+        *groups, unassigned = rows.split(self.sizes)
+        results = torch.cat([layer(expert, group) for expert, group in enumerate(groups)])
+        return F.pad(results, (0, 0, 0, len(unassigned)))
+
+    def unpermute(self, y: Tensor, weights: Maybe) -> Tensor:
+        choices = widened(y[self.inverse]).unflatten(0, self.shape)
+        return (choices if weights is None else choices * weights[..., None]).sum(1).to(y.dtype)
+
+
+def experts(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str) -> tuple[Tensor, ...]:
+    routing, first, second = _Permutation(ids, len(w1)), w1.unbind(), w2.unbind()
+    gate_up = routing.by_expert(routing.permute(x), lambda expert, rows: F.linear(rows, first[expert]))
+    y = routing.by_expert(packed_gated(gate_up, activation), lambda expert, rows: F.linear(rows, second[expert]))
+    places = routing.inverse.where(routing.is_assigned, -1).view(ids.shape)
+    return routing.unpermute(y, weights), gate_up, places.int(), routing.counts[:-1].cumsum(0).int()
+
+
+def experts_backward(
+    grad: Tensor, gate_up: Tensor, places: Tensor, ends: Tensor, x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor,
+    activation: str, trains_experts: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    ids = torch.bucketize(places.contiguous(), ends.contiguous(), right=True).where(places >= 0, -1)
+    operands = (x, w1, w2, weights)
+    grads = gradients(lambda x, w1, w2, weights: experts(x, w1, w2, weights, ids, activation)[0], operands, grad)
+    grad_x, *grad_experts, grad_weights = (each.to(like.dtype) for each, like in zip(grads, operands))
+    return grad_x, *[each if trains_experts else each.new_empty(0) for each in grad_experts], grad_weights
+
+
+def _quantised_layer(w: Tensor, quantises: bool, block: Sequence[int], *extras: Maybe) -> Callable[..., Tensor]:
+    w_scale, x_scale, bias = extras
+    if w_scale is not None:
+        w_scale = w_scale.view(*w_scale.shape, *[1] * (3 - w_scale.ndim)).expand(len(w), -1, -1)
+
+    def layer(expert: int, x: Tensor) -> Tensor:
+        rows, span = widened(x), block[1] or x.shape[1]
+        if quantises and x_scale is not None:
+            rows = quantise(x, x_scale, w.dtype).float() * x_scale
+        elif quantises:
+            rows = dequantise(*quantise_groups(x, span, 1e-10, w.dtype, False, False), (1, span))
+        matrix = w[expert] if w_scale is None else dequantise(w[expert], w_scale[expert], block)
+        y = F.linear(rows, matrix.to(rows.dtype))
+        return (y if bias is None else y + bias[expert]).to(x.dtype)
+
+    return layer
+
+
+def served_experts(
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, weighs_input: bool,
+    local_ids: Maybe, quantises: bool, block: Sequence[int], *extras: Maybe,
+) -> Tensor:  # fmt: skip
+    if local_ids is not None:
+        ids = F.pad(local_ids.long(), (0, 1), value=-1)[_expert_ids(ids, len(local_ids))].view(ids.shape)
+    routing = _Permutation(ids, len(w1))
+    rows = routing.permute(x)
+    if weighs_input:
+        rows = (widened(rows) * weights.flatten()[routing.order, None]).to(x.dtype)
+    gate_up = routing.by_expert(rows, _quantised_layer(w1, quantises, block, *extras[:3]))
+    y = routing.by_expert(packed_gated(gate_up, activation), _quantised_layer(w2, quantises, block, *extras[3:]))
+    return routing.unpermute(y, None if weighs_input else weights)
+
+
+def moe_sum(y: Tensor, result: Tensor) -> None:
+    result.copy_(widened(y).sum(1))
+
+
+def moe_align(
+    ids: Tensor, experts: int, block_size: int, labels: Maybe, sorted_ids: Tensor, blocks: Tensor, total: Tensor
+) -> None:
+    routing, start = _Permutation(ids.reshape(-1, 1), experts), 0
+    sorted_ids.fill_(ids.numel())
+    blocks.fill_(-1)
+    for expert, group in enumerate(routing.order.split(routing.sizes)[:-1]):
+        end = start - len(group) // -block_size * block_size
+        sorted_ids[start : start + len(group)] = group
+        blocks[start // block_size : end // block_size] = expert if labels is None else labels[expert]
+        start = end
+    total.fill_(start)
+
+
+def _top_k(scores: Tensor, k: int) -> Tensor:
+    """Among equal scores the first wins, and NaN counts as lowest."""
+    return scores.masked_fill(scores.isnan(), -torch.inf).argsort(dim=-1, descending=True, stable=True)[..., :k]
+
+
+def topk_softmax(logits: Tensor, renormalise: bool, weights: Tensor, ids: Tensor, sources: Tensor) -> None:
+    tokens, k = ids.shape
+    best = _top_k(logits, k)
+    chosen = widened(logits).softmax(1).gather(1, best)
+    weights.copy_(chosen / chosen.sum(1, keepdim=True) if renormalise else chosen)
+    ids.copy_(best)
+    sources.copy_(torch.arange(tokens * k, device=ids.device).view(k, tokens).t())
+
+
+def grouped_topk(
+    logits: Tensor, bias: Tensor, groups: int, kept: int, k: int, sigmoid: bool, renormalise: bool, factor: float
+) -> tuple[Tensor, Tensor]:
+    values = widened(logits).sigmoid() if sigmoid else widened(logits)
+    scores = (values + bias).unflatten(1, (groups, logits.shape[1] // groups))
+    group_scores = scores.gather(2, _top_k(scores, 2)).sum(2)
+    dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(1, _top_k(group_scores, kept), False)
+    ids = _top_k(scores.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
+    weights = values.gather(1, ids)
+    return ((weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalise else weights) * factor).float(), ids.int()
