@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 
 from flag_gems.fused.binding import needs_grad
 from flag_gems.fused.rope.rope import model_rotary_pos_emb
-from flag_gems.models.families import cache_name, is_stock, recognise
+from flag_gems.models.families import are_original, cache_name, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, is_ours
+from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 from flag_gems.models.projections import project
 from flag_gems.ops.attention.own_ops import ATTENTION
 from flag_gems.ops.attention.problem import LARGEST_HEAD
@@ -24,7 +24,6 @@ _NAMES = """
     update layer_idx ALL_ATTENTION_FUNCTIONS get_interface config _attn_implementation eager_attention_forward
     training attention_dropout scaling getattr sliding_window attn_logit_softcapping
 """.split()
-_ROTATION = ("apply_rotary_pos_emb", "rotate_half")
 
 
 _attention = below_autograd(schema_for(ATTENTION).overload)
@@ -36,6 +35,10 @@ def _is_plain(attend: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, An
         return False
     is_uniform = q.dtype is k.dtype is v.dtype and q.shape[-1] <= LARGEST_HEAD
     return is_uniform and is_ours(q) and is_ours(k) and not needs_grad(q, k, v)
+
+
+def _has_own_rope(home: Any) -> bool:
+    return are_original(home.__name__, home.apply_rotary_pos_emb, home.rotate_half)
 
 
 def _norm_heads(attention: Any, norm: nn.Module, x: Tensor) -> Tensor:
@@ -50,9 +53,12 @@ def _forward(
     hidden_states: Tensor,
     position_embeddings: Any = None,
     attention_mask: Tensor | None = None,
-    cache: Any = None,
+    *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    # Where the KV cache is called `past_key_values`, a `cache=` is the attention function's, as in `generate_batch`.
+    (cache,) = args or (kwargs.pop(self.gems_cache, None),)
+    cache = kwargs.pop("past_key_values", cache)  # releases that say `cache` still take this name
     home, config = sys.modules[self.gems_home], self.config
     tokens = hidden_states.shape[:-1]
     by_head = (*tokens, -1, self.head_dim)
@@ -61,11 +67,10 @@ def _forward(
     if self.gems_norms_heads:
         q, k = _norm_heads(self, self.q_norm, q), _norm_heads(self, self.k_norm, k)
     cos, sin = position_embeddings
-    fuses = hasattr(self.__class__, "gems_rotates") and is_ours(q) and not (cos.requires_grad or sin.requires_grad)
+    fuses = hasattr(self.__class__, "gems_rotates") and is_ours(q) and not needs_grad(cos, sin) and _has_own_rope(home)
     q, k = (model_rotary_pos_emb if fuses else home.apply_rotary_pos_emb)(
         q.transpose(1, 2), k.transpose(1, 2), cos, sin
     )
-    cache = kwargs.pop("past_key_values", cache)
     if cache is not None:
         k, v = cache.update(k, v, self.layer_idx, **({"kwargs": kwargs} if self.gems_cache == "cache" else {}))
     if "sliding_window" in self.gems_options:
@@ -79,6 +84,7 @@ def _forward(
         and hasattr(self.__class__, "gems_decodes")
         and not dropout
         and _is_plain(attend, q, k, v, kwargs)
+        and not is_unmeasured(ATTENTION, "attention", q.device)
     ):
         attended, weights = _attention(q, k, v, attention_mask, 0.0, self.scaling, None, None)[0], None
     else:
@@ -109,13 +115,13 @@ class RoPEKernel(ModuleKernel):
     @classmethod
     def examine(cls, module: nn.Module) -> Patch | str:
         verdict, home = _examine(module, gems_rotates=True), sys.modules.get(module.__module__)
-        if isinstance(verdict, str) or all(is_stock(getattr(home, name)) for name in _ROTATION):
+        if isinstance(verdict, str) or _has_own_rope(home):
             return verdict
         return "something else has replaced apply_rotary_pos_emb"
 
 
 class FlashAttentionKernel(ModuleKernel):
-    """For decoding under `sdpa`. It reads grouped keys and values in place; with a mask, transformers copies them."""
+    """For decoding under `sdpa`. It reads GQA's keys and values in place; with a mask, transformers copies them."""
 
     type = KernelType.FLASH_ATTENTION
     suffixes = ("Attention",)

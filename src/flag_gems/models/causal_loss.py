@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
-from flag_gems.models.families import cache_name, is_stock, recognise
+from flag_gems.models.families import are_original, cache_name, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_plain_linear
 from flag_gems.runtime import notices
@@ -31,7 +31,10 @@ _NO_LOGITS = (
 def _obstacle(model: Any) -> str | None:
     if not is_plain_linear(model.lm_head):
         return "lm_head is no plain nn.Linear on the device: it has an adapter, hooks or a special weight"
-    if model.loss_function is not sys.modules[_LOSSES].ForCausalLMLoss:
+    losses = sys.modules[_LOSSES]
+    if not are_original(_LOSSES, losses.ForCausalLMLoss, losses.fixed_cross_entropy):
+        return "something else has replaced the loss in transformers"
+    if model.loss_function is not losses.ForCausalLMLoss:
         return "its loss_function is not the standard one"
     return None
 
@@ -89,9 +92,6 @@ class LossKernel(ModuleKernel):
         family = recognise(module, _NAMES)
         if isinstance(family, str):
             return family
-        losses = sys.modules[_LOSSES]
-        if not (is_stock(losses.ForCausalLMLoss) and is_stock(losses.fixed_cross_entropy)):
-            return "something else has replaced the loss in transformers"
         return _obstacle(module) or dict(
             gems_forward=_forward, gems_softcaps=family.softcaps, gems_cache=cache_name(module)
         )

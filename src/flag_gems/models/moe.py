@@ -11,7 +11,7 @@ from flag_gems.fused.moe.experts import DTYPES, MOST_EXPERTS, moe_experts
 from flag_gems.models.families import activation_of, is_stock, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import UNKNOWN_ACTIVATION
-from flag_gems.models.patching import Patch, is_ours
+from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 
 _NAMES = """
     torch zeros_like no_grad nn functional one_hot num_experts permute greater sum nonzero where linear gate_up_proj
@@ -30,9 +30,10 @@ def _has_foreign_function(experts: Any) -> bool:
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     w1, w2, activation = self.gate_up_proj, self.down_proj, activation_of(self.act_fn)
     takes = w1.dtype in DTYPES and is_ours(hidden_states) and is_ours(w1) and is_ours(w2)
-    if activation is None or not takes or _has_foreign_function(self):
-        return self.gems_eager(hidden_states, top_k_index, top_k_weights)
-    return moe_experts(hidden_states, w1, w2, top_k_weights, top_k_index, activation)
+    if activation and takes and not _has_foreign_function(self):
+        if not is_unmeasured("flag_gems::experts", "grouped_mm", w1.device):
+            return moe_experts(hidden_states, w1, w2, top_k_weights, top_k_index, activation)
+    return self.gems_eager(hidden_states, top_k_index, top_k_weights)
 
 
 class MoEKernel(ModuleKernel):

@@ -10,6 +10,7 @@ from flag_gems.fused.normalization.norm import model_rms_norm
 from flag_gems.models.families import recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours
+from flag_gems.models.projections import recomputable_norm
 from flag_gems.runtime.torch_private import has_hooks
 
 _NORM_NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight _norm float type_as".split()
@@ -25,11 +26,19 @@ def _norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
     return self.gems_eager(hidden_states)
 
 
+def _can_bypass(norm: Any, x: Tensor) -> bool:
+    return type(norm).forward is _norm_forward and not has_hooks(norm) and is_ours(x) and is_ours(norm.weight)
+
+
+def _input_norm(norm: Any, x: Tensor) -> Tensor:
+    if _can_bypass(norm, x):
+        return recomputable_norm(x, norm.weight, getattr(norm, norm.gems_eps), norm.gems_style)
+    return norm(x)
+
+
 def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    if type(norm).forward is _norm_forward and not has_hooks(norm) and is_ours(x) and is_ours(residual):
-        weight = norm.weight
-        if is_ours(weight):
-            return model_rms_norm(x, weight, getattr(norm, norm.gems_eps), norm.gems_style, residual)
+    if _can_bypass(norm, x) and is_ours(residual):
+        return model_rms_norm(x, norm.weight, getattr(norm, norm.gems_eps), norm.gems_style, residual)
     total = residual + x
     return norm(total), total
 
@@ -37,7 +46,7 @@ def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tenso
 def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args:  # their order depends on the family, and models pass keywords
         return self.gems_eager(hidden_states, *args, **kwargs)
-    attended = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)[0]
+    attended = self.self_attn(hidden_states=_input_norm(self.input_layernorm, hidden_states), **kwargs)[0]
     if self.gems_sandwich:
         attended = self.post_attention_layernorm(attended)
         normed, total = _add_and_norm(self.pre_feedforward_layernorm, attended, hidden_states)

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from flag_gems.runtime import device
+from flag_gems.runtime import device, record
+from flag_gems.runtime.counters import tally
 from flag_gems.runtime.slots import load_kernels
-from flag_gems.runtime.torch_private import has_hooks, is_transforming
+from flag_gems.runtime.torch_private import constant_for_compiler, has_hooks, is_transforming
+from flag_gems.runtime.tuning.unmeasured import UNMEASURED, stays_with_stock
 
 Patch = dict[str, Any]  # class attributes, which must be hashable and can be pickled
 _Patches = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]  # by who made them
@@ -95,6 +97,15 @@ def is_ours(tensor: Any) -> bool:
     """Whether fused ops take it. A model may have moved to another device, or hold sharded or quantised tensors."""
     is_plain = type(tensor) is torch.Tensor or type(tensor) is nn.Parameter
     return is_plain and getattr(tensor, _ON_DEVICE) and not is_transforming()
+
+
+@constant_for_compiler
+def is_unmeasured(key: str, kind: str, on: torch.device) -> bool:
+    """Whether the model's own code must do the work of the compute-bound op `key`. If so, `stats()` says why."""
+    stays = stays_with_stock(kind, on)
+    if stays:
+        record.count(tally(key, UNMEASURED))
+    return stays
 
 
 def is_plain_linear(module: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,18 @@ from torch.nn.functional import linear
 
 from flag_gems.fused.activation.gated import gated, gated_backward
 from flag_gems.fused.binding import autograd_function
+from flag_gems.fused.normalization.norm import model_rms_norm
 from flag_gems.models.patching import is_ours, is_plain_linear
+from flag_gems.runtime.torch_private import version_of
+
+
+class _Normed(NamedTuple):
+    """How a tensor came from an RMSNorm, whose own backward keeps `x` and `weight` anyway."""
+
+    x: Tensor
+    weight: Tensor
+    eps: float
+    style: str
 
 
 def _trains(x: Tensor) -> bool:
@@ -18,6 +29,14 @@ def _trains(x: Tensor) -> bool:
     if not (x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return False
     return is_ours(x) and not torch.is_autocast_enabled(x.device.type)
+
+
+def recomputable_norm(x: Tensor, weight: Tensor, eps: float, style: str) -> Tensor:
+    """`model_rms_norm`, for a result that goes to `project`, whose backward then recomputes it to save memory."""
+    normed = model_rms_norm(x, weight, eps, style)
+    if _trains(normed):
+        normed.gems_normed = _Normed(x, weight, eps, style)
+    return normed
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -30,13 +49,18 @@ def _parameter_gradients(grad: Tensor, x: Tensor, needed: tuple[bool, ...]) -> l
 
 def _shared_forward(ctx: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     weights = parameters[::2]
-    ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+    needs_input = any(ctx.needs_input_grad[1::2])
+    normed = getattr(x, "gems_normed", None) if needs_input and not version_of(x) else None
+    ctx.norm_options = normed and (normed.eps, normed.style)
+    ctx.save_for_backward(*((normed.x, normed.weight) if normed else (x if needs_input else None, None)), *weights)
     ctx.shape = x.shape
     return tuple([linear(x, weight, bias) for weight, bias in zip(weights, parameters[1::2])])
 
 
 def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    x, *weights = ctx.saved_tensors
+    x, norm_weight, *weights = ctx.saved_tensors
+    if ctx.norm_options:
+        x = model_rms_norm(x, norm_weight, *ctx.norm_options)
     grad_x: Any = None
     results = []
     for i, (grad, weight) in enumerate(zip(map(_as_matrix, grads), weights)):
@@ -71,7 +95,7 @@ _gated_linear = autograd_function("gated_linear", _gated_forward, _gated_backwar
 
 
 def project(x: Tensor, *layers: nn.Module) -> Any:
-    """Each layer applied to `x`. The input's gradient adds up inside the matrix products, not in passes of its own."""
+    """Each layer applied to `x`. The input's gradient adds up inside the matmuls, not in passes of its own."""
     if _trains(x) and all(map(is_plain_linear, layers)):
         return _shared_linear(x, *[each for layer in layers for each in (layer.weight, layer.bias)])
     return [layer(x) for layer in layers]
