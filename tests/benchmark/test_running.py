@@ -213,7 +213,7 @@ def test_every_op_of_a_shape_file_runs(tmp_path):
     [
         ("", [], "expected entries"),
         ("add: [[4, 4]]", [], "line 1: expected a list called `shapes`"),
-        ("add: {shapes: [[4, -1]]}", [], "[4, -1] is no list of sizes"),
+        ("add: {shapes: [[4, -1]]}", [], "[4, -1] is not a list of sizes"),
         ("mm: {shapes: [[4, 4]]}", [], "a shape of mm is [B, M, N, K]"),
         ("nothing: {shapes: [[4]]}", [], "names no op that can be timed"),
         ("add: {shapes: [[4]]}", ["mm"], "has no shapes for mm, under mm or BlasBenchmark"),

@@ -5,9 +5,11 @@ import contextlib
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import faulty
@@ -19,7 +21,7 @@ import flag_gems
 from flag_gems.cli import main
 from flag_gems.runtime.script import run_script
 from flag_gems.testing import calls, hooks, opinfo, suite, workers
-from flag_gems.verification import exclusions, reproducer
+from flag_gems.verification import exclusions, reproducer, shadow
 
 SAMPLE = Path(__file__).parent / "data" / "exclude_v1.yaml"
 
@@ -96,6 +98,27 @@ def test_a_host_without_memory_excludes_no_op(error, capsys, monkeypatch):
     monkeypatch.setattr(suite, "check_call", check_call)
     assert main(["verify", "neg", "--quick", "--dtypes", "float32", "-j", "1"]) == 1
     assert "NOT CHECKED neg" in capsys.readouterr().out and not exclusions.read(Path("flag_gems_exclude.yaml"))
+
+
+@pytest.mark.interpreter
+def test_kernels_that_failed_to_import_fail_the_suite(capsys, monkeypatch):
+    monkeypatch.setattr(opinfo, "all_opinfos", dict)
+    monkeypatch.setitem(flag_gems.runtime.backend.get_backend_state().import_errors, "acme.ops.neg", "no module")
+    assert main(["verify", "neg", "--quick", "--dtypes", "float32"]) == 1
+    assert "NOT CHECKED acme.ops.neg, which failed to import" in capsys.readouterr().out
+
+
+def test_a_signal_during_a_check_reaches_the_program(device, monkeypatch):
+    def expire(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(shadow.Shadow, "check", lambda *_: os.kill(os.getpid(), signal.SIGUSR1) or time.sleep(0.05))
+    x, before = torch.ones(3, device=device), signal.signal(signal.SIGUSR1, expire)
+    try:
+        with flag_gems.only_enable(include=["sin"], policy="triton"), flag_gems.verify(), pytest.raises(TimeoutError):
+            x.sin()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_the_suite_shows_none_of_stocks_warnings(capfd, device, recwarn):

@@ -146,6 +146,7 @@ def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
 
 
 def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
+    from flag_gems.runtime.backend import get_backend_state
     from flag_gems.testing.opinfo import missing_packages
     from flag_gems.verification import exclusions, installed
 
@@ -181,4 +182,7 @@ def _verify_suite(arguments: argparse.Namespace, output: Path) -> int:
         if which:
             print(f"{title}: {', '.join(which)}")
     print(f"{output} excludes {len(listed)} names. {_how_to_use(output)}" if listed else f"{output} excludes nothing")
-    return int(bool(results.wrong or results.unchecked))
+    unimported = get_backend_state().import_errors
+    for module, error in unimported.items():
+        print(f"NOT CHECKED {module}, which failed to import: {error}")
+    return int(bool(results.wrong or results.unchecked or unimported))

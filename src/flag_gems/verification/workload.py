@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from flag_gems.runtime import ambient, device, scopes, switch, torch_device_fn, watch
+from flag_gems.runtime import ambient, device, interrupts, scopes, switch, torch_device_fn, watch
 from flag_gems.runtime.backend import get_backend_state, import_tree
 from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import DECLARED, is_own
@@ -96,7 +96,8 @@ class Checker:
                 self._left_to_stock.discard(kind)
             return returned
         if self._checks[kind] < self._times and self.report.checked[key] < self._most_per_overload:
-            return self._run_and_check(call, kind, is_direct, run)
+            with interrupts.deferred():  # or a signal handler's exception would pass for a failed check
+                return self._run_and_check(call, kind, is_direct, run)
         self._thread.wrong_calls += kind in self._wrong
         return run()
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from flag_gems.accuracy.configs import all_close, poison_free_memory
-from flag_gems.runtime import notices, torch_private
+from flag_gems.runtime import interrupts, notices, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices.detection import find_arch, normalise_target
 from flag_gems.runtime.driver import TritonDriver
@@ -146,13 +146,15 @@ class Kernel(abc.ABC):
             self.config, inputs = dict(config), scratch_copy(supplied)
             poison_free_memory(expected)
             generator.manual_seed(0)
-            try:
-                returned = self.forward(*inputs)
-            except Exception as error:
-                if not position:
-                    raise
-                outcome = f"cannot run ({type(error).__name__}: {str(error)[-200:]})"
-            else:
+            outcome = ""
+            with interrupts.deferred():  # or a signal handler's exception would pass for the config's
+                try:
+                    returned = self.forward(*inputs)
+                except Exception as error:
+                    if not position:
+                        raise
+                    outcome = f"cannot run ({type(error).__name__}: {str(error)[-200:]})"
+            if not outcome:
                 results = _values_in((returned, inputs))
                 expected = expected or [each.clone() for each in results]
                 if all_close(results, expected):
