@@ -110,17 +110,17 @@ def _consumer(
         batch, kv_head, first, start, stop = _work_item(smem, order, wave, high, queries)
         first += WARPGROUP * WGMMA_M
         limits = first - high + gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator_layout(BLOCK_M)))
-        needs_mask = (gl.minimum(gl.cdiv(gl.maximum(first + WGMMA_M - 1 - high, 0), BLOCK_M), stop) - start) * group
-        count = (stop - start) * group
+        masked = (gl.minimum(gl.cdiv(gl.maximum(first + WGMMA_M - 1 - high, 0), BLOCK_M), stop) - start) * group
+        count = (stop - start) * group  # steps, of which the first `masked` cross the causal diagonal
 
         resident_stage = multistage.consumer_wait(smem.resident_barriers, wave * CONSUMERS + WARPGROUP)
         k, v = resident_operands(smem, resident_stage, IN_REGISTERS)
         dk = gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator_layout(WIDTH))
         dv = gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator_layout(WIDTH))
-        member, limits = 0, limits - start * BLOCK_M
+        member, limits = 0, limits - start * BLOCK_M  # `member`: the head within the GQA group
         for step in range(count):
             dk, dv = _step(
-                smem, row_stats, scoring, k, v, dk, dv, iteration + step, limits, step < needs_mask, WARPGROUP, PINGPONG
+                smem, row_stats, scoring, k, v, dk, dv, iteration + step, limits, step < masked, WARPGROUP, PINGPONG
             )
             member = gl.where(member + 1 == group, 0, member + 1)
             limits -= gl.where(member == 0, BLOCK_M, 0)

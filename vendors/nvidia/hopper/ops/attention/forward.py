@@ -121,10 +121,8 @@ def _consumer(
         s = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N))
         s = warpgroup_mma_wait(0, deps=[_issue_qk(smem, q, k_stage, s)])
         multistage.consumer_release(smem.k_barriers, k_stage)
-        row_max, row_sum = (
-            gl.full([WGMMA_M], online_softmax.FLOAT32_MIN, gl.float32, BY_ROW),
-            gl.zeros([WGMMA_M], gl.float32, BY_ROW),
-        )
+        row_max = gl.full([WGMMA_M], online_softmax.FLOAT32_MIN, gl.float32, BY_ROW)
+        row_sum = gl.zeros([WGMMA_M], gl.float32, BY_ROW)
         s = gl.where(pipeline.left_of(s, limits - (count - 1) * BLOCK_N), s, -scores.INF)
         p, _, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
         v_stage = multistage.consumer_wait(smem.v_barriers, iteration)
