@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--target", help=f"one or more, with commas. Default: {','.join(TARGETS)}; with names, sm_90")
     parser.add_argument("--bench", action="store_true")
     parser.add_argument("--hot", action="store_true")
+    parser.add_argument("--frontend", action="store_true", help="stop at Triton IR, which is ten times as fast")
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--dtypes", default="", help="such as float32,int64, or `all`; default: bfloat16 and float32")
     parser.add_argument("--most", type=int, default=0, help="compile only this many variants of each kernel")
@@ -221,10 +222,19 @@ def explain(error: BaseException) -> str:
 
 
 def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome:
+    from flag_gems.runtime import triton_private
+    from flag_gems.runtime.declines import Unsupported
+
     began, driver = sum(os.times()[:4]), job.target.driver
     try:
+        if arguments.frontend:
+            driver.compiler.triton_ir(job.variant)
+            return Outcome(seconds=sum(os.times()[:4]) - began)
         compiled = driver.compiler.compile(job.variant, sys.maxsize, sys.maxsize)  # a config has to fit as it is
     except Exception as error:
+        if triton_private.NEEDS_BACKPORTS and isinstance(error, Unsupported):
+            print(f"{job.target.name} {job.variant.name} is declined: {error}")
+            return Outcome()
         return Outcome([explain(error)])
     for form in ("ttgir", "ptx", "cubin", "amdgcn", "hsaco") if arguments.dump else ():
         if content := compiled.asm.get(form):
@@ -241,14 +251,14 @@ def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome
     )
 
 
-def check_hot(jobs: list[Job], outcomes: dict[Job, Outcome], is_product: bool) -> Iterator[str]:
-    main = [job for job in jobs if outcomes[job].multiplies] if is_product else jobs[:1]
+def check_hot(jobs: list[Job], outcomes: dict[Job, Outcome], is_matmul: bool) -> Iterator[str]:
+    main = [job for job in jobs if outcomes[job].multiplies] if is_matmul else jobs[:1]
     if not main:
-        yield "launches no kernel that multiplies" if is_product else "launches no kernel"
+        yield "launches no kernel that multiplies" if is_matmul else "launches no kernel"
     for job in main:
         if not outcomes[job].wide_loads:
             yield f"{job.variant.name} has no 16-byte loads"
-        if is_product and not outcomes[job].matrix_instructions:
+        if is_matmul and not outcomes[job].matrix_instructions:
             yield f"{job.variant.name} does not use the target's matrix instructions"
 
 
@@ -293,7 +303,7 @@ def main() -> int:
     }
     for (target, position), some in launched.items():
         call, decline = calls[position][0], plans[target, position].decline
-        if position < len(hot):
+        if position < len(hot) and not arguments.frontend:
             failures += [f"{target.name} {call}: {each}" for each in check_hot(some, outcomes, hot[position][1])]
         if arguments.verbose or arguments.bench:
             print(*[target.name] * (len(targets) > 1), call, f"declined: {decline}" if decline else "")
@@ -309,6 +319,7 @@ def main() -> int:
         if outcome.seconds > SLOW_SECONDS:
             print(f"slow: {where} took {outcome.seconds:.1f} s to compile")
     for target in targets:
+        failures += [f"{module} cannot be imported: {error}" for module, error in target.state.import_errors.items()]
         if is_whole and (missed := target.unreached()):
             failures.append(f"{target.name}: no test or benchmark reaches {', '.join(missed)}")
         own = [job for job in jobs if job.target is target]

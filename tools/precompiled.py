@@ -61,6 +61,8 @@ def plan_all(load: Callable[[Variant, int], LoadedKernel]) -> None:
     """Calls `load` once for each variant that the cases launch."""
     state, driver = get_backend_state(), make_compile_only_driver("sm_90")
     state.load()
+    if state.arch != "hopper" or state.import_errors:
+        sys.exit(f"Hopper's kernels did not load: {state.import_errors or 'they need Triton 3.6'}")
     driver.load = load  # type: ignore[method-assign]
     for case in CASES:
         call, _ = case.make("meta")

@@ -19,6 +19,7 @@ TRITON_PIECES = [
     "triton.experimental.gluon._runtime:GluonASTSource",
     "triton.backends.nvidia.driver:CudaLauncher",
     "triton.backends.nvidia.driver:CudaUtils",
+    "triton.runtime:driver.set_active",
     "triton.runtime.interpreter:_patch_lang",
     "triton.runtime.interpreter:InterpreterBuilder.create_masked_load",
     "triton.runtime.interpreter:ScanOps.generic_scan",
@@ -43,15 +44,46 @@ def test_the_launch_convention_is_known():
     assert triton_private.VERSION in triton_private.KNOWN_CONVENTIONS
 
 
-def test_a_compiled_kernel_ends_with_two_scratch_pointers():
-    """The native replay passes the flat parameters and then these."""
-    from flag_gems.runtime.backend import get_backend_state
+def compiled_launch(key, *arguments):
+    from flag_gems.runtime.backend import BackendState
     from flag_gems.runtime.describe import describe
     from flag_gems.runtime.planning import Planning
     from flag_gems.vendors.nvidia.driver import make_compile_only_driver
 
-    planning = Planning("mul.Tensor", get_backend_state(), make_compile_only_driver("sm_90"))
-    (launch,) = planning.plan_or_raise(describe(planning.schema, [torch.ones(64), 2.5], "cuda", pretend=True)).launches
-    assert launch.kernel.compiled.name == "gems_mul_flat"
-    if "ptx" in launch.kernel.compiled.asm:
-        assert len(re.findall(r"^\s*\.param ", launch.kernel.compiled.asm["ptx"], re.M)) == len(launch.parameters) + 2
+    state = BackendState({"GEMS_VENDOR": "nvidia", "ARCH": "sm_90"})
+    state.load()
+    planning = Planning(key, state, make_compile_only_driver("sm_90"), routes=False)
+    (launch,) = planning.plan_or_raise(describe(planning.schema, arguments, "cuda", pretend=True)).launches
+    return launch
+
+
+def parameters_in(ptx):
+    """The type of each parameter of the entry point."""
+    return re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
+
+
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("error")
+def test_a_compiled_kernel_ends_with_two_scratch_pointers():
+    """The native replay passes the flat parameters and then these."""
+    launch = compiled_launch("mul.Tensor", torch.ones(64), 2.5)
+    compiled = launch.kernel.compiled
+    assert compiled.name == "gems_mul_flat" and compiled.metadata.enable_fp_fusion
+    assert len(parameters_in(compiled.asm["ptx"])) == len(launch.parameters) + 2
+
+
+@pytest.mark.interpreter
+def test_a_descriptor_is_passed_as_its_tensor_map_sizes_and_strides():
+    from flag_gems.runtime.plan import DESCRIPTOR
+    from flag_gems.vendors.nvidia.driver import CudaDriver
+
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    launch = compiled_launch("mm", x, x.t())
+    descriptors = [what for source, what in launch.parameters if source == DESCRIPTOR]
+    types = " ".join(parameters_in(launch.kernel.compiled.asm["ptx"]))
+    assert len(re.findall("b8 u32 u32 u64 u64", types)) == len(descriptors) == 3
+    assert len(types.split()) == len(launch.parameters) + 4 * len(descriptors) + 2
+    bfloat16, swizzle_128_bytes = 9, 3  # as cuda.h numbers them
+    for position, descriptor in enumerate(descriptors):
+        words = CudaDriver.native_descriptor(None, launch.kernel, position, descriptor)
+        assert words == [bfloat16, swizzle_128_bytes, 2, 4096, 4096, *descriptor.block[::-1], 8192, 0]

@@ -124,6 +124,14 @@ def _repair_arithmetic(patch: Patch) -> None:
     patch(InterpreterBuilder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     patch(InterpreterBuilder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
     patch(InterpreterBuilder, "get_bf16", lambda self, x: convert(self, self.get_fp64(x), tl.bfloat16))
+    if not hasattr(InterpreterBuilder, "get_int1_ty"):  # Triton 3.3 forgot it, and then `~mask` fails
+        patch(InterpreterBuilder, "get_int1_ty", lambda self: tl.int1)
+        all_ones = InterpreterBuilder.get_all_ones_value
+        patch(
+            InterpreterBuilder,
+            "get_all_ones_value",
+            lambda self, dtype: self.get_int1(True) if dtype == tl.int1 else all_ones(self, dtype),
+        )
     if hasattr(InterpreterBuilder, "create_fneg"):
         patch(
             InterpreterBuilder,

@@ -89,6 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
             "tuning data": "\n".join(map(str, state.tuning.files + state.tuning.find("tune_configs.yaml"))) or "none",
             "ops": f"{len({DECLARED[key].name for key in keys})}, as {len(keys)} aten overloads",
             "vendor's ops": ", ".join(replaced) or "none",
+            **{f"broken {number}": ": ".join(each) for number, each in enumerate(state.import_errors.items(), 1)},
             **_restrictions(state.vendor, state.arch),
         }
         for name, describe in (("launcher", _launcher), ("tuning store", _store)):

@@ -46,7 +46,7 @@ class DeviceInfo:
 def _device_info(state: backend.BackendState) -> DeviceInfo:
     vendor = state.vendor
     if vendor is None:
-        return DeviceInfo()
+        return DeviceInfo(name=state.device_name)
     vendors: Any = enum.Enum("vendors", [name.upper() for name in known_vendors()])  # type: ignore[misc]
     return DeviceInfo(
         name=vendor.device_name,

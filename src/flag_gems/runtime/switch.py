@@ -12,6 +12,7 @@ from flag_gems.runtime import ambient, notices, scopes, torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.composed import always_routed
 from flag_gems.runtime.declare import DECLARED
+from flag_gems.runtime.devices import stack
 from flag_gems.runtime.names import function_names, keys_by_name
 from flag_gems.runtime.overrides import get_overrides
 from flag_gems.runtime.precision_register import PrecisionCheckRegister
@@ -50,10 +51,11 @@ def _settings(include: Selector, exclude: Selector, policy: str | None) -> Setti
         source = "GEMS_POLICY" if policy is None else "policy"
         raise ValueError(f"{source}={chosen!r} is no policy. Choose from: {', '.join(ambient.POLICIES)}")
     if get_backend_state().vendor is None:
-        notices.warn_once(
-            "no accelerator",
-            "found no accelerator, so nothing is enabled. Set GEMS_VENDOR=interpreter to run the kernels on the CPU",
-        )
+        message = "found no accelerator, so nothing is enabled. "
+        message += "Set GEMS_VENDOR=interpreter to run the kernels on the CPU"
+        if problem := stack.why_unusable():
+            message = f"nothing is enabled, and PyTorch's own kernels run: {problem}"
+        notices.warn_once("no accelerator", message)
         return Settings()
     get_overrides()  # loads the ops that selectors name
     keys = select(include, exclude)

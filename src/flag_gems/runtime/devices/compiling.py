@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flag_gems.runtime import triton_private
@@ -36,13 +37,11 @@ class Compiler:
             raise Unsupported(self._declined[key])
         try:
             self.check_dtypes(variant)
-            compiled = triton_private.compile_variant(variant, self.target, self._options, self._maths)
-        except Exception as error:
-            decline = next((each for each in _causes(error) if isinstance(each, Unsupported)), None)
-            if decline is None:
-                raise
+            with _declines_unwrapped():
+                compiled = triton_private.compile_variant(variant, self.target, self._options, self._maths)
+        except Unsupported as decline:
             self._declined[key] = str(decline)
-            raise Unsupported(str(decline)) from None
+            raise
         needed, options = getattr(compiled.metadata, "shared", 0), dict(variant.options)
         if needed > shared_memory:
             excess = f"{needed} bytes of shared memory of {shared_memory}"
@@ -55,12 +54,16 @@ class Compiler:
         options["num_stages"] -= 1
         return self.compile(variant._replace(options=tuple(options.items())), shared_memory, tensor_memory)
 
+    def triton_ir(self, variant: Variant) -> str:
+        with _declines_unwrapped():
+            return triton_private.portable_code(variant, self.target, self._options, self._maths)
+
     def check_dtypes(self, variant: Variant) -> None:
         for dtype in self._missing_fp8:
             if _mentions(variant.signature, dtype):
                 raise Unsupported(f"dtype {dtype_name(dtype)}")
         if not self._has_fp64:  # a compiler that quietly computes in float32 instead would give wrong answers
-            code = triton_private.portable_code(variant, self.target, self._options, self._maths)
+            code = self.triton_ir(variant)
             if re.search(r"(?:\b|\dx)f64\b", re.sub(r'"[^"]*"', "", code)):
                 raise Unsupported("arithmetic in float64")
 
@@ -69,6 +72,18 @@ def _mentions(entry: Any, dtype: Any) -> bool:
     if isinstance(entry, Constant):
         return entry.value is dtype
     return TRITON_NAMES[dtype] in entry if isinstance(entry, str) else any(_mentions(each, dtype) for each in entry)
+
+
+@contextmanager
+def _declines_unwrapped() -> Iterator[None]:
+    """Triton wraps what is raised while it reads a kernel, such as a decline for a missing math function."""
+    try:
+        yield
+    except Exception as error:
+        decline = next((each for each in _causes(error) if isinstance(each, Unsupported)), None)
+        if decline is None:
+            raise
+        raise Unsupported(str(decline)) from None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
