@@ -113,15 +113,20 @@ def map_elements(
     if across is not None:
         _launch_tiled(p, fn, targets, sources, sizes, widest, index, label)
     elif is_small:
-        p.launch(flat, cdiv(n, 256), targets, sources, Opaque(sizes), Opaque(n), fn, 256, False, index, label=label)
+        p.launch(
+            flat, cdiv(n, 256), outs=targets, ins=sources, shape=Opaque(sizes), n=Opaque(n), FN=fn, BLOCK=256,
+            RAGGED=False, INDEX=index, label=label,
+        )  # fmt: skip
     else:
         default = {"BLOCK": {1: 2048, 8: 512}.get(widest, 1024), "num_warps": 4}
         config = p.config("elementwise", default, numel=n, itemsize=widest, dense=is_flat, function=fn.__name__)
         block, ragged = config["BLOCK"], n % 8 != 0
         walked_shape = (_ZERO, *map(Opaque, sizes[1:-1]), *sizes[1:][-1:])
         length = Opaque(n) if ragged else n
-        arguments = (targets, sources, walked_shape, length, fn, block, ragged, index)
-        p.launch(flat, cdiv(n, block), *arguments, label=label, num_warps=config["num_warps"])
+        p.launch(
+            flat, cdiv(n, block), outs=targets, ins=sources, shape=walked_shape, n=length, FN=fn, BLOCK=block,
+            RAGGED=ragged, INDEX=index, label=label, num_warps=config["num_warps"],
+        )  # fmt: skip
 
 
 def _own_type(operand: Any, index: torch.dtype) -> torch.dtype:
@@ -160,7 +165,10 @@ def _launch_tiled(
     features = dict(rows=rows, cols=cols, itemsize=widest, inputs=len(sources), ragged=cols % 8 != 0)
     config = p.config("elementwise_tiled", dict(ROWS=tile[0], COLS=tile[1], num_warps=8), **features)
     programs = math.prod(batch) * cdiv(rows, config["ROWS"]) * cdiv(cols, config["COLS"])
-    p.launch(tiled, programs, targets, sources, Opaque(batch), rows, cols, fn, INDEX=index, label=label, **config)
+    p.launch(
+        tiled, programs, outs=targets, ins=sources, batch=Opaque(batch), rows=rows, cols=cols, FN=fn, INDEX=index,
+        label=label, **config,
+    )  # fmt: skip
 
 
 @triton.jit

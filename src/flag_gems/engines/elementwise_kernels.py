@@ -1,12 +1,18 @@
-"""The device code of `elementwise.map_elements`."""
+"""The Triton kernels of `elementwise.map_elements`: outs[i] = FN(*ins[i]), with broadcasting and casts.
 
-from typing import Any, NamedTuple
+In `flat` a program takes BLOCK consecutive elements. In `tiled`, for transposed inputs, it takes a 2-d tile.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from flag_gems.engines.arguments import Integers, Pointer
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.maths import convert
+from flag_gems.runtime.operands import Int64, Number
+from flag_gems.runtime.variants import Constant
 
 # Modes. Triton takes neither strings nor None inside tuples.
 DENSE = tl.constexpr(0)  # at the flat index
@@ -20,11 +26,11 @@ POSITION = tl.constexpr(5)
 class Access(NamedTuple):
     """How a kernel reads or writes one operand. The upper-case fields are compile-time constants."""
 
-    data: Any  # a pointer, or the value itself
-    strides: Any  # over the kernel's shape, for the modes that need them
-    MODE: Any
-    ROUND: Any  # a dtype that the value passes through
-    COMPUTE: Any  # the dtype that the function receives
+    data: Pointer | Number | Int64 | Constant | float  # a pointer, or the value itself
+    strides: Integers | Constant  # over the kernel's shape, for the modes that need them
+    MODE: Constant
+    ROUND: Constant  # a dtype that the value passes through
+    COMPUTE: Constant  # the dtype that the function receives
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Work on lists of tensors, dozens to a launch."""
+"""Multi-tensor apply: one launch works on dozens of tensors, for the foreach ops and the fused optimizers."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from flag_gems.runtime.declines import NotOurs, valid
 from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
 from flag_gems.runtime.variants import constant
 
-Row = Sequence[Any]  # a tensor, whose elements the programs share out, and the operands that go with it
+Row = Sequence[Any]  # one position of the lists: a tensor, and the operands that go with it
 
-_PROGRAMS_PER_PROCESSOR = 32  # before a program takes more than one block
+_PROGRAMS_PER_SM = 32  # before a program takes more than one block
 
 
 class Batch(NamedTuple):
@@ -40,7 +40,7 @@ def check_lists(first: list[Any], *others: list[Any]) -> None:
 
 
 def walk_alike(first: TensorSpec, *others: TensorSpec) -> bool:
-    """Whether each tensor fills a stretch of memory, with its elements in the same order as the others."""
+    """Whether the tensors are non-overlapping and dense, with equal shapes and strides."""
     return first.is_dense() and all(each.shape == first.shape and each.has_strides(first.strides) for each in others)
 
 
@@ -71,7 +71,7 @@ def batches(
         for at in range(0, len(group), size):
             chunk = group[at : at + size]
             lengths = [row[0].numel for row in chunk]
-            enough = options["BLOCK"] * p.hardware.processors * _PROGRAMS_PER_PROCESSOR
+            enough = options["BLOCK"] * p.hardware.processors * _PROGRAMS_PER_SM
             steps = max(1, min(sum(lengths) // enough, most_steps))
             counts = [cdiv(length, options["BLOCK"] * steps) for length in lengths]
             firsts = [0, *itertools.accumulate(counts)]
@@ -114,4 +114,6 @@ def _launch(p: PlanBuilder, jobs: list[tuple[TensorSpec, Applied]], listed: Sequ
         ins.append(Access(*map(constant, (data, 0, mode.value, rounding or compute, compute))))
     rows = [(out, *[applied.inputs[i] for i in (*tensors, *numbers)]) for out, applied in jobs]
     for batch in batches(p, "foreach", rows, [inputs[i] for i in shared], dense=1 + len(tensors)):
-        p.launch(lists, batch.programs, batch.table, tuple(ins), fn, result, label=label, **batch.options)
+        p.launch(
+            lists, batch.programs, table=batch.table, ins=tuple(ins), FN=fn, RESULT=result, label=label, **batch.options
+        )

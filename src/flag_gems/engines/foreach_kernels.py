@@ -1,21 +1,23 @@
-"""The device code of `foreach`."""
+"""The Triton side of multi-tensor apply. A program looks up its tensor in a `Table`, and takes `steps` blocks of it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.elementwise_kernels import CONSTANT, DENSE, SINGLE
 from flag_gems.engines.maths import convert
+from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
 
 
 class Table(NamedTuple):
     """The tensors of one launch. It travels in the kernel's parameters, which saves a copy to the device."""
 
-    firsts: Any  # for each row, its first program
-    lengths: Any
-    columns: Any  # each has a value for every row, or one for all
-    steps: Any  # blocks for each program
+    firsts: Integers  # for each row, its first program
+    lengths: tuple[Int64, ...]
+    columns: tuple[tuple[TensorSpec | Number, ...] | Opaque, ...]  # each has a value for every row, or one for all
+    steps: Integer  # blocks for each program
 
 
 @triton.jit

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 
+from flag_gems.engines.arguments import Integer, Integers, Pointer
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import coalesce
 from flag_gems.runtime.operands import Opaque, TensorSpec
@@ -18,10 +19,10 @@ SMALL = 16384  # elements. Up to here a launch takes as long with or without wid
 class Lines(NamedTuple):
     """A kernel argument: one tensor's lines."""
 
-    data: Any
-    sizes: Any  # of the other dims, merged. The first is not needed to find a line, and is left zero.
-    strides: Any
-    step: Any  # between the elements of a line
+    data: Pointer
+    sizes: tuple[Integer, ...]  # of the other dims, merged. The first is not needed to find a line, and is left zero.
+    strides: Integers
+    step: int  # between the elements of a line
 
 
 def length_of(x: TensorSpec, dim: int) -> int:

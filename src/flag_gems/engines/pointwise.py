@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.elementwise import Casts, map_elements
 from flag_gems.engines.layout import broadcast_shape, elementwise_strides
 from flag_gems.engines.promotion import Operand, Promotion, result_type
@@ -27,7 +28,7 @@ _NO_DIMS = TensorSpec(-1, (), (), torch.bool)
 class Applied(NamedTuple):
     """A device function with its inputs, as `map_elements` takes them."""
 
-    fn: Any
+    fn: DeviceFunction
     inputs: list[Any]
     casts: list[Casts]
     result: torch.dtype

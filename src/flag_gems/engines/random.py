@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.engines import random_kernels as kernels
+from flag_gems.engines.arguments import DeviceFunction, Integers
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
@@ -30,13 +31,13 @@ _INT32_MAX = 2**31 - 1
 class Sampler(NamedTuple):
     """A device function from a block of four words to that many `samples`."""
 
-    fn: Any
+    fn: DeviceFunction
     samples: int
 
 
 class Walk(NamedTuple):
-    data: Any
-    strides: Any
+    data: TensorSpec
+    strides: Integers
 
 
 WORDS = Sampler(kernels.words, 4)
@@ -144,15 +145,19 @@ def draw(
     p.launch(
         kernels.draw,
         grid,
-        tuple(operands[: len(outs)]),
-        tuple(operands[len(outs) :]),
-        tuple(numbers),
-        (constant(0), *sizes[1:]),
-        Opaque(n) if ragged else n,
-        Multiple(threads, 16),
-        state,
-        Int64(skipped // _WORDS),
-        *(sampler.fn, fn, run, pieces, block, adjacent, ragged and is_large, index),
+        outs=tuple(operands[: len(outs)]),
+        ins=tuple(operands[len(outs) :]),
+        numbers=tuple(numbers),
+        sizes=(constant(0), *sizes[1:]),
+        n=Opaque(n) if ragged else n,
+        threads=Multiple(threads, 16),
+        state=state,
+        skipped=Int64(skipped // _WORDS),
+        SAMPLE=sampler.fn,
+        FN=fn,
+        tile=kernels.Tile(constant(run), constant(pieces), constant(block), constant(adjacent)),
+        RAGGED=ragged and is_large,
+        INDEX=index,
         label=label,
         num_warps=config["num_warps"],
     )

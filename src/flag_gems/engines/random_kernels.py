@@ -1,11 +1,21 @@
 """The device code of `random.draw`, and the samplers that turn Philox's words into numbers as cuRAND does."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from flag_gems.engines import maths
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.maths import convert, libdevice
+from flag_gems.runtime.variants import Constant
+
+
+class Tile(NamedTuple):
+    RUN: Constant  # adjacent elements that one of stock's threads writes together
+    PIECES: Constant  # its runs in one round
+    BLOCK: Constant  # stock's threads in one of our programs
+    ADJACENT: Constant  # stock's threads in one of our threads
 
 
 @triton.jit
@@ -164,10 +174,7 @@ def draw(
     skipped,
     SAMPLE: tl.constexpr,
     FN: tl.constexpr,
-    RUN: tl.constexpr,
-    PIECES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    tile,
     RAGGED: tl.constexpr,
     INDEX: tl.constexpr,
 ):
@@ -175,6 +182,10 @@ def draw(
 
     Each of our threads stands for ADJACENT neighbours among them, so that its samples are those of one wide store.
     """
+    RUN: tl.constexpr = tile.RUN
+    PIECES: tl.constexpr = tile.PIECES
+    BLOCK: tl.constexpr = tile.BLOCK
+    ADJACENT: tl.constexpr = tile.ADJACENT
     first, turn = tl.program_id(0).to(INDEX) * BLOCK, tl.program_id(1).to(INDEX)
     start, gap = (turn * PIECES * threads + first) * RUN, threads * RUN
     if start < n:

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.engines.reduction_kernels import Source, Target, Tile, Walk, checked_fold, fold
 from flag_gems.engines.reduction_tiling import Problem, Tiling, choose_tiling
@@ -62,11 +63,11 @@ class Reducer(NamedTuple):
         is_long: `map` takes dozens of instructions, as `pow` does. Unrolling it would only cost seconds of compiling.
     """
 
-    combine: Any
+    combine: DeviceFunction
     start: tuple[float | Start, ...]
-    map: Any = None
-    finish: Any = None
-    step: Any = None
+    map: DeviceFunction | None = None
+    finish: DeviceFunction | None = None
+    step: DeviceFunction | None = None
     asserts: bool = False
     is_long: bool = False
 
@@ -197,7 +198,7 @@ def _plan(p: PlanBuilder, stage: _Stage, targets: list[Target], problem: Problem
     _plan(p, second, targets, Problem.of(sources, problem.kept, (parts,)), may_split=False)
 
 
-def _apart(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], ...]:
+def _numbers_and_constants(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], ...]:
     if not arguments or type(arguments[-1]) is not Constant:
         return arguments, ()
     numbers = sum([type(each) is not Constant for each in arguments])
@@ -210,10 +211,14 @@ def _launch(p: PlanBuilder, stage: _Stage, targets: list[Target], problem: Probl
     unroll, is_compact = 1 if reducer.is_long else tiling.unroll, tiling.tiny or reducer.is_long
     tile = _tile(tiling.out, tiling.red, unroll, axis, window, is_compact, stage.index_type)
     grid = (cdiv(problem.outputs + tiling.phases - 1, tiling.out), tiling.splits, tiling.phases)
-    arguments = (*layout, tile, stage.start, _apart(stage.map_args), _apart(stage.finish_args))
-    functions = (reducer.map, reducer.step, reducer.combine, reducer.finish)
-    kernel = checked_fold if reducer.asserts else fold
-    p.launch(kernel, grid, *arguments, *functions, label=stage.label, num_warps=tiling.num_warps)
+    outs, ins, walk = layout
+    p.launch(
+        checked_fold if reducer.asserts else fold, grid, outs=outs, ins=ins, walk=walk, tile=tile, start=stage.start,
+        map_args=_numbers_and_constants(stage.map_args),
+        finish_args=_numbers_and_constants(stage.finish_args),
+        MAP=reducer.map, STEP=reducer.step,
+        COMBINE=reducer.combine, FINISH=reducer.finish, label=stage.label, num_warps=tiling.num_warps,
+    )  # fmt: skip
 
 
 @functools.cache

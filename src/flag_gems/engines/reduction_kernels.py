@@ -1,47 +1,55 @@
-"""The device code of `reduction.reduce`."""
+"""The Triton kernel of `reduction.reduce`: out[i] = finish(combine over j of map(x[i, j])).
 
-from typing import Any, NamedTuple
+A program takes OUT outputs and loops over the reduced range in tiles of RED, with one accumulator for each element of
+the tile. It ends with one tree reduction across threads. If there are too few outputs to fill the GPU, the range is
+split among programs, as in split-K, and a second launch of this kernel combines their states. There are no atomics.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from flag_gems.engines.arguments import Integer, Integers, Pointer
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.maths import convert
+from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.triton_private import function_in
+from flag_gems.runtime.variants import Constant
 
 
 class Source(NamedTuple):
     """An input. Here and below, the upper-case fields are compile-time constants."""
 
-    data: Any
-    kept: Any  # strides over `Walk.kept`
-    reduced: Any  # and over `Walk.reduced`
-    ROUND: Any  # a dtype that the value passes through
-    COMPUTE: Any
+    data: Pointer
+    kept: tuple[Integer, ...]  # strides over `Walk.kept`
+    reduced: tuple[Integer, ...]  # and over `Walk.reduced`
+    ROUND: Constant  # a dtype that the value passes through
+    COMPUTE: Constant
 
 
 class Target(NamedTuple):
-    data: Any
-    kept: Any
-    part: Any  # the stride between the partial results of one output
+    data: TensorSpec
+    kept: tuple[Integer, ...]
+    part: Integer  # the stride between the partial results of one output
 
 
 class Walk(NamedTuple):
-    kept: Any  # shapes, whose outermost sizes are not read
-    reduced: Any
-    outputs: Any  # their products
-    length: Any
-    reach: Any  # `length`, rounded up to whole vectors if that is safe to load
+    kept: Integers  # shapes, whose outermost sizes are not read
+    reduced: Integers
+    outputs: Integer  # their products
+    length: Integer
+    reach: Integer  # `length`, rounded up to whole vectors if that is safe to load
 
 
 class Tile(NamedTuple):
-    OUT: Any
-    RED: Any
-    UNROLL: Any  # tiles loaded before the first is used
-    AXIS: Any  # the reduced one. Memory runs along axis 1.
-    WINDOW: Any  # if not 0, loads begin at the multiple of this many elements that precedes a row's first
-    COMPACT: Any  # mask every tile, rather than compile a second copy of the reducer for whole ones
-    INDEX: Any
+    OUT: Constant
+    RED: Constant
+    UNROLL: Constant  # tiles loaded before the first is used
+    AXIS: Constant  # the reduced one. Memory runs along axis 1.
+    WINDOW: Constant  # if not 0, loads begin at the multiple of this many elements that precedes a row's first
+    COMPACT: Constant  # mask every tile, rather than compile a second copy of the reducer for whole ones
+    INDEX: Constant
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def choose_tiling(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
 def _configure(
     p: PlanBuilder, name: str, problem: Problem, lanes: int, num_warps: int, fill: int, unroll: int = 4
 ) -> dict[str, int]:
-    """LANES threads lie along memory, each with a vector. Splitting aims at FILL programs for each processor."""
+    """LANES threads lie along memory, each with a vector. Splitting aims at FILL programs for each SM."""
     default = dict(LANES=lanes, UNROLL=unroll if len(problem.sources) == 1 else 2, FILL=fill, num_warps=num_warps)
     dtype, aligned = problem.sources[0].data.dtype, problem.is_aligned
     return p.config(
@@ -85,19 +85,19 @@ def _splits(p: PlanBuilder, programs: int, chunks: int, fill: int) -> int:
 
 
 def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
-    outputs, processors = problem.outputs, p.hardware.processors
+    outputs, sms = problem.outputs, p.hardware.processors
     vectors = cdiv(problem.length, problem.vector)
     # A second launch costs about as much as four more trips to memory in the first.
-    splits = may_split and outputs < 6 * processors and vectors > (8192 if outputs < 2 * processors else 4096)
+    splits = may_split and outputs < 6 * sms and vectors > (8192 if outputs < 2 * sms else 4096)
     # Given enough rows, few lanes are best: each thread then has more elements to set against the final combining.
-    if vectors <= 16 or (vectors <= 64 and outputs >= 256 * processors):
+    if vectors <= 16 or (vectors <= 64 and outputs >= 256 * sms):
         lanes = 4
-    elif vectors <= 256 and outputs >= 128 * processors:
+    elif vectors <= 256 and outputs >= 128 * sms:
         lanes = 8
-    elif vectors <= 128 or (vectors <= 1024 and outputs >= 32 * processors):
+    elif vectors <= 128 or (vectors <= 1024 and outputs >= 32 * sms):
         lanes = 32
     else:
-        lanes = 512 if vectors > 1024 and outputs < 2 * processors and not splits else 128
+        lanes = 512 if vectors > 1024 and outputs < 2 * sms and not splits else 128
     name = "reduce_rows_split" if splits else "reduce_rows"
     config = _configure(p, name if may_split else "reduce_partials", problem, lanes, max(lanes // 32, 4), 8)
     lanes, unroll, num_warps = config["LANES"], config["UNROLL"], config["num_warps"]
@@ -109,17 +109,17 @@ def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
 
 
 def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
-    length, vector, processors = problem.length, problem.vector, p.hardware.processors
+    length, vector, sms = problem.length, problem.vector, p.hardware.processors
     vectors = cdiv(problem.outputs, vector)
     (first, *others) = problem.sources
-    is_large = vectors * length > 4096 * processors
+    is_large = vectors * length > 4096 * sms
     windowed = not problem.is_aligned and not others and first.kept == (1,) and len(problem.reduced) == 1
     windowed = windowed and may_split and is_large and length >= _SHORTEST_PHASED and vectors >= 8
     phases = vector if windowed else 1
     rows = cdiv(length, phases)
     if rows < _SHORTEST_ROW or (windowed and vectors >= 512):  # a wide window has few sectors that another shares
         lanes, num_warps = 128, 4
-    elif vectors * phases >= 64 * processors:
+    elif vectors * phases >= 64 * sms:
         lanes, num_warps = 32, 4
     elif vectors >= 8 and (is_large or rows <= 128):
         lanes, num_warps = 8, 8

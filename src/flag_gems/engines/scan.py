@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.engines import scan_kernels as kernels
+from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import SMALL, Lines, length_of, lines_of, loosely
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Int64, Multiple, Opaque, TensorSpec
+from flag_gems.runtime.variants import constant
 
 _NARROWEST_RUN = 8  # of adjacent lines, for a tile to be laid across them
 _FEWEST_TILES_TO_SPLIT = 6  # a shorter line is done before a second launch would start
@@ -27,8 +29,8 @@ class Scan(NamedTuple):
     """
 
     name: str
-    combine: Any
-    paired: Any = None
+    combine: DeviceFunction
+    paired: DeviceFunction | None = None
 
 
 def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, dim: int, identity: float) -> None:
@@ -59,21 +61,23 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     if is_small:
         source, *targets = map(loosely, (source, *targets))
     index = index_type(x, *outs)
-    extent = (run if across else Opaque(count), Opaque(length) if across or is_small or align > 1 else length)
-    arguments = (
-        source,
-        *extent,
-        Multiple(span, 8),
-        float(identity) if dtype.is_floating_point else Int64(int(identity)),
+    shared: dict[str, Any] = dict(
+        x=source,
+        width=run if across else Opaque(count),
+        length=Opaque(length) if across or is_small or align > 1 else length,
+        span=Multiple(span, 8),
+        identity=float(identity) if dtype.is_floating_point else Int64(int(identity)),
     )
-    options = dict(COMBINE=rule.combine, ROUND=dtype, COMPUTE=compute, LANES=lanes, ACROSS=across, INDEX=index)
-    options.update(label=rule.name, num_warps=config["num_warps"])
+    shared.update(COMBINE=rule.combine, ROUND=dtype, COMPUTE=compute, ACROSS=across, INDEX=index)
+    shared.update(label=rule.name, num_warps=config["num_warps"])
     totals: tuple[TensorSpec, ...] = ()
     if grid[1] > 1:
         totals = tuple([p.empty((*grid, lanes), each) for each in (compute, index)[: len(outs)]])
-        p.launch(kernels.scan_totals, grid, totals, *arguments, BLOCK=tile, **options)
-    options.update(PAIRED=rule.paired, BLOCK=block, DEPTH=depth, ALIGN=align, LOOP=length + align - 1 > tile)
-    p.launch(kernels.scan, grid, tuple(targets), totals, *arguments, **options)
+        p.launch(kernels.scan_totals, grid, totals=totals, LANES=lanes, BLOCK=tile, **shared)
+    shape = kernels.Tile(constant(lanes), constant(block), constant(depth), LOOP=constant(length + align - 1 > tile))
+    p.launch(
+        kernels.scan, grid, outs=tuple(targets), totals=totals, shape=shape, PAIRED=rule.paired, ALIGN=align, **shared
+    )
 
 
 def _along_default(count: int, length: int, width: int) -> dict[str, int]:
@@ -89,7 +93,7 @@ def _along_default(count: int, length: int, width: int) -> dict[str, int]:
 
 
 def _across_default(p: PlanBuilder, rule: Scan, count: int, run: int, length: int, itemsize: int) -> dict[str, int]:
-    """The widest tile that still gives every processor a program, down to 64 bytes."""
+    """The widest tile that still gives every SM a program, down to 64 bytes."""
     lanes = 128 if length > 32 else 512
     while lanes * itemsize > 64 and count < 1.8 * lanes * p.hardware.processors:
         lanes //= 2

@@ -1,8 +1,13 @@
-"""The device code of `scan.scan`.
+"""The Triton kernels of `scan.scan`: out[i] = x[0] . x[1] . ... . x[i] along each line, for an associative `.`.
 
-A program takes LANES lines and walks along them in tiles of [LANES, BLOCK]. An item is a tuple: a value, and for the
-running extremes its position too.
+A program takes LANES lines and loops over them in tiles of [LANES, BLOCK], carrying each tile's last result into the
+next. A few long lines are split among programs by reduce-then-scan: `scan_totals` reduces each part, and `scan` starts
+from the totals before its part. Unlike decoupled look-back, that fixes the order of the additions.
+
+An item is a tuple: a value, and for cummax and cummin its position too.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,6 +15,14 @@ import triton.language as tl
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.maths import convert
 from flag_gems.runtime.triton_private import function_in
+from flag_gems.runtime.variants import Constant
+
+
+class Tile(NamedTuple):
+    LANES: Constant  # lines
+    BLOCK: Constant
+    DEPTH: Constant  # consecutive elements that one thread scans serially
+    LOOP: Constant  # whether a line can take more than one tile
 
 
 @triton.jit
@@ -174,19 +187,20 @@ def scan(
     length,
     span,
     identity,
+    shape,
     COMBINE: tl.constexpr,
     PAIRED: tl.constexpr,
     ROUND: tl.constexpr,
     COMPUTE: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
     ACROSS: tl.constexpr,
     ALIGN: tl.constexpr,
-    LOOP: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     """With ALIGN > 1, lines of odd length begin at the aligned address before them, to keep their wide accesses."""
+    LANES: tl.constexpr = shape.LANES
+    BLOCK: tl.constexpr = shape.BLOCK
+    DEPTH: tl.constexpr = shape.DEPTH
+    LOOP: tl.constexpr = shape.LOOP
     coordinates, live = _locate(x.sizes, width, LANES, ACROSS, INDEX)
     origin = dot(coordinates, x.strides)
     starts = ()
@@ -214,7 +228,7 @@ def scan(
         for i in tl.static_range(DEPTH):
             position = at + i - shift
             items = items + (_item(loaded[i], position, (position >= first) & (position < last), neutral, ROUND),)
-        if LOOP:  # a program may be alone on its processor, so the next tile is fetched while this one is scanned
+        if LOOP:  # a program may be alone on its SM, so the next tile is fetched while this one is scanned
             loaded = _load(base, x.step, at + BLOCK * DEPTH, live, end, DEPTH)
         results = _scan_tile(items, carry, neutral, COMBINE, PAIRED)
         for i in tl.static_range(DEPTH):

@@ -23,7 +23,7 @@ from flag_gems.fused.normalization import reference
 from flag_gems.fused.normalization.kernels import gems_fused_norm, gems_fused_norm_backward
 from flag_gems.fused.normalization.reference import STYLES
 from flag_gems.fused.rows import Shape, as_rows, writes
-from flag_gems.ops.normalization.rows import column_totals
+from flag_gems.ops.normalization.rowwise import column_totals
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid

@@ -48,8 +48,9 @@ def unscale_(p: PlanBuilder, grads: list[TensorSpec], found_inf: TensorSpec, inv
     dense = [each if each.is_dense() else elementwise.contiguous(p, each) for each in grads]
     for batch in batches(p, "foreach", [(each,) for each in dense]):
         p.launch(
-            gems_amp_unscale, batch.programs, batch.table, Opaque(found_inf), Opaque(inverse_scale), **batch.options
-        )
+            gems_amp_unscale, batch.programs, table=batch.table, found_inf=Opaque(found_inf),
+            inverse_scale=Opaque(inverse_scale), **batch.options,
+        )  # fmt: skip
     for grad, unscaled in zip(grads, dense):
         if unscaled is not grad:
             elementwise.copy(p, grad, unscaled)
@@ -77,6 +78,8 @@ def update_scale_(
 ) -> TensorSpec:
     check_scalars(scale, found_inf)
     valid(streak.numel == 1 and streak.dtype is torch.int32, "the growth tracker is not one int32")
-    factors = growth.as_float(), backoff.as_float()
-    p.launch(gems_amp_update_scale, 1, scale, streak, found_inf, *factors, interval, num_warps=1)
+    p.launch(
+        gems_amp_update_scale, 1, scale=scale, streak=streak, found_inf=found_inf, growth=growth.as_float(),
+        backoff=backoff.as_float(), interval=interval, num_warps=1,
+    )  # fmt: skip
     return scale

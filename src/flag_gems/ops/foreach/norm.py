@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import triton
@@ -110,10 +111,13 @@ def foreach_norm(
     for batch in batches(p, "foreach_norm", rows):
         outs = [out for _, out in batch.rows]
         parts = p.empty((batch.programs or 1,), compute_type(outs[0].dtype))
-        arguments = (parts, order.as_float(), kind)
+        shared: dict[str, Any] = dict(parts=parts, order=order.as_float(), KIND=kind)
         table = batch.table._replace(columns=batch.table.columns[:1])
-        p.launch(gems_foreach_norm_parts, batch.programs, table, *arguments, **batch.options)
-        ends = list(itertools.accumulate(batch.counts))
-        columns = [Opaque(padded(each, len(table.lengths))) for each in (outs, [0, *ends[:-1]], ends)]
-        p.launch(gems_foreach_norm_finish, len(outs), *columns, *arguments, BLOCK=2048, num_warps=8)
+        p.launch(gems_foreach_norm_parts, batch.programs, table=table, **shared, **batch.options)
+        ends, size = list(itertools.accumulate(batch.counts)), len(table.lengths)
+        p.launch(
+            gems_foreach_norm_finish, len(outs), outs=Opaque(padded(outs, size)),
+            starts=Opaque(padded([0, *ends[:-1]], size)), ends=Opaque(padded(ends, size)), BLOCK=2048, num_warps=8,
+            **shared,
+        )  # fmt: skip
     return [out for _, out in rows]

@@ -1,4 +1,12 @@
-"""Fused optimizer steps. The arithmetic runs in the order of stock's, so that training runs stay together."""
+"""Fused Adam, AdamW and SGD, by multi-tensor apply. A program updates a few blocks of one parameter.
+
+    Adam:  m = b1 * m + (1 - b1) * g,  v = b2 * v + (1 - b2) * g^2
+           p -= lr / (1 - b1^t) * m / (sqrt(v) / sqrt(1 - b2^t) + eps)
+    SGD:   v = momentum * v + (1 - dampening) * g,  p -= lr * v
+
+Weight decay adds decay * p to g, or in AdamW scales p by 1 - lr * decay. The arithmetic runs in the order of stock's,
+so that training runs do not drift apart.
+"""
 
 from __future__ import annotations
 
@@ -136,7 +144,9 @@ def gems_fused_sgd(
 
 def check_scalars(*tensors: TensorSpec | None) -> None:
     given = [each for each in tensors if each is not None]
-    valid(all(each.numel == 1 and each.dtype is torch.float32 for each in given), "a scalar is not one float32")
+    valid(
+        all(each.numel == 1 and each.dtype is torch.float32 for each in given), "a scalar tensor must hold one float32"
+    )
 
 
 def _check_state(lists: list[Tensors]) -> None:
@@ -179,9 +189,12 @@ def fused_adam_(
     check_lists(params, steps)
     check_scalars(grad_scale, found_inf, *steps)
     values = (_learning_rate(p, lr), *[each.as_float() for each in numbers])
-    arguments = (values, Opaque(grad_scale), Opaque(found_inf), p.schema.key.startswith("_fused_adamw"), maximize)
     for batch in batches(p, "fused_optimizer", list(zip(*state, steps)), dense=len(state)):
-        p.launch(gems_fused_adam, batch.programs, batch.table, *arguments, **batch.options)
+        p.launch(
+            gems_fused_adam, batch.programs, table=batch.table, settings=values, grad_scale=Opaque(grad_scale),
+            found_inf=Opaque(found_inf), DECOUPLED=p.schema.key.startswith("_fused_adamw"), MAXIMIZE=maximize,
+            **batch.options,
+        )  # fmt: skip
 
 
 @op("_fused_sgd_", "_fused_sgd_.tensor_lr", name="_fused_sgd", dtypes=FLOATS, declines=_DECLINES)
@@ -193,6 +206,8 @@ def fused_sgd_(p: PlanBuilder, params: Tensors, grads: Tensors, velocities: Tens
     _check_state(state)
     check_scalars(grad_scale, found_inf)
     values = (_learning_rate(p, lr), decay.as_float(), momentum.as_float(), dampening.as_float())
-    arguments = (values, Opaque(grad_scale), Opaque(found_inf), nesterov, maximize, is_first_step)
     for batch in batches(p, "fused_optimizer", list(zip(*state)), dense=len(state)):
-        p.launch(gems_fused_sgd, batch.programs, batch.table, *arguments, **batch.options)
+        p.launch(
+            gems_fused_sgd, batch.programs, table=batch.table, settings=values, grad_scale=Opaque(grad_scale),
+            found_inf=Opaque(found_inf), NESTEROV=nesterov, MAXIMIZE=maximize, FIRST=is_first_step, **batch.options,
+        )  # fmt: skip

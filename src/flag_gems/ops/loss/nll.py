@@ -1,4 +1,8 @@
-"""The negative log-likelihood loss. Its plain and its spatial form differ only in the dims of a batch of targets."""
+"""nll_loss and nll_loss2d: loss[i] = -weight[target[i]] * x[i, target[i]], or 0 for `ignore_index`.
+
+The mean divides by the sum of the weights. A program gathers the scores of BLOCK samples, and a second launch adds up
+the programs' sums. The backward zeroes the gradient, and scatters one value for each sample.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import elementwise, maths
+from flag_gems.engines.arguments import Integers
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, coalesce, like_strides
 from flag_gems.engines.reduction import Reducer, reduce
@@ -23,16 +28,16 @@ _BLOCK = 512
 
 
 class Samples(NamedTuple):
-    count: Any
-    shape: Any
-    scores: Any  # the input or its gradient
-    score_strides: Any
-    class_stride: Any
-    classes: Any
-    targets: Any
-    target_strides: Any
-    ignored: Any
-    loss_strides: Any  # of the unreduced loss or its gradient
+    count: int
+    shape: Integers
+    scores: TensorSpec  # the input or its gradient
+    score_strides: Integers
+    class_stride: int
+    classes: int
+    targets: TensorSpec
+    target_strides: Integers
+    ignored: Int64
+    loss_strides: Integers  # of the unreduced loss or its gradient
 
 
 @triton.jit(debug=True)
@@ -115,8 +120,8 @@ def _check(p: PlanBuilder, x: TensorSpec, target: TensorSpec, weight: TensorSpec
 
 def _describe(
     scores: TensorSpec, target: TensorSpec, weight: TensorSpec | None, ignored: int, grad: TensorSpec | None = None
-) -> tuple[Any, ...]:
-    """The kernels' arguments from `samples` to `weight_stride`."""
+) -> dict[str, Any]:
+    """The arguments that both kernels share."""
     if scores.ndim == 1:
         scores, target = scores.unsqueeze(0), target.as_strided((1,), (0,))
     loss_strides = (0,) * target.ndim if grad is None else grad.strides
@@ -124,7 +129,9 @@ def _describe(
     shape, (of_scores, of_targets, of_loss) = coalesce(target.shape, strides, reorder=False)
     classes = scores.strides[1], scores.shape[1]
     samples = Samples(target.numel, shape, scores, of_scores, *classes, target, of_targets, Int64(ignored), of_loss)
-    return Opaque(samples), Opaque(weight), Opaque(weight.strides[0] if weight else 0)
+    return dict(
+        samples=Opaque(samples), weights=Opaque(weight), weight_stride=Opaque(weight.strides[0] if weight else 0)
+    )
 
 
 @op(
@@ -145,9 +152,13 @@ def nll_loss(
     programs, compute = max(cdiv(target.numel, _BLOCK), 1), compute_type(x.dtype)
     in_stages = programs > 1 and reduction != NONE
     outs = [p.empty((programs,), compute) for _ in results] if in_stages else results
-    empty_mean = 0.0 if x.ndim == 1 and p.device_type != "cpu" else float("nan")
-    arguments = (*map(Opaque, outs), *_describe(x, target, weight, ignored), empty_mean)
-    p.launch(gems_nll_loss, programs, *arguments, SUM if in_stages else reduction, compute, _BLOCK, num_warps=8)
+    empty_mean = 0.0 if x.ndim == 1 and p.stock.empty_1d_nll_mean_is_zero else float("nan")
+    loss, total_weight = outs
+    p.launch(
+        gems_nll_loss, programs, out=Opaque(loss), total_weight=Opaque(total_weight), empty_mean=empty_mean,
+        REDUCTION=SUM if in_stages else reduction, COMPUTE=compute, BLOCK=_BLOCK, num_warps=8,
+        **_describe(x, target, weight, ignored),
+    )  # fmt: skip
     if in_stages:
         reduce(p, _TOTALS[reduction], results, outs, (0,), label="nll_loss")
     return results
@@ -181,6 +192,9 @@ def nll_loss_backward(
     out = p.output(x.shape, x.dtype)
     elementwise.fill(p, elementwise.as_bits(out), 0)
     samples = _describe(out, target, weight, ignored, grad if is_unreduced else None)
-    arguments = (Opaque(grad), Opaque(total_weight) if reduction == MEAN else None, *samples, compute_type(x.dtype))
-    p.launch(gems_nll_loss_backward, cdiv(target.numel, _BLOCK), *arguments, _BLOCK, num_warps=8)
+    p.launch(
+        gems_nll_loss_backward, cdiv(target.numel, _BLOCK), grad=Opaque(grad),
+        total_weight=Opaque(total_weight) if reduction == MEAN else None, COMPUTE=compute_type(x.dtype), BLOCK=_BLOCK,
+        num_warps=8, **samples,
+    )  # fmt: skip
     return out

@@ -76,6 +76,7 @@ def _backward(
     p: PlanBuilder, fn: Any, grad: TensorSpec, x: TensorSpec, target: TensorSpec, reduction: int, *knee: Number
 ) -> TensorSpec:
     dtype = _common_type(p, grad, x, target)
+    valid(x.dtype in FLOATS, "the input must have a floating-point dtype")
     valid(not any(each.on_host for each in (grad, x, target)), "an operand is on the CPU")
     valid(fn is _smooth_slope or grad.dtype is x.dtype is target.dtype, "the operands' dtypes differ")
     valid(broadcast_shape([grad.shape, x.shape, target.shape]) == x.shape, "the input is broadcast")

@@ -1,6 +1,7 @@
-"""Batch norm under its many names. All of them save the mean and the inverse standard deviation.
+"""BatchNorm (Ioffe and Szegedy, 2015): y = (x - mean) * rstd * weight + bias, with statistics for each channel.
 
-The `_no_training`, `_no_update` and `_functional` ops and instance norm decompose into these.
+Training uses per_channel.py for small images, single_pass.py for large ones, and otherwise split_reduction.py, which
+also serves inference. The `_no_training`, `_no_update` and `_functional` ops and instance norm decompose into these.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides, suggested_strides
-from flag_gems.ops.normalization import planes, stages, stages_backward, stages_forward, whole_channels
+from flag_gems.ops.normalization import per_channel, single_pass, split_backward, split_forward, split_reduction
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
@@ -26,7 +27,7 @@ Gradients = tuple[Parameter, Parameter, Parameter]
 _INFOS = ["native_batch_norm", "_native_batch_norm_legit", "nn.functional.batch_norm", "_batch_norm_with_update"]
 _EMPTY = "empty inputs"
 STRIDED = "a strided `out=`, and strided operands of `_batch_norm_with_update`: stock's GPU kernels reject most"
-_SMALL_IMAGE = 256  # pixels. Up to here an image's channel is too short or too ragged to be a line.
+_SMALL_IMAGE = 256  # pixels. Up to here it is faster to reduce across images first, as for channels-last.
 
 
 def _check(x: TensorSpec, *parameters: Parameter) -> torch.dtype:
@@ -37,22 +38,22 @@ def _check(x: TensorSpec, *parameters: Parameter) -> torch.dtype:
     return dtype
 
 
-def _lines(dense: TensorSpec) -> stages.Lines:
+def _lines(dense: TensorSpec) -> split_reduction.Lines:
     """A dense tensor in any order of dims is [outer, channels, inner]."""
     channels = dense.shape[1]
     inner = dense.strides[1] if channels > 1 else dense.numel
     outer = dense.numel // (channels * inner)
     if inner == 1 or (inner <= _SMALL_IMAGE and outer >= 32):
-        owners = stages.Owners(inner, channels)
-        return stages.Lines(channels * inner, outer, True, owners, owners)
-    owners = stages.Owners(1, channels)
-    return stages.Lines(outer * channels, inner, False, owners, owners)
+        owners = split_reduction.Grouping(inner, channels)
+        return split_reduction.Lines(channels * inner, outer, True, owners, owners)
+    owners = split_reduction.Grouping(1, channels)
+    return split_reduction.Lines(outer * channels, inner, False, owners, owners)
 
 
-def _planes(dense: TensorSpec) -> planes.Planes:
+def _planes(dense: TensorSpec) -> single_pass.Planes:
     channels = dense.shape[1]
     inner = dense.strides[1] if channels > 1 else dense.numel
-    return planes.Planes(channels, dense.numel // (channels * inner), 1, channels, channels)
+    return single_pass.Planes(channels, dense.numel // (channels * inner), 1, channels, channels)
 
 
 def _laid_out(p: PlanBuilder, x: TensorSpec, like: TensorSpec, room: Parameter = None) -> TensorSpec:
@@ -65,7 +66,7 @@ def _laid_out(p: PlanBuilder, x: TensorSpec, like: TensorSpec, room: Parameter =
 
 
 def _result_strides(p: PlanBuilder, x: TensorSpec) -> Shape:
-    return suggested_strides(x.shape, x) if p.device_type == "cpu" else like_strides(x)
+    return suggested_strides(x.shape, x) if p.stock.keeps_channels_last else like_strides(x)
 
 
 def _forward(
@@ -90,19 +91,19 @@ def _forward(
         p.config("batch_norm_training", {}, **_features(p, x))
         update = None
         if running_mean and running_var:
-            update = stages_forward.Running(
-                (running_mean, *running_mean.strides), (running_var, *running_var.strides), momentum
+            update = split_forward.Running(
+                running_mean, running_mean.strides[0], running_var, running_var.strides[0], momentum
             )
-        if whole_channels.suits(p, y):
-            whole_channels.normalize(p, (y, mean, rstd), x, affine, eps, update)
-        elif not planes.normalize(p, "batch_norm", _planes(y), (y, mean, rstd), x, affine, eps, update):
-            statistics = stages_forward.moments(p, lines, x, (mean, rstd), eps, update)
-            stages_forward.normalize(p, lines, y, x, statistics, affine)
+        if per_channel.suits(p, y):
+            per_channel.normalize(p, (y, mean, rstd), x, affine, eps, update)
+        elif not single_pass.normalize(p, "batch_norm", _planes(y), (y, mean, rstd), x, affine, eps, update):
+            statistics = split_forward.moments(p, lines, x, (mean, rstd), eps, update)
+            split_forward.normalize(p, lines, y, x, statistics, affine)
         return y, mean, rstd
     valid(running_mean is not None, "inference without running statistics")
     assert running_mean and running_var
     given = elementwise.contiguous(p, running_mean), elementwise.contiguous(p, running_var)
-    stages_forward.normalize(p, lines, y, x, given, affine, eps, (mean, rstd) if always_saves else None)
+    split_forward.normalize(p, lines, y, x, given, affine, eps, (mean, rstd) if always_saves else None)
     return y, mean, rstd
 
 
@@ -127,7 +128,7 @@ def batch_norm(
     eps: Number = 1e-5,  # type: ignore[assignment]
 ) -> Triple:
     affine, running, rate = (weight, bias), (running_mean, running_var), momentum if training else None
-    return _forward(p, x, affine, running, rate, eps, _result_strides(p, x), always_saves=p.device_type != "cpu")
+    return _forward(p, x, affine, running, rate, eps, _result_strides(p, x), always_saves=p.stock.saves_eval_statistics)
 
 
 @op(
@@ -159,7 +160,7 @@ def batch_norm_with_update(
     momentum: Number,
     eps: Number,
 ) -> tuple[TensorSpec, ...]:
-    if p.device_type != "cpu" and x.dtype is not torch.bfloat16:  # stock may pick cuDNN
+    if p.stock.has_dnn_library and x.dtype is not torch.bfloat16:  # stock may pick cuDNN
         _check(x)
         are_dense = all(each is None or each.is_contiguous() for each in (weight, bias, running_mean, running_var))
         supported(are_dense and x.has_strides(suggested_strides(x.shape, x)), STRIDED)
@@ -170,7 +171,7 @@ def batch_norm_with_update(
 def _check_as_library(p: PlanBuilder, x: TensorSpec, *required: Parameter) -> Shape:
     """What cuDNN and MIOpen ask on top. Returns the strides of their result."""
     strides = suggested_strides(x.shape, x)
-    valid(p.device_type != "cpu" and 2 <= x.ndim <= 5 and x.has_strides(strides), "the input's layout")
+    valid(p.stock.has_dnn_library and 2 <= x.ndim <= 5 and x.has_strides(strides), "the input's layout")
     wide = compute_type(x.dtype)
     valid(all(each is not None and each.dtype is wide and each.is_contiguous() for each in required), "a parameter")
     valid(x.dtype is not torch.bfloat16, "dtype bfloat16")
@@ -197,14 +198,14 @@ def cudnn_batch_norm(
 
 def _features(p: PlanBuilder, x: TensorSpec) -> dict[str, object]:
     """For routing: the libraries' kernels differ from PyTorch's own in where they are fast."""
-    staged = not x.numel or not (whole_channels.suits(p, x) or x.strides[1] >= planes.SMALLEST)
+    staged = not x.numel or not (per_channel.suits(p, x) or x.strides[1] >= single_pass.SMALLEST)
     return {"numel": x.numel, "dtype": x.dtype, "channels_last": x.strides[1] == 1, "staged": staged}
 
 
 def _gradient_strides(p: PlanBuilder, x: TensorSpec, training: bool) -> Shape:
     """Stock's, which on a GPU depend on which of its kernels it picks."""
     suggested = suggested_strides(x.shape, x)
-    if p.device_type == "cpu":
+    if p.stock.keeps_channels_last:
         return suggested
     return suggested if training and x.has_strides(suggested) else contiguous_strides(x.shape)
 
@@ -222,7 +223,7 @@ def _backward(
 ) -> Gradients:
     """With `eps`, `saved` are the running mean and variance."""
     mean, rstd = saved
-    valid(dy.shape == x.shape and dy.dtype is x.dtype, "the gradient is unlike the input")
+    valid(dy.shape == x.shape and dy.dtype is x.dtype, "the gradient's shape or dtype differs from the input's")
     valid(all(each is not None and each.shape == x.shape[1:2] for each in saved), "a statistic is missing")
     valid(weight is not None or not any(mask[1:]), "the gradient of a missing parameter")
     assert mean and rstd
@@ -233,10 +234,10 @@ def _backward(
     if training or mask[1] or mask[2]:
         x = _laid_out(p, x, dense)
     operands = ((dx, dweight, dbias), _laid_out(p, dy, dense, dx), x, given, packed(p, weight))
-    if training and whole_channels.suits(p, dense):
-        whole_channels.differentiate(p, *operands)
-    elif not (training and planes.differentiate(p, "batch_norm", _planes(dense), *operands)):
-        stages_backward.differentiate(p, _lines(dense), *operands, eps, training)
+    if training and per_channel.suits(p, dense):
+        per_channel.differentiate(p, *operands)
+    elif not (training and single_pass.differentiate(p, "batch_norm", _planes(dense), *operands)):
+        split_backward.differentiate(p, _lines(dense), *operands, eps, training)
     return dx, dweight, dbias
 
 
@@ -257,7 +258,10 @@ def batch_norm_backward(
     dtype = _check(x, weight, running_mean, running_var)
     p.config("batch_norm_gradients", {}, **_features(p, x), training=training)
     if training:
-        valid(all(each is None or each.dtype is saved_type(p, dtype) for each in (mean, rstd)), "wrong statistics")
+        valid(
+            all(each is None or each.dtype is saved_type(p, dtype) for each in (mean, rstd)),
+            "mean or rstd has the wrong dtype",
+        )
     saved, strides = (
         (mean, rstd) if training else (running_mean, running_var),
         _gradient_strides(p, x, training),

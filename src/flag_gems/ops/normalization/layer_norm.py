@@ -1,4 +1,10 @@
-"""Layer norm and RMS norm, which is layer norm without the mean and the bias."""
+"""LayerNorm and RMSNorm over the last dims, forward and backward.
+
+    layer norm:  y = (x - mean(x)) * rstd * weight + bias,  rstd = 1 / sqrt(var(x) + eps)
+    RMS norm:    y = x * rstd * weight,                     rstd = 1 / sqrt(mean(x^2) + eps)
+
+Rows that fit in registers use the kernels in rowwise.py and rowwise_backward.py. Longer ones use split_reduction.py.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops import direct
-from flag_gems.ops.normalization import rows, rows_backward, stages, stages_backward, stages_forward
+from flag_gems.ops.normalization import rowwise, rowwise_backward, split_backward, split_forward, split_reduction
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type, zero
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.builder import PlanBuilder
@@ -30,7 +36,7 @@ def _check(p: PlanBuilder, x: TensorSpec, shape: Shape, *affine: Parameter) -> t
     """The shape of the statistics, and the dtype of the parameters."""
     valid(0 < len(shape) <= x.ndim and x.shape[-len(shape) :] == shape, "the input does not end in normalized_shape")
     valid(all(each is None or each.shape == shape for each in affine), "a parameter has the wrong shape")
-    dtype = parameter_type(x, affine, mixed=p.device_type == "cpu")
+    dtype = parameter_type(x, affine, mixed=p.stock.mixed_norm_dtypes)
     supported(0 not in shape, _EMPTY_ROWS)
     return x.shape[: -len(shape)] + (1,) * len(shape), dtype
 
@@ -47,11 +53,11 @@ def _forward(
     if not x.numel:
         return
     length, affine = math.prod(shape), (packed(p, affine[0]), packed(p, affine[1]))
-    if length * x.itemsize <= rows.LONGEST_FORWARD:
-        rows.normalize(p, label, results, rows.as_rows(p, x, len(shape)), affine, eps)
+    if length * x.itemsize <= rowwise.LONGEST_FORWARD:
+        rowwise.normalize(p, label, results, rowwise.as_rows(p, x, len(shape)), affine, eps)
     else:
-        lines, x = stages.whole_rows(x.numel // length, length), elementwise.contiguous(p, x)
-        stages_forward.normalize(p, lines, results[0], x, stages_forward.moments(p, lines, x, results[1:], eps), affine)
+        lines, x = split_reduction.whole_rows(x.numel // length, length), elementwise.contiguous(p, x)
+        split_forward.normalize(p, lines, results[0], x, split_forward.moments(p, lines, x, results[1:], eps), affine)
 
 
 def _backward(
@@ -66,9 +72,12 @@ def _backward(
 ) -> tuple[Parameter, Parameter, Parameter]:
     saved_shape, dtype = _check(p, x, shape, *affine)
     count, length = math.prod(saved_shape), math.prod(shape)
-    valid(dy.shape == x.shape and dy.dtype is x.dtype, "the gradient is unlike the input")
+    valid(dy.shape == x.shape and dy.dtype is x.dtype, "the gradient's shape or dtype differs from the input's")
     saved_as = compute_type(dtype) if saved[0] is None else saved_type(p, dtype)
-    valid(all(each.numel == count and each.dtype is saved_as for each in saved if each), "wrong statistics")
+    valid(
+        all(each.numel == count and each.dtype is saved_as for each in saved if each),
+        "mean or rstd has the wrong size or dtype",
+    )
     valid(all(each or not wanted for each, wanted in zip(affine, mask[1:])), "the gradient of a missing parameter")
     dx, dweight, dbias = (
         p.output(*like) if wanted else None
@@ -78,13 +87,13 @@ def _backward(
         zero(p, dweight, dbias)
     elif any(mask):
         saved, weight, sums = (packed(p, saved[0]), elementwise.contiguous(p, saved[1])), packed(p, affine[0]), None
-        if dx and not rows_backward.fits(length, x.itemsize):
+        if dx and not rowwise_backward.fits(length, x.itemsize):
             dy, x = elementwise.contiguous(p, dy), elementwise.contiguous(p, x)
-            sums = stages_backward.gradient_sums(
-                p, stages.whole_rows(count, length), (True, None, None), dy, x, saved, weight
+            sums = split_backward.gradient_sums(
+                p, split_reduction.whole_rows(count, length), (True, None, None), dy, x, saved, weight
             )
-        dy_rows, x_rows = rows.as_rows(p, dy, len(shape)), rows.as_rows(p, x, len(shape))
-        rows_backward.differentiate(p, label, (dx, dweight, dbias), dy_rows, x_rows, saved, weight, sums)
+        dy_rows, x_rows = rowwise.as_rows(p, dy, len(shape)), rowwise.as_rows(p, x, len(shape))
+        rowwise_backward.differentiate(p, label, (dx, dweight, dbias), dy_rows, x_rows, saved, weight, sums)
     return dx, dweight, dbias
 
 
@@ -125,7 +134,7 @@ def rms_norm(
 ) -> tuple[TensorSpec, TensorSpec]:
     saved_shape, _ = _check(p, x, shape, weight)
     wide = compute_type(x.dtype)
-    y = p.output(x.shape, x.dtype, suggested_strides(x.shape, x) if p.device_type == "cpu" else None)
+    y = p.output(x.shape, x.dtype, suggested_strides(x.shape, x) if p.stock.keeps_channels_last else None)
     rstd = p.output(saved_shape, wide)
     dense = y if y.is_contiguous() else p.empty(x.shape, x.dtype)
     _forward(

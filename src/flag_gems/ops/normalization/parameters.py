@@ -1,4 +1,4 @@
-"""The small operands of a norm: weights, biases and saved statistics."""
+"""The small operands of a norm: weights, biases, saved statistics and pivots."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import HALVES, compute_type
 from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.triton_private import constexpr_function
 
 Parameter = TensorSpec | None
 
@@ -32,7 +33,7 @@ def parameter_type(x: TensorSpec, parameters: Sequence[Parameter], mixed: bool) 
 
 def saved_type(p: PlanBuilder, parameters: torch.dtype) -> torch.dtype:
     """The dtype in which stock's layer norm and batch norm return their statistics."""
-    return parameters if p.device_type == "cpu" else compute_type(parameters)
+    return compute_type(parameters) if p.stock.widens_halves else parameters
 
 
 def zero(p: PlanBuilder, *gradients: Parameter) -> None:
@@ -52,7 +53,24 @@ def load_wide(pointer, mask):
 
 @triton.jit
 def inverse_deviation(variance, eps):
+    """rstd."""
     if variance.dtype == tl.float64:
         return 1.0 / tl.sqrt(variance + eps)
     else:
         return tl.rsqrt(variance + tl.cast(eps, tl.float32))
+
+
+@constexpr_function
+def sums_exactly(dtype, count):
+    """Whether float32 adds up `count` equal values of `dtype` without rounding. If so, they need no pivot."""
+    return count <= (65536 if dtype == tl.bfloat16 else 8192 if dtype == tl.float16 else 1)
+
+
+@triton.jit
+def load_pivot(first, last, mask):
+    """A value to subtract before summing, so that constant data sums to exactly 0 and a large mean costs no digits.
+
+    It is the value nearest to zero between two samples of the data, so a single outlier cannot become the pivot.
+    """
+    a, b = load_wide(first, mask), load_wide(last, mask)
+    return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), 0.0))

@@ -1,4 +1,9 @@
-"""Weight norm: `w = v * g / |v|`, with a norm for each index of the first or the last dim."""
+"""Weight normalization (Salimans and Kingma, 2016): w = v * g / |v|, with a norm for each index of one dim.
+
+    dg = dot(dw, v) / |v|,  dv = (dw - v * dg / |v|) * g / |v|
+
+A program takes KEPT indices, and loops over their elements twice: for the dot product, and to write the result.
+"""
 
 from __future__ import annotations
 
@@ -68,13 +73,14 @@ def _check(v: TensorSpec, g: TensorSpec, dim: int) -> None:
     supported(v.numel > 0, _EMPTY)
 
 
-def _launch(p: PlanBuilder, kernel: Any, v: TensorSpec, dim: int, *operands: TensorSpec) -> None:
+def _tiling(p: PlanBuilder, v: TensorSpec, dim: int) -> tuple[int, dict[str, Any]]:
+    """The grid, and the arguments that both kernels share."""
     count = v.shape[dim]
     length = v.numel // count
     kept, along = (16, 256) if dim else (8, 128) if length <= 512 else (1, 2048)
     config = p.config("weight_norm", {"KEPT": kept, "ALONG": along, "num_warps": 4}, columns=dim > 0, length=length)
     strides = (1, count) if dim else (length, 1)
-    p.launch(kernel, cdiv(count, config["KEPT"]), *operands, (count, length), strides, INDEX=index_type(v), **config)
+    return cdiv(count, config["KEPT"]), dict(shape=(count, length), strides=strides, INDEX=index_type(v), **config)
 
 
 @op("_weight_norm_interface", dtypes=FLOATS, opinfos=[], declines=f"{_EMPTY}; {STRIDED}")
@@ -82,7 +88,8 @@ def weight_norm_interface(p: PlanBuilder, v: TensorSpec, g: TensorSpec, dim: int
     _check(v, g, dim)
     supported(v.is_contiguous() and g.is_contiguous(), STRIDED)
     w, norms = p.output(v.shape, v.dtype), p.output(g.shape, compute_type(v.dtype))
-    _launch(p, gems_weight_norm, v, dim, w, norms, v, g)
+    grid, tiling = _tiling(p, v, dim)
+    p.launch(gems_weight_norm, grid, w=w, norms=norms, v=v, g=g, **tiling)
     return w, norms
 
 
@@ -91,9 +98,11 @@ def weight_norm_interface_backward(
     p: PlanBuilder, dw: TensorSpec, v: TensorSpec, g: TensorSpec, norms: TensorSpec, dim: int
 ) -> tuple[TensorSpec, TensorSpec]:
     _check(v, g, dim)
-    valid(dw.shape == v.shape and dw.dtype is v.dtype, "the gradient is unlike the weight")
+    valid(dw.shape == v.shape and dw.dtype is v.dtype, "the gradient's shape or dtype differs from the weight's")
     valid(norms.numel == g.numel and norms.dtype is compute_type(v.dtype), "the norms do not fit the weight")
     valid(v.is_contiguous() and g.is_contiguous() and norms.is_contiguous(), "a saved tensor is strided")
     dv, dg = p.output(v.shape, v.dtype), p.output(g.shape, g.dtype)
-    _launch(p, gems_weight_norm_backward, v, dim, dv, dg, elementwise.contiguous(p, dw), v, g, norms)
+    dw = elementwise.contiguous(p, dw)
+    grid, tiling = _tiling(p, v, dim)
+    p.launch(gems_weight_norm_backward, grid, dv=dv, dg=dg, dw=dw, v=v, g=g, norms=norms, **tiling)
     return dv, dg

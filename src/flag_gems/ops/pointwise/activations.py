@@ -216,7 +216,7 @@ def _log_sigmoid_and_buffer(x):
 def log_sigmoid_forward(p: PlanBuilder, x: TensorSpec) -> list[TensorSpec]:
     """Only stock's CPU kernel fills the buffer."""
     casts = [(None, compute_type(x.dtype))]
-    if p.device_type == "cpu":
+    if p.stock.fills_log_sigmoid_buffer:
         outs = [pointwise_output(p, [x], x.dtype, False, contiguous_strides(x.shape)) for _ in range(2)]
         map_elements(p, _log_sigmoid_and_buffer, outs, [x], label="log_sigmoid", casts=casts)
         return outs
@@ -235,6 +235,8 @@ def _log_sigmoid_backward(x, grad, DTYPE: tl.constexpr):
 @pointwise_planner(_log_sigmoid_backward, opinfos=["nn.functional.logsigmoid"])
 def log_sigmoid_backward(p: PlanBuilder, grad: TensorSpec, x: TensorSpec, buffer: TensorSpec) -> TensorSpec:
     valid(grad.shape == x.shape, "the shapes differ")
+    if p.stock.fills_log_sigmoid_buffer:
+        valid(buffer.shape == x.shape and buffer.dtype is x.dtype, "the buffer is not the forward's")
     return _log_sigmoid_backward(p, x, grad, strides=like_strides(grad))
 
 

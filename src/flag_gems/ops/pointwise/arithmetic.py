@@ -15,7 +15,7 @@ from flag_gems.engines.pointwise import (
 from flag_gems.engines.promotion import Operand
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC
+from flag_gems.runtime.dtypes import FLOATS, NUMERIC, compute_type
 from flag_gems.runtime.operands import Number, TensorSpec
 
 
@@ -74,6 +74,7 @@ def addcdiv(x, a, b, value):
 def _check_lerp(common: torch.dtype, start: Operand, end: Operand, weight: Operand) -> None:
     promotes = isinstance(weight, Number) or not weight.shape
     valid(start.dtype is end.dtype is common and (promotes or weight.dtype is common), "the dtypes differ")
+    valid(not isinstance(weight, Number) or weight.fits(compute_type(common)), "the weight overflows")
 
 
 @pointwise(dtypes=FLOATS, exact_numbers=True, casts=False, check=_check_lerp)

@@ -102,7 +102,7 @@ def clamp(p: PlanBuilder, x: TensorSpec, low: Operand | None, high: Operand | No
     if not numbers:
         return _BY_TENSORS[side](p, x, *bounds)
     common = result_type(p, [x, *bounds])
-    limits = common if p.device_type == "cpu" else compute_type(common)
+    limits = compute_type(common) if p.stock.widens_halves else common
     valid(common in REAL and all(each.fits(limits) for each in numbers), "a bound overflows")
     return _BY_NUMBERS[side](p, x, *bounds)
 

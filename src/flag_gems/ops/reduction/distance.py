@@ -121,8 +121,11 @@ def _bands(n: int) -> list[tuple[int, int]]:
 
 def _copy_band(p: PlanBuilder, band: TensorSpec, condensed: TensorSpec, first_row: int, n: int, condense: bool) -> None:
     rows, cols = band.shape
-    arguments = map(Opaque, (band, condensed, condensed.strides[0], first_row, n - cols, n))
-    p.launch(gems_pdist_band, (rows, cdiv(cols, _BLOCK)), *arguments, condense, _BLOCK)
+    p.launch(
+        gems_pdist_band, (rows, cdiv(cols, _BLOCK)), band=Opaque(band), condensed=Opaque(condensed),
+        stride=Opaque(condensed.strides[0]), first_row=Opaque(first_row), first_col=Opaque(n - cols), n=Opaque(n),
+        CONDENSE=condense, BLOCK=_BLOCK,
+    )  # fmt: skip
 
 
 @op("_pdist_forward", dtypes=_DTYPES, opinfos=["nn.functional.pdist"])

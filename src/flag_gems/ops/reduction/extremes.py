@@ -106,6 +106,6 @@ _of_range = _planner("aminmax", RANGE, None, None)
     "aminmax", "aminmax.out", declines="under the default policy on a GPU, `keepdim` without `dim`, which stock ignores"
 )
 def aminmax(p: PlanBuilder, x: TensorSpec, dim: int | None = None, keepdim: bool = False) -> list[TensorSpec]:
-    if dim is None and keepdim and p.device_type != "cpu":
+    if dim is None and keepdim and p.stock.full_aminmax_drops_dims:
         p.prefer_stock("stock drops the dims")
     return _of_range(p, x, dim, keepdim)

@@ -55,7 +55,7 @@ def gems_histogram_private(out, x, shape, strides, n, bounds, BINS: tl.constexpr
 
 @triton.jit
 def gems_histogram_atomic(out, x, shape, strides, n, bounds, weights, weight_stride, copies, BLOCK: tl.constexpr):
-    """Programs take turns at `copies` rows of counts, because additions to one address wait for each other."""
+    """Programs spread their atomics over `copies` rows of counts, because atomics on one address are serialised."""
     out += tl.program_id(0) % copies * bounds[0]
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     place, counted = _bins_of(x, shape, strides, index, n, bounds)
@@ -69,12 +69,13 @@ def gems_histogram_atomic(out, x, shape, strides, n, bounds, weights, weight_str
 def _count(p: PlanBuilder, out: TensorSpec, x: TensorSpec, limits: tuple[Any, ...], weights: TensorSpec | None) -> None:
     bins = out.numel
     shape, (strides,) = coalesce(x.shape, [x.strides])
-    source = (*map(Opaque, (x, shape, strides, x.numel)), (Int64(bins), *limits))
+    shared: dict[str, Any] = dict(x=Opaque(x), shape=Opaque(shape), strides=Opaque(strides), n=Opaque(x.numel))
+    shared.update(bounds=(Int64(bins), *limits), BLOCK=_BLOCK, num_warps=8)
     if weights is None and bins <= _MOST_PRIVATE_BINS and index_type(x) is torch.int32:
         programs = 1 if x.numel <= 4 * _BLOCK else min(cdiv(x.numel, _BLOCK), 8 * p.hardware.processors)
         rows = out if programs == 1 else p.empty((programs, bins), torch.int32)
         width = 32 if bins <= 32 else 128 if bins <= 128 else _MOST_PRIVATE_BINS
-        p.launch(gems_histogram_private, programs, Opaque(rows), *source, width, _BLOCK, num_warps=8)
+        p.launch(gems_histogram_private, programs, out=Opaque(rows), BINS=width, **shared)
         if programs > 1:
             reduce(p, SUM, (out,), (rows,), (0,), label="sum")
         return
@@ -84,8 +85,10 @@ def _count(p: PlanBuilder, out: TensorSpec, x: TensorSpec, limits: tuple[Any, ..
         out.unsqueeze(0) if copies == 1 and (weights or out.dtype is torch.int64) else p.empty((copies, bins), counter)
     )
     elementwise.fill(p, totals, 0)
-    weighted = Opaque(weights), Opaque(weights.strides[0] if weights else 0)
-    p.launch(gems_histogram_atomic, programs, Opaque(totals), *source, *weighted, Opaque(copies), _BLOCK, num_warps=8)
+    p.launch(
+        gems_histogram_atomic, programs, out=Opaque(totals), weights=Opaque(weights),
+        weight_stride=Opaque(weights.strides[0] if weights else 0), copies=Opaque(copies), **shared,
+    )  # fmt: skip
     if totals.operand_index != out.operand_index:
         reduce(p, SUM, (out,), (totals,), (0,), label="sum")
 

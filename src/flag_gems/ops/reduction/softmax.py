@@ -1,4 +1,16 @@
-"""softmax, log_softmax and their backwards, along any dim of any length."""
+"""softmax(x) = exp(x - max(x)) / sum(exp(x - max(x))), log_softmax, and their gradients, along any dim.
+
+This file picks a strategy from the length and layout of the rows. softmax_kernels.py has the kernels and each mode's
+formula.
+
+| Rows                               | Strategy       | One program                                                    |
+|------------------------------------|----------------|----------------------------------------------------------------|
+| of a small tensor                  | `_small`       | holds whole rows; all layouts share a few compiled variants    |
+| contiguous, fit in registers       | `_inner_dim`   | holds one or more whole rows, and reads each once              |
+| along an outer dim, and short      | `_outer_dim`   | holds many adjacent rows, so that its loads are coalesced      |
+| contiguous, longer (a vocabulary)  | `_split_rows`  | holds part of a row, and exchanges its max and sum: `lookback` |
+| all others                         | `_two_passes`  | an online softmax reduction, then an elementwise launch        |
+"""
 
 from __future__ import annotations
 
@@ -9,13 +21,13 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.engines import board, elementwise
+from flag_gems.engines import elementwise, lookback
 from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.reduction import SUM, Reducer, add, reduce, reduced_shape
 from flag_gems.ops.reduction import softmax_kernels as kernels
 from flag_gems.ops.reduction.logsumexp import EXPONENTIALS
-from flag_gems.ops.reduction.softmax_kernels import INF, Form, Operand, factor_of, origin_of
+from flag_gems.ops.reduction.softmax_kernels import INF, Operand, Options, factor_of, shift_of
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -30,15 +42,15 @@ _LABELS = ("softmax", "safe_softmax", "log_softmax", "softmax_backward", "log_so
 _SMALL = 65536  # elements, up to which every layout shares a few variants
 _LONGEST_SMALL = 4096
 _LONGEST_NARROW = 1024
-_HELD = 16384  # float32 values in one program, such that a processor still has room for a second
+_REGISTER_BUDGET = 16384  # float32 values in one program, such that two programs still fit on an SM
 _SHORTEST_WITH_EDGES = 128
 _FEWEST_TO_LAG = 1 << 23  # elements. On an H100 lagging costs 16% at 3 million, and gains 26% at 50 million.
 
 
 @triton.jit
-def _origin_and_factor(peak, total, MODE: tl.constexpr):
-    total = tl.where(tl.abs(peak) == INF, total * tl.where(peak < 0, 0, peak - peak), total)
-    return origin_of(peak), factor_of(total, MODE)
+def _shift_and_factor(row_max, total, MODE: tl.constexpr):
+    total = tl.where(tl.abs(row_max) == INF, total * tl.where(row_max < 0, 0, row_max - row_max), total)
+    return shift_of(row_max), factor_of(total, MODE)
 
 
 @triton.jit
@@ -46,7 +58,7 @@ def _product(grad, y):
     return grad * y
 
 
-_FORWARD_SUMS = EXPONENTIALS._replace(finish=_origin_and_factor)
+_FORWARD_SUMS = EXPONENTIALS._replace(finish=_shift_and_factor)
 _BACKWARD_SUMS = {_SOFTMAX_BACKWARD: Reducer(add, (0,), map=_product), _LOG_BACKWARD: SUM}
 
 
@@ -63,36 +75,41 @@ class _Rows:
         self.vector = 16 // min([each.itemsize for each in self.tensors])
         self.compute = compute_type(out.dtype)
         self.is_precise = out.itemsize >= 4
+        self.label = _LABELS[mode]
         self.features = dict(rows=self.count, length=self.length, dtype=ins[0].dtype, backward=len(ins) == 2)
 
     def plan(self) -> None:
         out, *ins = self.tensors
-        held = _HELD * 4 // (len(ins) * self.compute.itemsize)
+        budget = _REGISTER_BUDGET * 4 // (len(ins) * self.compute.itemsize)
         if out.numel <= _SMALL and self.length <= _LONGEST_SMALL and not self._is_long_and_plain():
             self._small()
-        elif self.steps[0] > 1 and self.length * 2 * self.vector <= held:
-            self._side_by_side()
+        elif self.steps[0] > 1 and self.length * 2 * self.vector <= budget:
+            self._outer_dim()
         elif self.steps[0] > 1 or max(self.steps) > 1:
-            self._in_two_passes()
-        elif self.length <= held or self._fills_a_processor():
-            self._whole()
+            self._two_passes()
+        elif self.length <= budget or self._fills_an_sm():
+            self._inner_dim()
         else:
-            self._shared()
+            self._split_rows()
 
     def _is_long_and_plain(self) -> bool:
-        """Such rows, however few, are worth a variant with wide accesses."""
+        """Long contiguous rows, however few, are worth a variant with vector loads."""
         return self.length > _LONGEST_NARROW and self.length % self.vector == 0 and set(self.steps) == {1}
 
-    def _fills_a_processor(self) -> bool:
-        """Half types move too few bytes to hide an exchange: for them one program of twice the size is worth it."""
+    def _fills_an_sm(self) -> bool:
+        """16-bit rows move too few bytes to hide an exchange between programs, so one double-size program wins."""
         is_half_forward = len(self.tensors) == 2 and self.tensors[0].itemsize == 2
-        return is_half_forward and 3 * _HELD // 2 < self.length <= 2 * _HELD and self.p.hardware.warp_size == 32
+        return (
+            is_half_forward
+            and 3 * _REGISTER_BUDGET // 2 < self.length <= 2 * _REGISTER_BUDGET
+            and self.p.hardware.warp_size == 32
+        )
 
     def _hint(self, value: int) -> Any:
         return 1 if value == 1 else Multiple(value, self.vector) if value % self.vector == 0 else Opaque(value)
 
-    def _form(self, edge: int = 0) -> Form:
-        return Form(*map(constant, (self.mode, self.is_precise, self.compute, index_type(*self.tensors), edge)))
+    def _options(self, edge: int = 0) -> Options:
+        return Options(*map(constant, (self.mode, self.is_precise, self.compute, index_type(*self.tensors), edge)))
 
     def _hinted(self) -> tuple[Operand, tuple[Operand, ...], tuple[Any, ...]]:
         out, *ins = (
@@ -106,9 +123,6 @@ class _Rows:
         is_alike = all(each.aligned for each in self.tensors) and len(set(zip(self.strides, self.steps))) == 1
         return self.vector if self.length % self.vector and self.length >= _SHORTEST_WITH_EDGES and is_alike else 0
 
-    def _launch(self, kernel: Any, programs: int, *arguments: Any, num_warps: int) -> None:
-        self.p.launch(kernel, programs, *arguments, label=_LABELS[self.mode], num_warps=num_warps)
-
     def _small(self) -> None:
         rows, block, warps = (8, 32, 4) if self.length <= 32 else (1, 512, 4) if self.length <= 512 else (1, 4096, 16)
         padding = 2 - len(self.batch)
@@ -116,37 +130,46 @@ class _Rows:
             Operand(each, (0,) * padding + strides, step)
             for each, strides, step in zip(self.tensors, self.strides, self.steps)
         )
-        arguments = map(Opaque, (out, ins, (1,) * padding + self.batch, self.count, self.length))
-        self._launch(
-            kernels.whole_rows, cdiv(self.count, rows), *arguments, self._form(), rows, block, 1, num_warps=warps
-        )
+        self.p.launch(
+            kernels.whole_rows, cdiv(self.count, rows), out=Opaque(out), ins=Opaque(ins),
+            batch=Opaque((1,) * padding + self.batch), rows=Opaque(self.count), length=Opaque(self.length),
+            options=self._options(), ROWS=rows, BLOCK=block, AXIS=1, num_warps=warps, label=self.label,
+        )  # fmt: skip
 
-    def _whole(self) -> None:
+    def _inner_dim(self) -> None:
         """A thread loads THREAD_BYTES, and a program has at least `num_warps`."""
         default = dict(THREAD_BYTES=64 if self.length > 2048 else 32, num_warps=4)
         config = self.p.config("softmax_rows", default, ragged=self.length % self.vector != 0, **self.features)
         per_warp = 32 * max(config["THREAD_BYTES"] // sum([each.itemsize for each in self.tensors[1:]]), 1)
         block = next_power_of_2(self.length)
         rows = max(config["num_warps"] * per_warp // block, 1)
-        warps = min(max(rows * block // per_warp, 1), 16 if block <= _HELD else 32)
-        arguments = (*self._hinted(), Opaque(self.count), self._hint(self.length), self._form(self._edge()))
-        self._launch(kernels.whole_rows, cdiv(self.count, rows), *arguments, rows, block, 1, num_warps=warps)
+        warps = min(max(rows * block // per_warp, 1), 16 if block <= _REGISTER_BUDGET else 32)
+        out, ins, batch = self._hinted()
+        self.p.launch(
+            kernels.whole_rows, cdiv(self.count, rows), out=out, ins=ins, batch=batch, rows=Opaque(self.count),
+            length=self._hint(self.length), options=self._options(self._edge()), ROWS=rows, BLOCK=block, AXIS=1,
+            num_warps=warps, label=self.label,
+        )  # fmt: skip
 
-    def _side_by_side(self) -> None:
-        """Narrow accesses spread a warp over many rows, and leave each thread a long stretch of few of them."""
+    def _outer_dim(self) -> None:
+        """Shorter vectors give a thread more elements of fewer rows, so less of the reduction crosses threads."""
         block, inputs = next_power_of_2(self.length), len(self.tensors) - 1
         config = self.p.config("softmax_columns", dict(PER_THREAD=32, num_warps=4), **self.features)
         per_thread = config["PER_THREAD"] // inputs
         self.vector = min(max(per_thread // block, self.vector // 4, 1), self.vector)
         rows = max(32 * config["num_warps"] * per_thread // block, 8 * self.vector * (4 if block <= 128 else 1))
         warps = min(rows * block // (32 * per_thread), 16)
-        arguments = (*self._hinted(), self._hint(self.count), Opaque(self.length), self._form())
-        self._launch(kernels.whole_rows, cdiv(self.count, rows), *arguments, rows, block, 0, num_warps=warps)
+        out, ins, batch = self._hinted()
+        self.p.launch(
+            kernels.whole_rows, cdiv(self.count, rows), out=out, ins=ins, batch=batch, rows=self._hint(self.count),
+            length=Opaque(self.length), options=self._options(), ROWS=rows, BLOCK=block, AXIS=0, num_warps=warps,
+            label=self.label,
+        )  # fmt: skip
 
-    def _shared(self) -> None:
+    def _split_rows(self) -> None:
         """A part has HELD elements, or twice that in a row too long for so many parts.
 
-        Half types move too few bytes to hide the wait for a row's other parts, so they lag if there are many.
+        16-bit rows move too few bytes to hide the wait for a row's other parts, so large tensors of them lag.
         """
         ins = self.tensors[1:]
         lags = ins[0].itemsize == 2 and ins[0].numel >= _FEWEST_TO_LAG
@@ -155,14 +178,18 @@ class _Rows:
         for times in (1, 2) if self.compute is torch.float32 else ():
             block, warps, lags = config["HELD"] * times // len(ins), config["num_warps"] * times, bool(config["LAGS"])
             parts, size = cdiv(self.length, block), block * len(ins) * ins[0].itemsize
-            if board.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.processors):
-                programs, posted, slots = board.prepare(self.p, self.count, parts, size, warps, lags)
-                arguments = (*self._hinted(), self._hint(self.length), posted, self._form(self._edge()))
-                return self._launch(kernels.shared_rows, programs, *arguments, block, slots, lags, num_warps=warps)
-        self._in_two_passes()
+            if lookback.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.processors):
+                programs, exchange, words = lookback.prepare(self.p, self.count, parts, size, warps, lags)
+                out, sources, batch = self._hinted()
+                return self.p.launch(
+                    kernels.split_rows, programs, out=out, ins=sources, batch=batch, length=self._hint(self.length),
+                    exchange=exchange, options=self._options(self._edge()), BLOCK=block, WORDS=words, LAGS=lags,
+                    num_warps=warps, label=self.label,
+                )  # fmt: skip
+        self._two_passes()
 
-    def _in_two_passes(self) -> None:
-        p, (out, *ins), label = self.p, self.tensors, _LABELS[self.mode]
+    def _two_passes(self) -> None:
+        p, (out, *ins), label = self.p, self.tensors, self.label
         reducer, is_forward = _BACKWARD_SUMS.get(self.mode, _FORWARD_SUMS), len(ins) == 1
         sums = [p.empty(reduced_shape(out.shape, (self.dim,), True), self.compute) for _ in reducer.start]
         summed, mode = ins[:1] if self.mode == _LOG_BACKWARD else ins, constant(self.mode)
@@ -183,13 +210,16 @@ def _plan(p: PlanBuilder, mode: int, ins: Sequence[TensorSpec], dim: int, dtype:
 
 
 def _forward(p: PlanBuilder, mode: int, x: TensorSpec, dim: int, half_to_float: bool) -> TensorSpec:
-    valid(not half_to_float or (x.dtype is torch.float16 and p.device_type != "cpu"), "half_to_float of this dtype")
+    valid(
+        not half_to_float or (x.dtype is torch.float16 and p.stock.softmax_half_to_float),
+        "half_to_float needs float16 on a GPU",
+    )
     return _plan(p, mode, (x,), dim, torch.float32 if half_to_float else x.dtype)
 
 
 def _backward(p: PlanBuilder, mode: int, grad: TensorSpec, y: TensorSpec, dim: int, dtype: torch.dtype) -> TensorSpec:
     valid(grad.shape == y.shape and grad.dtype is y.dtype, "the gradient does not match the result")
-    half_to_float = dtype is torch.float16 and grad.dtype is torch.float32 and p.device_type != "cpu"
+    half_to_float = dtype is torch.float16 and grad.dtype is torch.float32 and p.stock.softmax_half_to_float
     valid(dtype is grad.dtype or half_to_float, "the gradient has the wrong dtype")
     return _plan(p, mode, (grad, y), dim, dtype)
 
@@ -213,7 +243,7 @@ def log_softmax(p: PlanBuilder, x: TensorSpec, dim: int, half_to_float: bool = F
 )
 def safe_softmax(p: PlanBuilder, x: TensorSpec, dim: int, dtype: torch.dtype | None) -> TensorSpec:
     dtype = dtype or x.dtype
-    valid(dtype in FLOATS, "the result is no float")
+    valid(dtype in FLOATS, "dtype must be a floating-point type")
     supported(x.dtype in FLOATS and promote_types(x.dtype, dtype) is dtype, "a dtype that narrows the input")
     return _plan(p, _SAFE, (x,), dim, dtype)
 

@@ -1,17 +1,31 @@
-"""Device code of the softmax family.
+"""Triton kernels for softmax and log_softmax, forward and backward. softmax.py chooses among them.
 
-Every mode, forward or backward, sums a term over a row and then maps the row with that sum. Forward, `a` is the input,
-and terms are relative to the row's `peak`. Backward, `a` is the gradient and `b` the forward's result.
+Every mode reduces a row to one `total`, and then maps the row with it. With m = max(x):
+
+| Mode                 | total           | Result                |
+|----------------------|-----------------|-----------------------|
+| softmax              | sum(exp(x - m)) | exp(x - m) / total    |
+| log_softmax          | sum(exp(x - m)) | x - m - log(total)    |
+| softmax backward     | sum(dy * y)     | y * (dy - total)      |
+| log_softmax backward | sum(dy)         | dy - exp(y) * total   |
+
+In `whole_rows` a program holds whole rows in registers. In `split_rows` it holds one part of a long row, and the
+parts' (max, total) pairs are merged as in online softmax (Milakov and Gimelshein, 2018).
+
+Loaded values travel as a pair `(a, b)`: `(x, x)` forward, and `(dy, y)` backward. A row that is not aligned to 16
+bytes has a `body` of whole vectors, and an `edge` of the few elements before and after it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from flag_gems.engines import board as boards
-from flag_gems.engines import maths
+from flag_gems.engines import lookback, maths
+from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.indexing import offsets
+from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.variants import Constant
 
 SOFTMAX = tl.constexpr(0)
 SAFE = tl.constexpr(1)  # a row of only -inf gives zeros
@@ -23,19 +37,19 @@ INF = tl.constexpr(float("inf"))
 
 
 class Operand(NamedTuple):
-    data: Any
-    strides: Any  # over the batch of rows
-    step: Any  # along a row
+    data: TensorSpec
+    strides: Integers  # over the batch of rows
+    step: Integer  # along a row
 
 
-class Form(NamedTuple):
+class Options(NamedTuple):
     """Compile-time constants."""
 
-    MODE: Any
-    PRECISE: Any  # the result has the bits to show the error of the fast exponential
-    COMPUTE: Any
-    INDEX: Any
-    EDGE: Any  # if not 0, a row's body begins and ends at multiples of this, and the rest is handled one by one
+    MODE: Constant
+    PRECISE: Constant  # use libdevice's exp: the result's dtype would show the error of the fast one
+    COMPUTE: Constant
+    INDEX: Constant
+    EDGE: Constant  # elements in a vector if rows have an edge, else 0
 
 
 @triton.jit
@@ -47,16 +61,17 @@ def _exp(x, PRECISE: tl.constexpr):
 
 
 @triton.jit
-def origin_of(peak):
-    """What to subtract before exponentiating, such that a run of only -inf sums to 0."""
-    return tl.where(peak == -INF, 0, peak)
+def shift_of(row_max):
+    """What to subtract before exponentiating: the maximum, or 0 if that is -inf, so that the sum is 0 and not NaN."""
+    return tl.where(row_max == -INF, 0, row_max)
 
 
 @triton.jit
-def _term(a, b, origin, form):
-    if form.MODE <= LOG:
-        return _exp(a - origin, form.PRECISE and form.MODE != LOG)  # errors in small terms vanish in a sum
-    elif form.MODE == SOFTMAX_BACKWARD:
+def _term(values, shift, options):
+    a, b = values
+    if options.MODE <= LOG:
+        return _exp(a - shift, options.PRECISE and options.MODE != LOG)  # errors in small terms vanish in a sum
+    elif options.MODE == SOFTMAX_BACKWARD:
         return a * b
     else:
         return a
@@ -64,6 +79,7 @@ def _term(a, b, origin, form):
 
 @triton.jit
 def factor_of(total, MODE: tl.constexpr):
+    """The per-row number that `forward_result` or `backward_result` needs."""
     if MODE == SOFTMAX:
         return 1 / total
     elif MODE == SAFE:
@@ -75,11 +91,11 @@ def factor_of(total, MODE: tl.constexpr):
 
 
 @triton.jit
-def forward_result(x, origin, factor, MODE: tl.constexpr, PRECISE: tl.constexpr):
+def forward_result(x, shift, factor, MODE: tl.constexpr, PRECISE: tl.constexpr):
     if MODE == LOG:
-        return (x - origin) - factor
+        return (x - shift) - factor
     else:
-        return _exp(x - origin, PRECISE) * factor
+        return _exp(x - shift, PRECISE) * factor
 
 
 @triton.jit
@@ -91,40 +107,41 @@ def backward_result(grad, y, total, MODE: tl.constexpr, PRECISE: tl.constexpr):
 
 
 @triton.jit
-def _locate(operand, row, batch, index, form, IS_BODY: tl.constexpr):
+def _locate(operand, row, batch, index, options, IS_BODY: tl.constexpr):
     start = offsets(row, batch, operand.strides)
-    if IS_BODY and form.EDGE:
-        start = (start + form.EDGE - 1) // form.EDGE * form.EDGE
-    return operand.data + start + index.to(form.INDEX) * operand.step
+    if IS_BODY and options.EDGE:
+        start = (start + options.EDGE - 1) // options.EDGE * options.EDGE
+    return operand.data + start + index.to(options.INDEX) * operand.step
 
 
 @triton.jit
-def _read(ins, row, batch, index, mask, form, IS_BODY: tl.constexpr):
-    pointers = _locate(ins[0], row, batch, index, form, IS_BODY)
-    if form.MODE <= LOG:
-        x = tl.load(pointers, mask, other=-INF).to(form.COMPUTE)
+def _read(ins, row, batch, index, mask, options, IS_BODY: tl.constexpr):
+    pointers = _locate(ins[0], row, batch, index, options, IS_BODY)
+    if options.MODE <= LOG:
+        x = tl.load(pointers, mask, other=-INF).to(options.COMPUTE)
         return x, x
     else:
-        y = tl.load(_locate(ins[1], row, batch, index, form, IS_BODY), mask, other=0)
-        return tl.load(pointers, mask, other=0).to(form.COMPUTE), y.to(form.COMPUTE)
+        y = tl.load(_locate(ins[1], row, batch, index, options, IS_BODY), mask, other=0)
+        return tl.load(pointers, mask, other=0).to(options.COMPUTE), y.to(options.COMPUTE)
 
 
 @triton.jit
-def _write(out, values, origin, factor, row, batch, index, mask, form, IS_BODY: tl.constexpr):
-    if form.MODE <= LOG:
-        result = forward_result(values[0], origin, factor, form.MODE, form.PRECISE)
+def _write(out, values, shift, factor, row, batch, index, mask, options, IS_BODY: tl.constexpr):
+    a, b = values
+    if options.MODE <= LOG:
+        result = forward_result(a, shift, factor, options.MODE, options.PRECISE)
     else:
-        result = backward_result(values[0], values[1], factor, form.MODE, form.PRECISE)
-    tl.store(_locate(out, row, batch, index, form, IS_BODY), result, mask)
+        result = backward_result(a, b, factor, options.MODE, options.PRECISE)
+    tl.store(_locate(out, row, batch, index, options, IS_BODY), result, mask)
 
 
 @triton.jit
-def _divide_row(out, row, batch, length, form, IS_TILE: tl.constexpr):
+def _body_and_edge(out, row, batch, length, options, IS_TILE: tl.constexpr):
     """The length of the body, and the columns before and after it with their mask."""
-    if form.EDGE:
-        head = (form.EDGE - offsets(row, batch, out.strides) % form.EDGE) % form.EDGE
-        body = (length - head) // form.EDGE * form.EDGE
-        lane = tl.arange(0, 2 * form.EDGE)
+    if options.EDGE:
+        head = (options.EDGE - offsets(row, batch, out.strides) % options.EDGE) % options.EDGE
+        body = (length - head) // options.EDGE * options.EDGE
+        lane = tl.arange(0, 2 * options.EDGE)
         if IS_TILE:
             lane = lane[None, :]
         column = tl.where(lane < head, lane, lane + body)
@@ -134,75 +151,82 @@ def _divide_row(out, row, batch, length, form, IS_TILE: tl.constexpr):
 
 
 @triton.jit
-def _summarise(body, edge, form, AXIS: tl.constexpr):
-    """The peak and the sum of terms: scalars, or for a tile of rows one for each."""
+def _reduce_rows(body, edge, options, AXIS: tl.constexpr):
+    """The maximum and the total of each row in the tile. They are scalars if it has one row."""
     KEEP: tl.constexpr = len(body[0].shape) == 2
-    peak = tl.zeros((), form.COMPUTE)
-    if form.MODE <= LOG:
-        peak = tl.max(body[0], AXIS, keep_dims=KEEP)
-        if form.EDGE:
-            peak = tl.maximum(peak, tl.max(edge[0], AXIS, keep_dims=KEEP))
-    total = tl.sum(_term(body[0], body[1], origin_of(peak), form), AXIS, keep_dims=KEEP)
-    if form.EDGE:
-        total += tl.sum(_term(edge[0], edge[1], origin_of(peak), form), AXIS, keep_dims=KEEP)
-    return peak, total
+    row_max = tl.zeros((), options.COMPUTE)
+    if options.MODE <= LOG:
+        row_max = tl.max(body[0], AXIS, keep_dims=KEEP)
+        if options.EDGE:
+            row_max = tl.maximum(row_max, tl.max(edge[0], AXIS, keep_dims=KEEP))
+    total = tl.sum(_term(body, shift_of(row_max), options), AXIS, keep_dims=KEEP)
+    if options.EDGE:
+        total += tl.sum(_term(edge, shift_of(row_max), options), AXIS, keep_dims=KEEP)
+    return row_max, total
 
 
 @triton.jit
-def whole_rows(out, ins, batch, rows, length, form, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr):
+def whole_rows(out, ins, batch, rows, length, options, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr):
     """A program holds ROWS rows in registers. They lie along AXIS of its tile, and memory runs along axis 1."""
-    row, index = tl.program_id(0).to(form.INDEX), tl.arange(0, BLOCK)
+    row, index = tl.program_id(0).to(options.INDEX), tl.arange(0, BLOCK)
     if ROWS > 1:  # a single row stays a scalar, which keeps the layout of its edges apart from its body's
         row, index = tl.expand_dims(row * ROWS + tl.arange(0, ROWS), AXIS), tl.expand_dims(index, 1 - AXIS)
-    inside, column, at_edge = _divide_row(out, row, batch, length, form, ROWS > 1)
+    inside, column, at_edge = _body_and_edge(out, row, batch, length, options, ROWS > 1)
     mask = (row < rows) & (index < inside)
-    body = _read(ins, row, batch, index, mask, form, True)
-    edge = _read(ins, row, batch, column, (row < rows) & at_edge, form, False) if form.EDGE else body
-    peak, total = _summarise(body, edge, form, AXIS if ROWS > 1 else 0)
-    origin, factor = origin_of(peak), factor_of(total, form.MODE)
-    _write(out, body, origin, factor, row, batch, index, mask, form, True)
-    if form.EDGE:
-        _write(out, edge, origin, factor, row, batch, column, (row < rows) & at_edge, form, False)
+    body = _read(ins, row, batch, index, mask, options, True)
+    edge = _read(ins, row, batch, column, (row < rows) & at_edge, options, False) if options.EDGE else body
+    row_max, total = _reduce_rows(body, edge, options, AXIS if ROWS > 1 else 0)
+    shift, factor = shift_of(row_max), factor_of(total, options.MODE)
+    _write(out, body, shift, factor, row, batch, index, mask, options, True)
+    if options.EDGE:
+        _write(out, edge, shift, factor, row, batch, column, (row < rows) & at_edge, options, False)
 
 
 @triton.jit
-def _read_part(out, ins, batch, length, row, part, live, form, BLOCK: tl.constexpr):
-    """The values of the body and of the edge, and their columns and masks. The first part has the row's edge."""
-    row, index = row.to(form.INDEX), part * BLOCK + tl.arange(0, BLOCK)
-    inside, column, at_edge = _divide_row(out, row, batch, length, form, False)
-    mask, at_edge = (index < inside) & live, (part == 0) & live & at_edge
-    body = _read(ins, row, batch, index, mask, form, True)
-    edge = _read(ins, row, batch, column, at_edge, form, False) if form.EDGE else body
-    return body, edge, (index, mask), (column, at_edge)
+def _read_part(out, ins, batch, length, row, part, exists, options, BLOCK: tl.constexpr):
+    """The values of the body and of the edge, and then the columns and mask of each. Part 0 takes the row's edge."""
+    row, index = row.to(options.INDEX), part * BLOCK + tl.arange(0, BLOCK)
+    inside, column, at_edge = _body_and_edge(out, row, batch, length, options, False)
+    mask, at_edge = (index < inside) & exists, (part == 0) & exists & at_edge
+    body = _read(ins, row, batch, index, mask, options, True)
+    edge = _read(ins, row, batch, column, at_edge, options, False) if options.EDGE else body
+    return body, edge, index, mask, column, at_edge
 
 
 @triton.jit
-def shared_rows(out, ins, batch, length, board, form, BLOCK: tl.constexpr, SLOTS: tl.constexpr, LAGS: tl.constexpr):
-    """For rows too long for one program's registers, which programs share by way of a `board`."""
-    ahead, behind = boards.turns(board)
-    values = _read_part(out, ins, batch, length, ahead[0], ahead[1], ahead[2], form, BLOCK)
+def split_rows(
+    out, ins, batch, length, exchange, options, BLOCK: tl.constexpr, WORDS: tl.constexpr, LAGS: tl.constexpr
+):
+    """For rows too long for one program's registers. A program reduces one part, and writes one: see `lookback`."""
+    next_row, next_part, next_exists = lookback.part_to_reduce(exchange)
+    row, part, exists = lookback.part_to_write(exchange)
+    loaded = _read_part(out, ins, batch, length, next_row, next_part, next_exists, options, BLOCK)
+    next_body, next_edge = loaded[:2]
     if LAGS:
-        body, edge, of_body, of_edge = _read_part(out, ins, batch, length, behind[0], behind[1], behind[2], form, BLOCK)
-        words = boards.look(board, behind, SLOTS)
-    boards.post(board, ahead, _summarise(values[0], values[1], form, 0))
+        body, edge, index, mask, column, at_edge = _read_part(
+            out, ins, batch, length, row, part, exists, options, BLOCK
+        )
+        words = lookback.poll(exchange, row, exists, WORDS)
+    next_max, next_total = _reduce_rows(next_body, next_edge, options, 0)
+    lookback.publish(exchange, next_row, next_part, next_exists, next_max, next_total)
     if not LAGS:
-        body, edge, of_body, of_edge = values
-        words = boards.look(board, behind, SLOTS)
-    posted, is_missing = boards.wait(board, behind, words)
-    if is_missing:
-        for part in range(board.parts):
-            again = _read_part(out, ins, batch, length, behind[0], part, behind[2], form, BLOCK)
-            posted = boards.replace(posted, part, _summarise(again[0], again[1], form, 0))
+        body, edge, index, mask, column, at_edge = loaded
+        words = lookback.poll(exchange, row, exists, WORDS)
+    maxima, totals, timed_out = lookback.wait(exchange, row, exists, words)
+    if timed_out:
+        for other in range(exchange.parts):
+            its_body, its_edge = _read_part(out, ins, batch, length, row, other, exists, options, BLOCK)[:2]
+            its_max, its_total = _reduce_rows(its_body, its_edge, options, 0)
+            maxima, totals = lookback.replace(maxima, totals, other, its_max, its_total)
         # Reading again frees the registers for the loop above.
-        body, edge = _read_part(out, ins, batch, length, behind[0], behind[1], behind[2], form, BLOCK)[:2]
+        body, edge = _read_part(out, ins, batch, length, row, part, exists, options, BLOCK)[:2]
 
-    peaks, totals = posted
-    origin = 0.0
-    if form.MODE <= LOG:
-        peaks = tl.where(tl.arange(0, SLOTS) < board.parts, peaks, -INF)
-        origin = origin_of(tl.max(peaks, 0))
-        totals *= tl.exp(peaks - origin)
-    row, factor = behind[0].to(form.INDEX), factor_of(tl.sum(totals, 0), form.MODE)
-    _write(out, body, origin, factor, row, batch, of_body[0], of_body[1], form, True)
-    if form.EDGE:
-        _write(out, edge, origin, factor, row, batch, of_edge[0], of_edge[1], form, False)
+    shift = 0.0
+    if options.MODE <= LOG:
+        maxima = tl.where(tl.arange(0, WORDS) < exchange.parts, maxima, -INF)
+        shift = shift_of(tl.max(maxima, 0))
+        totals *= tl.exp(maxima - shift)
+    factor = factor_of(tl.sum(totals, 0), options.MODE)
+    _write(out, body, shift, factor, row.to(options.INDEX), batch, index, mask, options, True)
+    if options.EDGE:
+        _write(out, edge, shift, factor, row.to(options.INDEX), batch, column, at_edge, options, False)

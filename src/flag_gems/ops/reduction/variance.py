@@ -1,4 +1,9 @@
-"""Variance and standard deviation by Welford's method, which holds up on data with a large mean."""
+"""var, std, var_mean and std_mean, by Welford's algorithm, merged pairwise as in Chan, Golub and LeVeque (1979).
+
+The state is (count, mean, M2) of x / 2, where M2 is the sum of squared deviations. Halving is exact, and a difference
+of two halves cannot overflow. So finite data has a finite mean, and a variance that overflows is inf. Data with an
+infinity has the mean that `mean` gives, and the variance NaN.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -17,38 +23,58 @@ from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import FLOATS
 from flag_gems.runtime.operands import Number, Shape, TensorSpec
 
+_FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+_FLOAT64_MAX = tl.constexpr(torch.finfo(torch.float64).max)
+
 
 @triton.jit
-def _step(count, mean, squares, position, x):
+def _finite(mean):
+    """Changes only an infinite mean, which then stays infinite where `mean + (x - mean) * share` would be NaN."""
+    LIMIT: tl.constexpr = _FLOAT64_MAX / 2 if mean.dtype == tl.float64 else _FLOAT32_MAX / 2
+    return tl.clamp(mean, -LIMIT, LIMIT)
+
+
+@triton.jit
+def _update(count, mean, m2, x, KEEPS_INFINITY: tl.constexpr):
     count += 1
     if x.dtype == tl.float64:
         share = 1 / count
     else:  # two instructions, where a division has range checks
         share = tl.rsqrt(count) * tl.rsqrt(count)
-    delta = x - mean
+    delta = 0.5 * x - (_finite(mean) if KEEPS_INFINITY else mean)
     mean += delta * share
-    return count, mean, squares + delta * (x - mean)
+    return count, mean, m2 + delta * (0.5 * x - mean)
 
 
 @triton.jit
-def _merge(count, mean, squares, other_count, other_mean, other_squares):
-    total, delta = count + other_count, other_mean - mean
+def _step(count, mean, m2, position, x):
+    return _update(count, mean, m2, x, False)
+
+
+@triton.jit
+def _step_with_mean(count, mean, m2, position, x):
+    return _update(count, mean, m2, x, True)
+
+
+@triton.jit
+def _merge(count, mean, m2, other_count, other_mean, other_m2):
+    total, delta = count + other_count, other_mean - _finite(mean)
     share = tl.where(count == 0, 1, other_count / total)
-    return total, mean + delta * share, squares + other_squares + (delta * count) * (delta * share)
+    return total, mean + delta * share, m2 + other_m2 + (delta * (count * share)) * delta
 
 
 @triton.jit
-def _variance(count, mean, squares, length, correction):
-    return maths.divide(squares, length - correction), mean
+def _variance(count, mean, m2, length, correction):
+    return 4 * maths.divide(m2, length - correction), 2 * mean
 
 
 @triton.jit
-def _deviation(count, mean, squares, length, correction):
-    return maths.sqrt(maths.divide(squares, length - correction)), mean
+def _deviation(count, mean, m2, length, correction):
+    return 2 * maths.sqrt(maths.divide(m2, length - correction)), 2 * mean
 
 
 def _planner(label: str, finish: Any, results: int) -> Callable[..., Any]:
-    reducer = Reducer(_merge, (0, 0, 0), step=_step, finish=finish)
+    reducer = Reducer(_merge, (0, 0, 0), step=_step_with_mean if results == 2 else _step, finish=finish)
 
     def plan(p: PlanBuilder, x: TensorSpec, dim: Shape | None, correction: Number | None, keepdim: bool) -> Any:
         dims = reduced_dims(x, dim)
@@ -57,7 +83,7 @@ def _planner(label: str, finish: Any, results: int) -> Callable[..., Any]:
         valid(x.numel and has_freedom, "no degrees of freedom")
         given = p.destination()
         dtype = given.dtype if given else x.dtype
-        valid(dtype in FLOATS, "the output is no float")
+        valid(dtype in FLOATS, "out must have a floating-point dtype")
         outs = [p.output(reduced_shape(x.shape, dims, keepdim), dtype, any_layout=True) for _ in range(results)]
         arguments = (float(length), 1.0 if correction is None else correction.as_float())
         reduce(p, reducer, outs, (x,), dims, label=label, dtype=dtype, finish_args=arguments)

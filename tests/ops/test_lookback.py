@@ -1,9 +1,9 @@
-"""Paths that small cases miss: programs that lag, and ones that start out of order and find the board empty."""
+"""Paths that small cases miss: programs that lag, and programs that time out waiting for the others."""
 
 import pytest
 import torch
 
-from flag_gems.engines import board
+from flag_gems.engines import lookback
 from flag_gems.ops.reduction import softmax
 from flag_gems.runtime.operands import Opaque
 from flag_gems.runtime.overrides import get_overrides
@@ -13,14 +13,14 @@ from flag_gems.testing.conformance import check_call
 
 @pytest.fixture
 def impatient(monkeypatch):
-    prepare, prepared = board.prepare, []
+    prepare, prepared = lookback.prepare, []
 
     def without_lag(*arguments):
-        _, posted, slots = prepare(*arguments)
-        prepared.append(posted)
-        return posted.value.total, Opaque(posted.value._replace(lag=0, patience=0)), slots
+        _, exchange, words = prepare(*arguments)
+        prepared.append(exchange)
+        return exchange.value.total, Opaque(exchange.value._replace(lag=0, max_polls=0)), words
 
-    monkeypatch.setattr(board, "prepare", without_lag)
+    monkeypatch.setattr(lookback, "prepare", without_lag)
     get_overrides().forget_plans()
     yield prepared
     get_overrides().forget_plans()

@@ -1,6 +1,7 @@
-"""Batch norm in one launch, for many channels of small images: a program takes a whole channel, and reads it twice.
+"""Batch norm with one program for each channel, for many channels of small images. One launch each way.
 
-The second reading comes from the cache. `stages` would need three launches, and partial sums for every pixel.
+A program loops over its channel twice: once for the sums, and once, from cache, to write the result. The formulas are
+those of split_forward.py and split_backward.py, which would need three launches and partial sums for every pixel.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from flag_gems.engines import maths
 from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import index_type
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_wide
-from flag_gems.ops.normalization.stages_forward import Running, blend
+from flag_gems.ops.normalization.split_forward import Running, update_running
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Number, TensorSpec
 
@@ -24,11 +25,11 @@ _ONE_TILE = 4096  # elements
 
 
 class _Channel(NamedTuple):
-    """In vectors."""
+    """Sizes and a stride, counted in vectors of LANES elements."""
 
-    length: Any
-    pixels: Any
-    image_stride: Any
+    length: int
+    pixels: int
+    image_stride: int
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def _vectors(channel, start, VECTORS: tl.constexpr, LANES: tl.constexpr, INDEX: 
 
 
 @triton.jit
-def _own(values):
+def _of_channel(values):
     return load_wide(values + tl.program_id(0), True)
 
 
@@ -53,7 +54,10 @@ def gems_batch_norm_channels(
     """Sums are taken about the first tile's mean, so little cancels."""
     at, inside = _vectors(channel, 0, VECTORS, LANES, INDEX)
     first = load_wide(x + at, inside)
-    pivot = tl.sum(first) / (tl.minimum(channel.length, VECTORS) * LANES).to(first.dtype)
+    # Relative to the first element, so that the pivot of constant data is exactly that constant.
+    pivot = load_wide(x + tl.program_id(0).to(INDEX) * channel.pixels * LANES, True)
+    count = (tl.minimum(channel.length, VECTORS) * LANES).to(first.dtype)
+    pivot += tl.sum(tl.where(inside, first - pivot, 0.0)) / count
     deviation = tl.where(inside, first - pivot, 0.0)
     sums, squares = tl.sum(deviation, 1), tl.sum(deviation * deviation, 1)
     for start in range(VECTORS, channel.length, VECTORS):
@@ -63,16 +67,15 @@ def gems_batch_norm_channels(
         squares += tl.sum(deviation * deviation, 1)
     n, total = (channel.length * LANES).to(first.dtype), tl.sum(sums)
     shift = maths.divide(total, n)
-    average, spread = pivot + shift, maths.maximum(tl.sum(squares) - total * shift, tl.zeros_like(total))
-    scale = inverse_deviation(maths.divide(spread, n), eps)
+    average, m2 = pivot + shift, maths.maximum(tl.sum(squares) - total * shift, tl.zeros_like(total))
+    scale = inverse_deviation(maths.divide(m2, n), eps)
     tl.store(mean + tl.program_id(0), average)
     tl.store(rstd + tl.program_id(0), scale)
     if running is not None:
-        blend(running.mean, tl.program_id(0), True, average, running.momentum)
-        blend(running.variance, tl.program_id(0), True, maths.divide(spread, n - 1), running.momentum)
+        update_running(running, tl.program_id(0), True, average, maths.divide(m2, n - 1))
     if weight is not None:
-        scale *= _own(weight)
-    offset = tl.zeros_like(scale) if bias is None else _own(bias)
+        scale *= _of_channel(weight)
+    offset = tl.zeros_like(scale) if bias is None else _of_channel(bias)
     for tile in range(tl.cdiv(channel.length, VECTORS) - 1, -1, -1):  # the last tile is the likeliest to be cached
         at, inside = _vectors(channel, tile * VECTORS, VECTORS, LANES, INDEX)
         tl.store(y + at, (load_wide(x + at, inside) - average) * scale + offset, inside)
@@ -83,7 +86,7 @@ def gems_batch_norm_channels_backward(
     dx, dweight, dbias, dy, x, mean, rstd, weight, channel,
     VECTORS: tl.constexpr, LANES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    average, scale = _own(mean), _own(rstd)
+    average, scale = _of_channel(mean), _of_channel(rstd)
     sums = tl.zeros((VECTORS,), scale.dtype)
     projections = sums
     for start in range(0, channel.length, VECTORS):
@@ -91,17 +94,17 @@ def gems_batch_norm_channels_backward(
         g = load_wide(dy + at, inside)
         projections += tl.sum(g * (load_wide(x + at, inside) - average), 1)
         sums += tl.sum(g, 1)
-    plain, projected = tl.sum(sums), tl.sum(projections) * scale
+    sum_dy, sum_dy_xhat = tl.sum(sums), tl.sum(projections) * scale
     if dweight is not None:
-        tl.store(dweight + tl.program_id(0), projected)
+        tl.store(dweight + tl.program_id(0), sum_dy_xhat)
     if dbias is not None:
-        tl.store(dbias + tl.program_id(0), plain)
+        tl.store(dbias + tl.program_id(0), sum_dy)
     if dx is not None:
-        gain = scale if weight is None else scale * _own(weight)
+        gain = scale if weight is None else scale * _of_channel(weight)
         share = maths.divide(gain, (channel.length * LANES).to(scale.dtype))
         for tile in range(tl.cdiv(channel.length, VECTORS) - 1, -1, -1):
             at, inside = _vectors(channel, tile * VECTORS, VECTORS, LANES, INDEX)
-            correction = (load_wide(x + at, inside) - average) * (projected * scale * share) + plain * share
+            correction = (load_wide(x + at, inside) - average) * (sum_dy_xhat * scale * share) + sum_dy * share
             tl.store(dx + at, load_wide(dy + at, inside) * gain - correction, inside)
 
 
@@ -113,7 +116,8 @@ def suits(p: PlanBuilder, dense: TensorSpec) -> bool:
     return size <= _ONE_TILE or (3 * channels >= 2 * p.hardware.processors and size * dense.itemsize <= 131072)
 
 
-def _launch(p: PlanBuilder, name: str, kernel: Any, dense: TensorSpec, before: Any, *after: Any) -> None:
+def _tiling(p: PlanBuilder, name: str, dense: TensorSpec) -> dict[str, Any]:
+    """The arguments that both kernels share."""
     channels, pixels = dense.shape[1], dense.strides[1]
     size, lanes = dense.numel // channels, math.gcd(pixels, 16 // dense.itemsize)
     is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.processors)
@@ -121,9 +125,7 @@ def _launch(p: PlanBuilder, name: str, kernel: Any, dense: TensorSpec, before: A
     config = p.config(name, default, size=size, channels=channels, lanes=lanes, dtype=dense.dtype)
     vectors = config["per_thread"] * config["num_warps"] * p.hardware.warp_size // lanes
     channel = _Channel(size // lanes, pixels // lanes, channels * pixels // lanes)
-    p.launch(
-        kernel, channels, *before, channel, *after, vectors, lanes, index_type(dense), num_warps=config["num_warps"]
-    )
+    return dict(channel=channel, VECTORS=vectors, LANES=lanes, INDEX=index_type(dense), num_warps=config["num_warps"])
 
 
 def normalize(
@@ -135,7 +137,11 @@ def normalize(
     running: Running | None,
 ) -> None:
     """Fill y, which is laid out as `x` is, the mean and rstd."""
-    _launch(p, "batch_norm_channels", gems_batch_norm_channels, results[0], (*results, running, x, *affine), eps)
+    (y, mean, rstd), (weight, bias) = results, affine
+    p.launch(
+        gems_batch_norm_channels, y.shape[1], y=y, mean=mean, rstd=rstd, running=running, x=x, weight=weight, bias=bias,
+        eps=eps, **_tiling(p, "batch_norm_channels", y),
+    )  # fmt: skip
 
 
 def differentiate(
@@ -147,5 +153,8 @@ def differentiate(
     weight: Parameter,
 ) -> None:
     """Fill those of dx, dweight and dbias that are given. The large operands are dense, and laid out alike."""
-    operands = (*gradients, dy, x, *saved, weight)
-    _launch(p, "batch_norm_channels_backward", gems_batch_norm_channels_backward, x, operands)
+    (dx, dweight, dbias), (mean, rstd) = gradients, saved
+    p.launch(
+        gems_batch_norm_channels_backward, x.shape[1], dx=dx, dweight=dweight, dbias=dbias, dy=dy, x=x, mean=mean,
+        rstd=rstd, weight=weight, **_tiling(p, "batch_norm_channels_backward", x),
+    )  # fmt: skip

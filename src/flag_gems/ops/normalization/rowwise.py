@@ -1,4 +1,8 @@
-"""Norms whose statistic is over one row that fits in registers, so that each operand is read once.
+"""The forward kernel of layer, RMS and group norm, for rows that fit in registers. It reads each row once.
+
+    y = (x - mean) * rstd * weight + bias,  rstd = 1 / sqrt(mean((x - mean)^2) + eps)
+
+The variance is the two-pass algorithm on shifted data (Chan, Golub and LeVeque, 1983). RMS norm has no mean.
 
 A program holds ROWS rows as PIECES tiles of [ROWS, BLOCK]. With 3, 5 or 7 pieces, lengths such as 768 and 5,120 leave
 no lane idle, and the pieces are added up within each thread before the one reduction across threads.
@@ -12,10 +16,12 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import elementwise, indexing, maths
+from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.layout import cdiv, coalesce, next_power_of_2
-from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_wide
+from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_pivot, load_wide, sums_exactly
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.variants import Constant
 
 LONGEST_FORWARD = 65536  # bytes of a row
 
@@ -23,18 +29,18 @@ LONGEST_FORWARD = 65536  # bytes of a row
 class Rows(NamedTuple):
     """Contiguous rows that start wherever `shape` and `strides` put them."""
 
-    data: Any
-    shape: Any
-    strides: Any
+    data: TensorSpec
+    shape: Integers
+    strides: Integers
 
 
 class Channels(NamedTuple):
     """For group norm: row r has the `per_row` weights from `r % groups * per_row` on, each for `span` elements."""
 
-    groups: Any
-    per_row: Any
-    span: Any
-    run: Any  # a constant that divides `span`: so many neighbours share one load of their weight
+    groups: Integer
+    per_row: Integer
+    span: Integer
+    run: Constant  # a constant that divides `span`: so many neighbours share one load of their weight
 
 
 def as_rows(p: PlanBuilder, x: TensorSpec, dims: int) -> Rows:
@@ -62,8 +68,8 @@ def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_wa
     return {"ROWS": max(warps * warp * each // block, 1), "BLOCK": block, "PIECES": pieces, "num_warps": warps}
 
 
-def beside(parameters: tuple[Parameter, ...], length: int) -> tuple[Any, ...]:
-    """Parameters that look no better aligned than the rows, so that the compiler gives both one layout."""
+def aligned_like_rows(parameters: tuple[Parameter, ...], length: int) -> tuple[Any, ...]:
+    """Hides the parameters' alignment if the rows have none, so that the compiler gives both the same layout."""
     return tuple(map(Opaque, parameters)) if length % 8 else parameters
 
 
@@ -89,17 +95,23 @@ def row_mean(tile, length):
 
 
 @triton.jit
-def center(pieces, length):
-    """The pieces less their row's mean, still zero beyond `length`, and that mean."""
+def _subtract(pieces, value, length):
+    """Columns beyond `length` stay zero."""
+    results = ()
+    for i in tl.static_range(len(pieces)):
+        column = i * pieces[i].shape[1] + tl.arange(0, pieces[i].shape[1])[None, :]
+        results += (tl.where(column < length, pieces[i] - value, 0.0),)
+    return results
+
+
+@triton.jit
+def _center(pieces, length):
+    """The pieces minus their row's mean, and that mean."""
     total = pieces[0]
     for i in tl.static_range(1, len(pieces)):
         total += pieces[i]
     mean = row_mean(total, length)
-    centered = ()
-    for i in tl.static_range(len(pieces)):
-        column = i * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-        centered += (tl.where(column < length, pieces[i] - mean, 0.0),)
-    return centered, mean
+    return _subtract(pieces, mean, length), mean
 
 
 @triton.jit
@@ -130,11 +142,18 @@ def rows(
     y, mean, rstd, x, weight, bias, channels, count, length, eps,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = index[:, None]
     present = row < count
     pieces = load_pieces(row_starts(x, row), present, length, BLOCK, PIECES)
     if mean is not None:
-        pieces, average = center(pieces, length)
+        if sums_exactly(x.data.dtype.element_ty, BLOCK * PIECES):
+            pieces, average = _center(pieces, length)
+        else:
+            start = row_starts(x, index)  # 1-d, or a thread would repeat the load for each element of its vector
+            pivot = load_pivot(start, start + (length - 1), index < count)[:, None]
+            pieces, average = _center(_subtract(pieces, pivot, length), length)
+            average += pivot
     scale = inverse_deviation(mean_square(pieces, length), eps)
     for i in tl.static_range(PIECES):
         column = i * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -159,25 +178,30 @@ def normalize(
     channels: Channels | None = None,
 ) -> None:
     """Fill the contiguous `results`: y, mean and rstd. Without a mean, this is RMS norm."""
-    y, _, rstd = results
+    y, mean, rstd = results
     count, length = rstd.numel, y.numel // rstd.numel
     default = {"per_thread": 32 if length * y.itemsize <= 32768 else 64, "least_warps": 4}
     config = p.config("norm_rows", default, length=length, rows=count, dtype=y.dtype, ragged=length % 8 != 0)
     tile = tiling(p, length, y.itemsize, config["per_thread"], config["least_warps"])
     tile |= {"maxnreg": config["maxnreg"]} if "maxnreg" in config else {}
+    weight, bias = aligned_like_rows(affine, length)
     p.launch(
-        rows,
-        cdiv(count, tile["ROWS"]),
-        *results,
-        x,
-        *beside(affine, length),
-        channels,
-        count,
-        length,
-        eps,
-        label=label,
-        **tile,
-    )
+        rows, cdiv(count, tile["ROWS"]), y=y, mean=mean, rstd=rstd, x=x, weight=weight, bias=bias, channels=channels,
+        count=count, length=length, eps=eps, label=label, **tile,
+    )  # fmt: skip
+
+
+def sum_parameter_gradients(
+    p: PlanBuilder, dweight: Parameter, dbias: Parameter, weight_sums: Parameter, bias_sums: Parameter
+) -> None:
+    """Reduce the programs' partial sums, each [parts, length], to those of dweight and dbias that are given."""
+    given = [each for each in (weight_sums, bias_sums) if each]
+    if given:
+        parts, length = given[0].shape
+        p.launch(
+            column_totals, (cdiv(length, 16), len(given)), dweight=dweight, dbias=dbias, weight_sums=weight_sums,
+            bias_sums=bias_sums, parts=parts, length=length, PARTS=256, BLOCK=16, label="norm",
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -1,6 +1,8 @@
-"""Norms whose statistic spans more than a program holds: partial sums, their combination, and a pass that applies them.
+"""Norms as a split reduction, for statistics over more elements than one program holds.
 
-This is what `stages_forward` and `stages_backward` share.
+There are three launches: partial sums, their combination, and an elementwise pass. split_forward.py and
+split_backward.py have the kernels, and this file has their indexing.
+
 The tensor is seen as a matrix of lines. All of a line belongs to one statistic, and a statistic has one or more lines:
 
 | Norm                                      | A line is             | Lines of a statistic |
@@ -19,17 +21,18 @@ import torch
 import triton
 import triton.language as tl
 
+from flag_gems.engines.arguments import Integer
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.normalization.parameters import load_wide
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
 
 
-class Owners(NamedTuple):
+class Grouping(NamedTuple):
     """Line i belongs to statistic or channel `i // run % count`."""
 
-    run: Any
-    count: Any
+    run: int
+    count: int
 
 
 class Lines(NamedTuple):
@@ -38,30 +41,30 @@ class Lines(NamedTuple):
     number: int
     length: int
     are_columns: bool
-    statistics: Owners
-    channels: Owners | None  # None: there is a weight for each position along a line
+    statistics: Grouping
+    channels: Grouping | None  # None: there is a weight for each position along a line
 
 
 def whole_rows(count: int, length: int) -> Lines:
-    return Lines(count, length, False, Owners(1, count), None)
+    return Lines(count, length, False, Grouping(1, count), None)
 
 
-class Walk(NamedTuple):
-    """`Lines` as a kernel sees them. A program takes KEPT lines, and of each one of `parts` stretches of `span`."""
+class Partition(NamedTuple):
+    """`Lines` as a kernel sees them. A program takes one of the `parts`, `span` long, of LINES lines."""
 
-    count: Any
-    length: Any
-    line_stride: Any
-    step: Any
-    parts: Any
-    span: Any
+    count: Integer
+    length: Integer
+    line_stride: Integer
+    step: Integer
+    parts: Integer
+    span: Integer
 
 
-def plan_walk(
+def partition(
     p: PlanBuilder, name: str, lines: Lines, x: TensorSpec, reduces: bool
-) -> tuple[Walk, int, int, dict[str, Any]]:
-    """The walk, its number of parts and of programs, and the kernel's constants."""
-    count, length, columns = lines[:3]
+) -> tuple[Partition, int, int, dict[str, Any]]:
+    """The partition, its number of parts, the grid, and the kernel's constants."""
+    count, length, columns = lines.number, lines.length, lines.are_columns
     default = {
         "tile": 4096,
         "num_warps": 4,
@@ -85,59 +88,60 @@ def plan_walk(
     hinted = Multiple(inner, 4) if inner % 8 == 4 else inner  # 14 x 14 images still get 8-byte accesses
     shape: Any
     shape = (hinted, Opaque(length), 1, hinted) if columns else (Opaque(count), hinted, hinted, 1)
-    constants = {"KEPT": kept, "ALONG": along, "INDEX": index_type(x), "num_warps": config["num_warps"]}
-    return Walk._make((*shape, Opaque(parts), span)), parts, blocks * parts, constants
+    constants = {"LINES": kept, "BLOCK": along, "INDEX": index_type(x), "num_warps": config["num_warps"]}
+    return Partition._make((*shape, Opaque(parts), span)), parts, blocks * parts, constants
 
 
 @triton.jit
-def place(walk, program, KEPT: tl.constexpr, INDEX: tl.constexpr):
+def place(split, program, LINES: tl.constexpr, INDEX: tl.constexpr):
     """A program's lines and its part of them. Neighbouring programs take neighbouring memory."""
-    if walk.line_stride == 1:
-        blocks = tl.cdiv(walk.count, KEPT).to(tl.int32)
+    if split.line_stride == 1:
+        blocks = tl.cdiv(split.count, LINES).to(tl.int32)
         block, part = program % blocks, program // blocks
     else:
-        block, part = program // walk.parts, program % walk.parts
-    start = part.to(INDEX) * walk.span
-    line = block.to(INDEX) * KEPT + tl.arange(0, KEPT)
-    return line, part, start, start + tl.minimum(walk.span, walk.length - start)
+        block, part = program // split.parts, program % split.parts
+    start = part.to(INDEX) * split.span
+    line = block.to(INDEX) * LINES + tl.arange(0, LINES)
+    return line, part, start, start + tl.minimum(split.span, split.length - start)
 
 
 @triton.jit
-def of_line(values, owners, line, walk):
-    return load_wide(values + line // owners.run % owners.count, line < walk.count)[:, None]
+def of_line(values, groups, line, split):
+    """The entry of `values` for each line's statistic or channel, as a column."""
+    return load_wide(values + line // groups.run % groups.count, line < split.count)[:, None]
 
 
 @triton.jit
-def tile_at(walk, line, start, stop, ALONG: tl.constexpr):
-    line, position = line[:, None], start + tl.arange(0, ALONG)[None, :]
-    return position, line * walk.line_stride + position * walk.step, (line < walk.count) & (position < stop)
+def tile_at(split, line, start, stop, BLOCK: tl.constexpr):
+    line, position = line[:, None], start + tl.arange(0, BLOCK)[None, :]
+    return position, line * split.line_stride + position * split.step, (line < split.count) & (position < stop)
 
 
 @triton.jit
-def store_partials(partials, walk, line, part, first, second):
+def store_partials(partials, split, line, part, first, second):
     """`partials` is [parts, count, 2]."""
     line = line[:, None]
-    at = partials + (part.to(line.dtype) * walk.count + line) * 2
-    tl.store(at, first, line < walk.count)
-    tl.store(at + 1, second, line < walk.count)
+    at = partials + (part.to(line.dtype) * split.count + line) * 2
+    tl.store(at, first, line < split.count)
+    tl.store(at + 1, second, line < split.count)
 
 
 @triton.jit
-def load_members(partials, walk, owners, owner, start, members, BLOCK: tl.constexpr):
-    """BLOCK of the `members` partials of each `owner`: their part, their line, whether they exist, and their values."""
+def load_members(partials, split, groups, group, start, members, BLOCK: tl.constexpr):
+    """Loads BLOCK of the `members` partials of each `group`. Returns their part, line, mask and two values."""
     member = start + tl.arange(0, BLOCK)[None, :]
-    lines = members // walk.parts
+    lines = members // split.parts
     part, nth = member // lines, member % lines
-    line = (nth // owners.run * owners.count + owner) * owners.run + nth % owners.run
-    exists = (member < members) & (owner < owners.count)
-    at = partials + (part * walk.count + line) * 2
+    line = (nth // groups.run * groups.count + group) * groups.run + nth % groups.run
+    exists = (member < members) & (group < groups.count)
+    at = partials + (part * split.count + line) * 2
     return part, line, exists, tl.load(at, exists, other=0.0), tl.load(at + 1, exists, other=0.0)
 
 
-def combining(p: PlanBuilder, lines: Lines, parts: int, owners: Owners) -> tuple[int, int, dict[str, Any]]:
-    """The partials of each owner, the programs, and their constants."""
-    members = lines.number // owners.count * parts
+def combining(p: PlanBuilder, lines: Lines, parts: int, groups: Grouping) -> tuple[int, int, dict[str, Any]]:
+    """For the second launch: the number of partials in each group, the grid, and the constants."""
+    members = lines.number // groups.count * parts
     block = 16 if members <= 32 else 128 if members <= 256 else 512
     each = max(256 // block, 1)
     index = torch.int32 if lines.number * lines.length < 2**29 else torch.int64
-    return members, cdiv(owners.count, each), {"OWNERS": each, "BLOCK": block, "INDEX": index}
+    return members, cdiv(groups.count, each), {"GROUPS": each, "BLOCK": block, "INDEX": index}

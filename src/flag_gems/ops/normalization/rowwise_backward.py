@@ -1,6 +1,15 @@
-"""The backward of the norms in `rows`. Each program also sums its rows' share of the parameters' gradients."""
+"""The backward kernel of layer and RMS norm. With x_hat = (x - mean) * rstd and g = dy * weight:
+
+    dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat))        RMS norm has no mean(g)
+    dweight = sum over rows of dy * x_hat,  dbias = sum over rows of dy
+
+The kernel is persistent: a program loops over tiles of rows, writes their dx, and keeps partial dweight and dbias in
+registers. A second launch adds up the partial sums, so there are no atomics and the result is deterministic.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,28 +17,47 @@ import triton.language as tl
 from flag_gems.engines import maths
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.normalization.parameters import Parameter, load_wide
-from flag_gems.ops.normalization.rows import Rows, beside, column_totals, load_pieces, row_starts, tiling
+from flag_gems.ops.normalization.rowwise import (
+    Rows,
+    aligned_like_rows,
+    load_pieces,
+    row_starts,
+    sum_parameter_gradients,
+    tiling,
+)
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import TensorSpec
 from flag_gems.runtime.triton_private import constexpr_function
+from flag_gems.runtime.variants import Constant, constant
 
 # A row fits up to 8,192 elements, or 4,096 of float64. A program also keeps each column's weight and two running sums.
 _LONGEST = 16384
 
 
+class _Tile(NamedTuple):
+    """As in rowwise.py."""
+
+    ROWS: Constant
+    BLOCK: Constant
+    PIECES: Constant
+
+
 @triton.jit(do_not_specialize=["count", "mean", "rstd"])
 def rows_backward(
     dx, weight_sums, bias_sums, dy, x, mean, rstd, weight, row_sums, count, length,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr, STAGES: tl.constexpr, PHASES: tl.constexpr,
+    shape, STAGES: tl.constexpr, PHASES: tl.constexpr,
 ):  # fmt: skip
-    """Programs along axis 0 take turns at the rows, and each leaves one row of `weight_sums` and `bias_sums`.
+    """Programs along axis 0 stride over the rows, and each stores one row of `weight_sums` and `bias_sums`.
 
     Rows that do not fit are cut along axis 1. Their sums of g and of g * x_hat are then given: `row_sums`, [2, count].
 
-    With PHASES, the elements of a vector, rows are adjacent and of odd length. Every PHASES-th row is equally
-    misaligned. A program takes only those, and counts its columns from the aligned address `shift` before each.
+    PHASES > 1 keeps vector loads for contiguous rows of odd length. It is the number of elements in a vector, so every
+    PHASES-th row has the same misalignment. A program takes only such rows, and starts `shift` elements before each.
     """
+    ROWS: tl.constexpr = shape.ROWS
+    BLOCK: tl.constexpr = shape.BLOCK
+    PIECES: tl.constexpr = shape.PIECES
     if PHASES > 1:
         shift = tl.program_id(0) % PHASES * length % PHASES
         first, left = -shift, shift + length
@@ -46,7 +74,7 @@ def rows_backward(
     for _ in tl.static_range(PIECES):
         dweight += (tl.zeros((ROWS, BLOCK), wide),)
         dbias += (tl.zeros((ROWS, BLOCK), wide),)
-    share = maths.divide(tl.cast(1, wide), tl.cast(length, wide))
+    inverse_length = maths.divide(tl.cast(1, wide), tl.cast(length, wide))
 
     tiles = tl.cdiv(count, ROWS * PHASES) * PHASES
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
@@ -64,23 +92,23 @@ def rows_backward(
         scale = _of_rows(rstd, index, count)
         if mean is not None:
             average = _of_rows(mean, index, count)
-        hats, gs, next_dweight, next_dbias = (), (), (), ()
+        x_hats, gs, next_dweight, next_dbias = (), (), (), ()
         for i in tl.static_range(PIECES):
-            hats += ((xs[i] if mean is None else xs[i] - average) * scale,)
+            x_hats += ((xs[i] if mean is None else xs[i] - average) * scale,)
             gs += (dys[i] if weight is None else dys[i] * weights[i],)
-            next_dweight += (dweight[i] + dys[i] * hats[i],)
+            next_dweight += (dweight[i] + dys[i] * x_hats[i],)
             next_dbias += (dbias[i] + dys[i],)
         dweight, dbias = next_dweight, next_dbias
         if dx is not None:
             if row_sums is None:
-                plain, projected = _row_sums(gs, hats, mean is not None)
+                sum_g, sum_g_xhat = _row_sums(gs, x_hats, mean is not None)
             else:
-                plain, projected = _of_rows(row_sums, index, count), _of_rows(row_sums + count, index, count)
+                sum_g, sum_g_xhat = _of_rows(row_sums, index, count), _of_rows(row_sums + count, index, count)
             for i in tl.static_range(PIECES):
                 column = i * BLOCK + tl.arange(0, BLOCK)[None, :]
-                value = gs[i] - hats[i] * (projected * share)
+                value = gs[i] - x_hats[i] * (sum_g_xhat * inverse_length)
                 if mean is not None:
-                    value -= plain * share
+                    value -= sum_g * inverse_length
                 whole = (column >= tl.cdiv(shift, PHASES) * PHASES) & (column < left // PHASES * PHASES)
                 tl.store(dx + origin + column, value * scale, present & (whole if PHASES > 1 else column < left))
                 if PHASES > 1 and _has_edge(i, PIECES):
@@ -137,16 +165,16 @@ def _add_pairs(a0, a1, b0, b1):
 
 
 @triton.jit
-def _row_sums(gs, hats, BOTH: tl.constexpr):
-    plain, projected = gs[0], gs[0] * hats[0]
+def _row_sums(gs, x_hats, BOTH: tl.constexpr):
+    sum_g, sum_g_xhat = gs[0], gs[0] * x_hats[0]
     for i in tl.static_range(1, len(gs)):
-        plain += gs[i]
-        projected += gs[i] * hats[i]
+        sum_g += gs[i]
+        sum_g_xhat += gs[i] * x_hats[i]
     if BOTH:  # in one reduction, which halves the barriers
-        plain, projected = tl.reduce((plain, projected), 1, _add_pairs, keep_dims=True)
+        sum_g, sum_g_xhat = tl.reduce((sum_g, sum_g_xhat), 1, _add_pairs, keep_dims=True)
     else:
-        projected = tl.sum(projected, 1, keep_dims=True)
-    return plain, projected
+        sum_g_xhat = tl.sum(sum_g_xhat, 1, keep_dims=True)
+    return sum_g, sum_g_xhat
 
 
 def fits(length: int, itemsize: int) -> bool:
@@ -167,8 +195,9 @@ def differentiate(
 
     For rows that `fits` rejects, dx needs `row_sums`: see `rows_backward`.
     """
-    dx, *totals = gradients
-    count, dtype = saved[1].numel, x.data.dtype
+    dx, dweight, dbias = gradients
+    totals, (mean, rstd) = (dweight, dbias), saved
+    count, dtype = rstd.numel, x.data.dtype
     length, wanted = x.data.numel // count, sum(each is not None for each in totals)
     held = length if fits(length, dtype.itemsize) else 2048
     default = {"per_thread": 16, "least_warps": 4, "resident": 10240, "stages": 3}
@@ -182,13 +211,17 @@ def differentiate(
     tiles, cuts = cdiv(count, tile["ROWS"] * phases) * phases, cdiv(length, held)
     elements = tile["ROWS"] * tile["BLOCK"] * tile["PIECES"]
     # All programs must be resident at once, and each element of a tile takes six or seven registers.
-    per_processor = max(config["resident"] // max(elements, 2560), 1)
+    per_sm = max(config["resident"] // max(elements, 2560), 1)
     # A program's sums cost as much traffic as three of its rows.
-    programs = min(cdiv(p.hardware.processors * per_processor, cuts), tiles, cdiv(count, 4)) if wanted else tiles
+    programs = min(cdiv(p.hardware.processors * per_sm, cuts), tiles, cdiv(count, 4)) if wanted else tiles
     programs = cdiv(tiles // phases, cdiv(tiles // phases, max(programs // phases, 1))) * phases
-    buffer = 2 * elements * dtype.itemsize * per_processor
+    buffer = 2 * elements * dtype.itemsize * per_sm
     stages = min(config["stages"], 1 + p.hardware.shared_memory * 7 // 8 // buffer) if wanted else 1
-    sums = [each and p.empty((programs, length), compute_type(dtype)) for each in totals]
-    operands = (dx, *sums, dy, x, *saved, *beside((weight,), length), row_sums, count, length)
-    p.launch(rows_backward, (programs, cuts), *operands, STAGES=stages, PHASES=phases, label=label, **tile)
-    p.launch(column_totals, (cdiv(length, 16), wanted), *totals, *sums, programs, length, 256, 16, label="norm")
+    weight_sums, bias_sums = (each and p.empty((programs, length), compute_type(dtype)) for each in totals)
+    shape = _Tile(constant(tile["ROWS"]), constant(tile["BLOCK"]), constant(tile["PIECES"]))
+    p.launch(
+        rows_backward, (programs, cuts), dx=dx, weight_sums=weight_sums, bias_sums=bias_sums, dy=dy, x=x, mean=mean,
+        rstd=rstd, weight=aligned_like_rows((weight,), length)[0], row_sums=row_sums, count=count, length=length,
+        shape=shape, STAGES=stages, PHASES=phases, label=label, num_warps=tile["num_warps"],
+    )  # fmt: skip
+    sum_parameter_gradients(p, dweight, dbias, weight_sums, bias_sums)
