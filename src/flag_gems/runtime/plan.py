@@ -43,6 +43,15 @@ class Overlap(NamedTuple):
     may_coincide: bool
 
 
+class Extent(NamedTuple):
+    """The memory of one tensor of an op that writes a list. A written extent must be disjoint from all the others."""
+
+    operand_index: int
+    bytes: int
+    is_written: bool
+    group: int  # the exception: tensors of one group may start at the same address
+
+
 class Resize(NamedTuple):
     operand_index: int
     shape: Shape
@@ -63,6 +72,7 @@ class Plan:
         "resize",
         "device_index",
         "overlaps",
+        "extents",
         "buffers",
         "random",
         "launches",
@@ -78,6 +88,7 @@ class Plan:
         self.decline: Decline | None = None
         self.resize: Resize | None = None
         self.overlaps: list[Overlap] = []
+        self.extents: list[Extent] = []
         self.buffers: list[TensorSpec] = []
         self.random: tuple[int, int] | None = (
             None  # the generator's operand index (-1: the default) and how far to advance it

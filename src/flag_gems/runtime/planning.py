@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flag_gems.runtime import interrupts, notices, torch_private
+from flag_gems.runtime import interrupts, notices, overlaps, torch_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.builder import Call, NeedsResize, PlanBuilder
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
@@ -15,8 +15,8 @@ from flag_gems.runtime.devices.restrictions import restrictions_of
 from flag_gems.runtime.driver import Driver
 from flag_gems.runtime.dtypes import REAL, dtype_name
 from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.plan import Overlap, Plan
-from flag_gems.runtime.schema import Role, Schema
+from flag_gems.runtime.plan import Plan
+from flag_gems.runtime.schema import Role
 
 # A replay's cache is emptied when it has this many keys. Replanning what is still in use costs less than tracking use.
 # A long key, such as a list of tensors makes, counts as several.
@@ -149,7 +149,10 @@ class Planning:
                 self._copy(builder, call, destination, buffer)
             if schema.destinations and schema.returns:
                 results = tuple([call.arguments[position] for position in schema.destinations])
-            plan.overlaps = _overlaps(schema, call.arguments, builder.elementwise, builder.interleaved)
+            if any(type(call.arguments[position]) is list for position in schema.written):
+                plan.extents = overlaps.extents(schema, call.arguments, builder.elementwise)
+            else:
+                plan.overlaps = overlaps.pairs(schema, call.arguments, builder.elementwise, builder.interleaved)
         plan.results = results
 
     def _copy(self, builder: PlanBuilder, call: Call, destination: TensorSpec, buffer: TensorSpec) -> None:
@@ -164,31 +167,3 @@ def _is_transient(error: BaseException) -> bool:
     if isinstance(error, (MemoryError, OSError)):
         return not isinstance(error, (FileNotFoundError, PermissionError))
     return bool(_TRANSIENT.search(str(error))) or (error.__cause__ is not None and _is_transient(error.__cause__))
-
-
-def _overlaps(schema: Schema, arguments: list[Any], elementwise: bool, interleaved: tuple[Any, ...]) -> list[Overlap]:
-    """Pairs each written tensor with every other. Between two lists, only tensors at the same position are paired."""
-    pairs: list[tuple[Any, Any]] = []
-    for position in schema.written:
-        written = arguments[position]
-        for other_position, other in enumerate(arguments):
-            if schema.roles[other_position] not in (Role.TENSOR, Role.TENSORS):
-                continue
-            if other_position == position or (other_position < position and other_position in schema.written):
-                continue
-            if type(written) is list:
-                pairs += zip(written, other if type(other) is list else [other] * len(written))
-            else:
-                pairs += [(written, each) for each in (other if type(other) is list else [other])]
-    return [
-        Overlap(
-            a.operand_index,
-            a.extent * a.itemsize,
-            b.operand_index,
-            b.extent * b.itemsize,
-            elementwise and a.shape == b.shape and a.itemsize == b.itemsize and a.has_strides(b.strides),
-        )
-        for a, b in pairs
-        if type(a) is TensorSpec and type(b) is TensorSpec and a.numel and b.numel and not b.on_host
-        if a not in interleaved or b not in interleaved
-    ]

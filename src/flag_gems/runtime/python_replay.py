@@ -14,12 +14,13 @@ import torch
 from flag_gems.runtime import ambient, interrupts, plan, record, torch_private
 from flag_gems.runtime.builder import Call
 from flag_gems.runtime.counters import tally
-from flag_gems.runtime.declines import Decline, NotOurs
+from flag_gems.runtime.declines import Decline, Invalid, NotOurs
 from flag_gems.runtime.describe import describe, leaves
 from flag_gems.runtime.driver import STREAM, Driver
 from flag_gems.runtime.handover import HandOver, hand_over
 from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.overlaps import ExtentCheck
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import MOST_KEYS, MOST_PLANS_PER_KEY, Planning
 from flag_gems.runtime.schema import Role, Schema
@@ -29,6 +30,7 @@ from flag_gems.runtime.triton_private import HostDescriptor
 Fallback = Callable[[Sequence[Any], Decline], Any]
 
 _CAPTURING = NotOurs("the generator's state cannot be reserved from Python during graph capture")
+_INFERENCE = Invalid("a write to an inference tensor outside inference mode")
 _AGAIN = object()  # the result of a plan that only resized
 
 
@@ -157,6 +159,7 @@ class _Replay:
             if source in (plan.NUMBER_AS_FLOAT, plan.NUMBER_AS_INTEGER)
         }
         self.host_numbers = sorted(numbers & host_operands)
+        self.extents = ExtentCheck(made.extents) if made.extents else None
         self.holds = self._make_check()
         self.launches = self._arrange_launches()
         self.run = self._make_run()
@@ -263,7 +266,12 @@ class _Replay:
             gap = values[other] - values[written]
             if -other_bytes < gap < written_bytes and (gap or not may_coincide):
                 return self.fallback(args, OVERLAP)
+        if self.extents and self.extents.overlap(values):
+            return self.fallback(args, OVERLAP)
         operands = leaves(self.schema, args)
+        if self.extents and not torch.is_inference_mode_enabled():
+            if any(operands[i].is_inference() for i in made.bumps):
+                return self.fallback(args, _INFERENCE)
         if self.host_numbers:
             self._read_host_numbers(args, values)
         for buffer in made.buffers:

@@ -4,6 +4,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <bit>
+#include <mutex>
 #include <vector>
 
 namespace gems {
@@ -43,6 +44,10 @@ struct Guard {
 
 struct Overlap {
   int64_t written, written_bytes, other, other_bytes, may_coincide;
+};
+
+struct Extent {
+  int64_t operand_index, bytes, is_written, group;
 };
 
 enum Source : int64_t { kPointer, kInteger, kDouble, kNumberAsInteger, kNumberAsFloat, kRandom, kDescriptor };
@@ -89,12 +94,15 @@ struct Plan {
   std::vector<Guard> guards;
   int device;
   std::vector<Overlap> overlaps;
+  std::vector<Extent> extents;
   std::vector<Buffer> buffers;  // for kResize, the one layout to give to the operand `resized`
   int64_t resized;
   Words random;  // none, or the generator's operand index (or -1), the default generator's address, and the increment
   std::vector<Launch> launches;
   Words bumps;
   std::vector<Result> results;
+  mutable std::mutex disjoint_mutex;
+  mutable std::vector<const char*> last_disjoint;  // the addresses of `extents` in the last call that had no overlap
 
   explicit Plan(Reader in)
       : outcome(static_cast<Outcome>(in.word())),
@@ -103,6 +111,7 @@ struct Plan {
         guards(in.array<Guard>()),
         device(static_cast<int>(in.word())),
         overlaps(in.array<Overlap>()),
+        extents(in.array<Extent>()),
         buffers(in.each<Buffer>()),
         resized(in.word()),
         random(in.array()),

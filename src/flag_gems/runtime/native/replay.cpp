@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "ambient.h"
+#include "overlaps.h"
 #include "run.h"
 
 namespace gems {
@@ -167,14 +168,6 @@ void hand_over(const c10::OperatorHandle& handle, Stack* stack) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), own.overload_name.c_str()).callBoxed(stack);
 }
 
-bool operands_overlap(const Plan& plan, const Call& call) {
-  for (const Overlap& pair : plan.overlaps) {
-    const int64_t gap = call.operands[pair.other].address - call.operands[pair.written].address;
-    if (-pair.other_bytes < gap && gap < pair.written_bytes && (gap || !pair.may_coincide)) return true;
-  }
-  return false;
-}
-
 // A driver in Python is called through ctypes, which would swallow the exception of a signal's handler.
 [[gnu::noinline]] void run_with_signals_deferred(const Plan& plan, Call& call, Stack* stack, size_t arguments) {
   Task task{[&] { run(plan, call, stack, arguments); }};
@@ -199,6 +192,7 @@ void replay(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* 
     return replay(handle, keys, stack);
   }
   if (operands_overlap(*plan, call)) return call_stock(op, keys, stack, op.overlap_tally, false);
+  if (writes_inference_tensor(*plan, call)) return call_stock(op, keys, stack, nullptr, false);
   if (setup.driver && !python_is_gone) [[unlikely]] run_with_signals_deferred(*plan, call, stack, arguments);
   else run(*plan, call, stack, arguments);
   count(plan->tally);

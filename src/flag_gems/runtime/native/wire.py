@@ -140,6 +140,9 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
     words += (plan.device_index, len(plan.overlaps))
     for overlap in plan.overlaps:
         words += overlap
+    words.append(len(plan.extents))
+    for extent in plan.extents:
+        words += extent
     buffers = [TensorSpec(0, resize.shape, resize.strides, torch.uint8)] if resize else plan.buffers
     words.append(len(buffers))
     for buffer in buffers:
