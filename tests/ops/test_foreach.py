@@ -39,7 +39,7 @@ def test_aliased_lists_give_stocks_result(function, device):
 def test_harmless_aliasing_runs_in_triton_and_is_checked_on_every_call(device):
     flat, shared = torch.ones(12, device=device), torch.ones(4, device=device)
     a, b, c = flat.split(4)
-    with flag_gems.only_enable(include=["_foreach_add"], policy="strict"):
+    with flag_gems.only_enable(include=["_foreach_add_"], policy="strict"):
         flag_gems.reset_stats()
         for _ in range(2):
             torch._foreach_add_([c, a, b], [c, shared, shared])

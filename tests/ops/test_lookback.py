@@ -11,6 +11,11 @@ from flag_gems.testing.calls import call
 from flag_gems.testing.conformance import check_call
 
 
+def runs_correctly(each):
+    outcome = check_call(each)
+    return outcome.is_valid and outcome.decline is None
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     prepare, prepared = lookback.prepare, []
@@ -38,7 +43,7 @@ def test_a_program_works_out_the_sums_that_are_missing(impatient, device):
     ]
     for each in calls:
         impatient.clear()
-        assert check_call(each) == (True, None) and impatient
+        assert runs_correctly(each) and impatient
 
 
 @pytest.mark.parametrize("length", [16391, 20480])
@@ -47,4 +52,4 @@ def test_softmax_that_lags(length, device, monkeypatch):
     x = torch.randn(2, length, device=device).half()
     x[0, :5000] = -torch.inf
     for each in (call("_softmax", x, 1, False), call("_softmax_backward_data", x[1:], x[1:].softmax(1), 1, x.dtype)):
-        assert check_call(each) == (True, None)
+        assert runs_correctly(each)

@@ -116,6 +116,7 @@ def huber_loss(p: PlanBuilder, x: TensorSpec, target: TensorSpec, reduction: int
 def huber_loss_backward(
     p: PlanBuilder, grad: TensorSpec, x: TensorSpec, target: TensorSpec, reduction: int, delta: Number
 ) -> TensorSpec:
+    valid(delta.within(math.ulp(0), math.inf), "delta is not positive")
     return _backward(p, _huber_slope, grad, x, target, reduction, delta)
 
 
@@ -129,4 +130,5 @@ def smooth_l1_loss(p: PlanBuilder, x: TensorSpec, target: TensorSpec, reduction:
 def smooth_l1_loss_backward(
     p: PlanBuilder, grad: TensorSpec, x: TensorSpec, target: TensorSpec, reduction: int, beta: Number
 ) -> TensorSpec:
+    valid(beta.within(0, math.inf), "beta is negative")
     return _backward(p, _smooth_slope, grad, x, target, reduction, beta)

@@ -23,15 +23,17 @@ from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import FLOATS
 from flag_gems.runtime.operands import Number, Shape, TensorSpec
 
-_FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
-_FLOAT64_MAX = tl.constexpr(torch.finfo(torch.float64).max)
+_FLOAT32_LIMIT = tl.constexpr(torch.finfo(torch.float32).max / 2)
+_FLOAT64_LIMIT = tl.constexpr(torch.finfo(torch.float64).max / 2)
 
 
 @triton.jit
 def _finite(mean):
     """Changes only an infinite mean, which then stays infinite where `mean + (x - mean) * share` would be NaN."""
-    LIMIT: tl.constexpr = _FLOAT64_MAX / 2 if mean.dtype == tl.float64 else _FLOAT32_MAX / 2
-    return tl.clamp(mean, -LIMIT, LIMIT)
+    if mean.dtype == tl.float64:  # Triton 3.6 cannot compile a symmetric `tl.clamp` of float64 for sm_90
+        return tl.minimum(tl.maximum(mean, -_FLOAT64_LIMIT), _FLOAT64_LIMIT)
+    else:
+        return tl.clamp(mean, -_FLOAT32_LIMIT, _FLOAT32_LIMIT)
 
 
 @triton.jit
