@@ -83,6 +83,19 @@ def test_a_write_by_the_reference_is_seen_by_autograd(broken_compiler):
 
 
 @pytest.mark.interpreter
+def test_without_an_accelerator(python):
+    code = """
+        import flag_gems, torch
+        x, head, labels = torch.randn(4, 8, requires_grad=True), torch.randn(5, 8), torch.arange(4)
+        ours = flag_gems.fused_linear_cross_entropy(flag_gems.model_rms_norm(x, None), head, labels)
+        eager = torch.nn.functional.cross_entropy(torch.rms_norm(x, [8], eps=1e-6) @ head.t(), labels)
+        torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, x)) for loss in (ours, eager)])
+        print(flag_gems.stats())
+    """
+    assert "no usable accelerator" in python(code, GEMS_VENDOR=None).stdout
+
+
+@pytest.mark.interpreter
 def test_fp8_is_fnuz_on_gfx94x(monkeypatch):
     fnuz = torch.float8_e4m3fnuz
     load_kernels()

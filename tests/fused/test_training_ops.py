@@ -269,6 +269,17 @@ def test_forward_mode_and_torch_func():
     assert_agree(derivatives(flag_gems.silu_and_mul), derivatives(lambda x, y: F.silu(x) * y))
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_torch_func_grad(name):
+    ours, eager, make = FUNCTIONS[name]
+    arguments = [each.detach() for each in make()]
+
+    def gradient(fn):
+        return torch.func.grad(lambda *args: sum(each.sin().sum() for each in tensors_in(fn(*args))))(*arguments)
+
+    assert_agree([gradient(ours)], [gradient(eager)], 1e-4)
+
+
 def test_partial_rope_follows_transformers():
     q, cos, sin = (torch.tensor(each, device=t.device) for each in ([[[[1.0, 2, 3, 4]]]], [[[0.0, 0]]], [[[1.0, 1]]]))
     assert flag_gems.model_rotary_pos_emb(q, q, cos, sin)[0].flatten().tolist() == [-2, 1, 3, 4]

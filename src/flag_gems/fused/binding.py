@@ -10,39 +10,41 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime import record, torch_private
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import NAMESPACE, schema_for
-from flag_gems.runtime.reference import SECOND_DERIVATIVE
+from flag_gems.runtime.reference import SECOND_DERIVATIVE, reference_kernel
 from flag_gems.runtime.stock import run_reference
 from flag_gems.runtime.torch_private import is_transforming
 
 Op = Callable[..., Any]
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_BACKENDS = frozenset({"CPU", "CUDA", "MPS", "XPU"})  # where the dispatcher's own error would be a page of keys
+_BACKENDS = frozenset({"CPU", "CUDA", "MPS", "XPU"})
 
 
 def _returns_nothing(*args: Any) -> None:
     return None
 
 
-def _refuse_device(name: str, device_type: str, *args: Any) -> None:
+def _on_another_device(key: str, device_type: str, *args: Any) -> Any:
     state = get_backend_state()
-    if state.vendor is None:
-        advice = "found no accelerator. `flag-gems info` says why; GEMS_VENDOR=interpreter runs it on the CPU, slowly"
-    else:
+    if state.vendor is not None:
         advice = f"runs on {state.device_name} here. Move them there"
-    raise NotImplementedError(f"{NAMESPACE}::{name} was given {device_type} tensors, but flag_gems {advice}")
+        raise NotImplementedError(f"{key} was given {device_type} tensors, but flag_gems {advice}")
+    record.count(tally(key, "no usable accelerator: `flag-gems info` says why"))
+    return reference_kernel(schema_for(key))(*args)
 
 
 def forward_only(name: str, fake: Op = _returns_nothing) -> Op:
     """The op `flag_gems::name`. `fake` makes its results, without data, from its arguments."""
-    overload = schema_for(f"{NAMESPACE}::{name}").overload
+    key = f"{NAMESPACE}::{name}"
+    overload = schema_for(key).overload
     torch.library.register_fake(overload, fake, lib=_library)
     vendor = get_backend_state().vendor
     for dispatch_key in _BACKENDS - {vendor and vendor.dispatch_key}:
-        _library.impl(name, functools.partial(_refuse_device, name, dispatch_key.lower()), dispatch_key)
+        _library.impl(name, functools.partial(_on_another_device, key, dispatch_key.lower()), dispatch_key)
     return overload
 
 

@@ -22,6 +22,13 @@ SECOND_DERIVATIVE = "no kernel for the second derivative"
 
 def install_reference(library: torch.library.Library, schema: Schema, reference: Callable[..., Any]) -> None:
     """Register `reference` beneath the op's override, which is where both replays look for stock's kernel."""
+    REFERENCES[schema.key] = reference
+    library.impl(schema.overload, reference_kernel(schema), "CompositeExplicitAutograd")
+
+
+def reference_kernel(schema: Schema) -> Callable[..., Any]:
+    """An op's reference, as a kernel for the dispatcher."""
+    reference = REFERENCES[schema.key]
 
     @torch_private.hidden_from_compiler
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -34,8 +41,7 @@ def install_reference(library: torch.library.Library, schema: Schema, reference:
                 return results
             return _in_declared_layout(schema, arguments, results)
 
-    REFERENCES[schema.key] = reference
-    library.impl(schema.overload, kernel, "CompositeExplicitAutograd")
+    return kernel
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

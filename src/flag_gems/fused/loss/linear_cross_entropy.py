@@ -218,7 +218,8 @@ def fused_linear_cross_entropy(
         raise ValueError(f"an input of shape {[*inp.shape]} does not fit a target of shape {[*target.shape]}")
     inp, weight, bias = autocast(inp, weight, bias)
     sums = reduction != "none"
-    gradients = [sums and inp.dtype is not torch.float16 and needs_grad(each) for each in (inp, weight, bias)]
+    in_forward = sums and inp.dtype is not torch.float16 and not torch_private.is_transforming()
+    gradients = [in_forward and needs_grad(each) for each in (inp, weight, bias)]
     operands = (inp.reshape(target.numel(), inp.shape[-1]), weight, bias, target.reshape(-1))
     loss = linear_cross_entropy(*operands, ignore_index, label_smoothing, softcap, chunk_size, gradients, sums)[0]
     if reduction == "mean":
