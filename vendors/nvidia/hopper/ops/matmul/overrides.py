@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from flag_gems.ops.conv import convolution
@@ -11,7 +12,7 @@ from flag_gems.vendors.nvidia.hopper.ops.matmul.dispatch import plan_gemm
 from flag_gems.vendors.nvidia.hopper.ops.matmul.grouped import plan_groups
 
 # A key stands for all the overloads that are declared with it, such as the in-place and `out=` ones.
-PLANNERS = {
+PLANNERS: dict[str, Callable[..., object]] = {
     "mm": partial(mm.mm, plan_gemm=plan_gemm),
     "bmm": partial(mm.bmm, plan_gemm=plan_gemm),
     "addmm": partial(mm.addmm, plan_gemm=plan_gemm),
