@@ -88,7 +88,8 @@ ci-newest: $(call needs,$(NEWEST)/stack-newest)
 	$(MAKE) lint other-paths check-install cross-compile VENV=$(NEWEST) SETUP=no WORKERS=0
 
 ci-hopper: $(call needs,$(HOPPER)/stack-hopper)
-	$(HOPPER)/bin/python tools/precompiled.py build /dev/null
+	mkdir -p build
+	$(HOPPER)/bin/python tools/precompiled.py build build/hopper.zip
 	GEMS_LAUNCHER=native $(HOPPER)/bin/python -m pytest -q --quick \
 		tests/runtime/test_private_api.py tests/runtime/test_native.py tests/runtime/test_replay.py
 

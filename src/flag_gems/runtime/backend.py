@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from flag_gems.runtime import interrupts, notices
+from flag_gems.runtime.devices import stack
 from flag_gems.runtime.devices.detection import choose_arch, choose_vendor, own_arch, prepare_torch
 from flag_gems.runtime.locks import LOCK
 from flag_gems.runtime.registry import REGISTRY, split_key
@@ -32,9 +33,10 @@ class BackendState:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         vendor, self.found, self.vendor_source = choose_vendor(environ)
-        self.vendor = prepare_torch(vendor) if vendor else None
+        vendor = prepare_torch(vendor) if vendor else None
+        self.vendor = None if vendor and stack.why_unusable() else vendor  # the device stays, and runs stock
         self.vendor_name = self.vendor.name if self.vendor else None
-        self.device_name = self.vendor.device_name if self.vendor else "cpu"
+        self.device_name = vendor.device_name if vendor else "cpu"
         self._arch, self.arch_source = choose_arch(self.vendor, self.found, environ) if self.vendor else (None, "")
         self.loaded: list[str] = []  # the layers whose ops have been imported
         self.confirmed = False

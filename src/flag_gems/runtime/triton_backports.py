@@ -27,6 +27,7 @@ from flag_gems.runtime.devices.stack import triton_release
 OPTIONS = ("enable_reflect_ftz",)  # compiler options that these releases lack, and `applied` honours
 
 _Generator: Any = code_generator.CodeGenerator
+_Prototype: Any = getattr(code_generator, "ASTFunction", None)  # None in a Triton that is too old
 _own_cache_key: Any = inspect.getattr_static(JITFunction, "cache_key")
 _being_hashed: set[Callable[..., Any]] = set()
 
@@ -115,6 +116,17 @@ class _Frontend(_Generator):
             results.append(self.visit(node.elt))
         return tl.tuple(results)
 
+    def visit_For(self, node: ast.For) -> None:
+        """A loop that assigns to its own variable would read an undefined value, so it counts in another."""
+        name = ast.unparse(node.target)
+        names = [each for statement in node.body for each in ast.walk(statement) if isinstance(each, ast.Name)]
+        is_assigned = any(each.id == name and isinstance(each.ctx, ast.Store) for each in names)
+        if is_assigned and "static_range" not in ast.unparse(node.iter):
+            counter = f"{name}.counter"
+            first = ast.Assign([node.target], ast.Name(counter, ast.Load()))
+            node = ast.For(ast.Name(counter, ast.Store()), node.iter, [first, *node.body], node.orelse)
+        super().visit_For(node)
+
     def assignTarget(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple):  # its elements may be tuples too
             for each, item in zip(target.elts, value, strict=True):
@@ -150,6 +162,19 @@ class _Frontend(_Generator):
         return super().visit_Call(ast.Call(_Evaluated(function), arguments, node.keywords))
 
 
+def _prototype(results: Any, arguments: Any, constants: dict[tuple[int, ...], Any], attributes: Any) -> Any:
+    """The type of a constant holds its value, and Triton 3.5 mixes those up where constants are inside tuples."""
+
+    def corrected(kind: Any, path: tuple[int, ...]) -> Any:
+        if path in constants:
+            return tl.constexpr(constants[path]).type
+        if isinstance(kind, tl.tuple_type):
+            return tl.tuple_type([corrected(each, (*path, i)) for i, each in enumerate(kind.types)], kind.fields)
+        return kind
+
+    return _Prototype(results, [corrected(each, (i,)) for i, each in enumerate(arguments)], constants, attributes)
+
+
 def _cache_key(function: Any) -> str:
     """A function that calls itself would otherwise be hashed without end."""
     if function.fn in _being_hashed:
@@ -165,8 +190,10 @@ def _cache_key(function: Any) -> str:
 def applied(options: dict[str, Any]) -> Iterator[None]:
     """For the length of one compilation. Triton makes a generator for each function, by its module's name for it."""
     with ExitStack() as patches:
-        if triton_release() in ((3, 3), (3, 4)):
-            patches.enter_context(mock.patch.object(code_generator, "CodeGenerator", _Frontend))
+        patches.enter_context(mock.patch.object(code_generator, "CodeGenerator", _Frontend))
+        if triton_release() == (3, 5):
+            patches.enter_context(mock.patch.object(code_generator, "ASTFunction", _prototype))
+        else:
             patches.enter_context(mock.patch.object(JITFunction, "cache_key", property(_cache_key)))
         if options.get("enable_reflect_ftz") is False:  # NVIDIA's libdevice would flush denormals, with no such option
             patches.enter_context(mock.patch.object(libtriton.nvidia, "set_nvvm_reflect_ftz", lambda module: None))
