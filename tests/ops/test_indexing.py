@@ -68,7 +68,8 @@ def test_deterministic_reductions_repeat(t, deterministic, reduce):
 def test_ordering_of_many_rows(limit, t, monkeypatch, replanned):
     monkeypatch.setattr(index_sort, limit, 32)
     index = torch.where(t.indices(2, 1100) == 0, 5, t.indices(300, 1100))
-    assert check_call(call("embedding_dense_backward", t(1100, 4), index, 300, 7, True)) == (True, None)
+    outcome = check_call(call("embedding_dense_backward", t(1100, 4), index, 300, 7, True))
+    assert outcome.is_valid and outcome.decline is None
 
 
 @pytest.mark.interpreter

@@ -76,6 +76,12 @@ def test_invalid_calls_raise(device):
     check_call(call("rrelu_with_noise", x, x[:2], 0.1, 0.4, False))  # only some of stock's kernels check the noise
 
 
+def test_unbatched_max_pool3d_stays_channels_last(device):
+    x = torch.randn(4, 5, 6, 3, device=device).permute(3, 0, 1, 2)
+    outcome = check_call(call("max_pool3d_with_indices", x, [1, 2, 2]))
+    assert outcome.is_valid and outcome.decline is None
+
+
 def test_index_has_stocks_strides(device):
     rng = random.Random(0)
 

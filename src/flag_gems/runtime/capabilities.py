@@ -36,7 +36,6 @@ class StockConventions:
 
     # Layouts and shapes of results
     keeps_channels_last: bool = False  # in roll, padding, unpooling, dropout's gradient and the norms
-    unbatched_channels_last_pool: bool = True  # `max_pool3d` of a 4-d input can return channels-last
     copies_unlike_indices: bool = True  # `index` makes its indices contiguous if their strides differ
     transposes_nonzero_static: bool = True
     unique_fills_every_result: bool = False  # with `dim`, the inverse and counts even if they were not asked for
@@ -77,7 +76,6 @@ CPU_STOCK = StockConventions(
     softmax_half_to_float=False,
     scatter_reduces_bool=True,
     keeps_channels_last=True,
-    unbatched_channels_last_pool=False,
     copies_unlike_indices=False,
     transposes_nonzero_static=False,
     unique_fills_every_result=True,

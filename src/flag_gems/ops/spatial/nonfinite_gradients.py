@@ -30,7 +30,7 @@ from flag_gems.runtime.dtypes import compute_type
 from flag_gems.runtime.operands import Opaque, TensorSpec
 from flag_gems.runtime.variants import constant
 
-_BLOCK = 1024
+_BLOCK = 512
 _ALWAYS_READ = 1 << 17  # elements. Up to here, reading `dy` again costs less than the launch that clears a flag.
 
 

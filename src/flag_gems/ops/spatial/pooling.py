@@ -94,8 +94,8 @@ def result_strides(shape: Shape, x: TensorSpec, dims: int) -> Shape:
     return suggested_strides(shape, x) if (dims, x.ndim) == (2, 4) else contiguous_strides(shape)
 
 
-def _max_pool_strides(p: PlanBuilder, shape: Shape, x: TensorSpec, dims: int) -> Shape:
-    if dims == 3 and x.ndim == 4 and p.stock.unbatched_channels_last_pool and not x.is_contiguous():
+def _max_pool_strides(shape: Shape, x: TensorSpec, dims: int) -> Shape:
+    if dims == 3 and x.ndim == 4 and not x.is_contiguous():
         if x.unsqueeze(0).has_strides(channels_last_strides((1, *x.shape))):
             return channels_last_strides((1, *shape))[1:]
     return suggested_strides(shape, x) if x.ndim == dims + 2 else contiguous_strides(shape)
@@ -141,7 +141,7 @@ def max_pool(
 ) -> tuple[TensorSpec, TensorSpec]:
     dims = pooled_dims(p, x)
     windows, shape = _windows(x, dims, kernel, stride, padding, dilation, ceil_mode)
-    strides = _max_pool_strides(p, shape, x, dims)
+    strides = _max_pool_strides(shape, x, dims)
     y, indices = stencil.output(p, shape, x.dtype, strides), stencil.output(p, shape, torch.int64, strides)
     taps = [Taps(each[0], each) for each in windows]
     stencil.launch(
@@ -172,7 +172,7 @@ def max_pool_backward(
     check_gradient(dy, x, shape)
     if dims == 3:
         decline_if_deterministic(p)
-    dx = stencil.output(p, x.shape, x.dtype, _max_pool_strides(p, x.shape, x, dims))
+    dx = stencil.output(p, x.shape, x.dtype, _max_pool_strides(x.shape, x, dims))
     return launch_max_backward(p, "max_pool_backward", window_backward, _transposed(windows), dx, dy, indices)
 
 
