@@ -161,13 +161,13 @@ def grouped_topk(
     " Tensor! experts_ids, Tensor! num_tokens_post_pad, Tensor? maybe_expert_map=None, Tensor!? scatter_idx=None)"
 )
 def moe_align_block_size(
-    ids: Tensor, experts: int, block_size: int, slots: Tensor, blocks: Tensor, total: Tensor,
+    ids: Tensor, experts: int, block_size: int, sorted_ids: Tensor, blocks: Tensor, total: Tensor,
     expert_map: Tensor | None = None, scatter_idx: Tensor | None = None,
 ) -> None:  # fmt: skip
     supported(scatter_idx is None, "scatter_idx")
     if expert_map is not None:  # here it drops the choices of other ranks' experts
         ids = expert_map[ids.long().clamp(0, experts - 1)].masked_fill_((ids < 0) | (ids >= experts), -1)
-    fused.moe_align_block_size_triton(ids, experts, block_size, slots, blocks, total)
+    fused.moe_align_block_size_triton(ids, experts, block_size, sorted_ids, blocks, total)
 
 
 @_patch("_moe_C::moe_sum(Tensor input, Tensor! output, Tensor? topk_ids=None, Tensor? expert_map=None)")

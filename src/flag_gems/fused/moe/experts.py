@@ -81,7 +81,7 @@ def unpermute(p: PlanBuilder, y: Spec, places: Spec, weights: Spec | None) -> Sp
 
 
 def grouped_gemm(p: PlanBuilder, a: Spec, b: Spec, ends: Spec) -> Spec:
-    """`torch._grouped_mm`, by the best planner that takes the layout. The result is contiguous."""
+    """aten's `_grouped_mm`, by the best planner that takes the layout. The result is contiguous."""
     by_depth = b.ndim == 2
     if a.numel and b.numel and b.shape[-1] * b.itemsize % 16 == 0:
         for planner in get_backend_state().planners("_grouped_mm"):

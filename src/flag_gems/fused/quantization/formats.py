@@ -17,5 +17,6 @@ E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 def platform_fp8() -> torch.dtype:
     """The e4m3 format of this GPU's matrix instructions, as vLLM chooses it: `float8_e4m3fnuz` on gfx94x."""
     state = get_backend_state()
-    state.ask_device()
+    if state.arch_source != "ARCH":
+        state.ask_device()
     return torch.float8_e4m3fnuz if state.uses_fnuz else torch.float8_e4m3fn

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flag_gems.fused.quantization.formats import platform_fp8
 from flag_gems.testing.calls import AtenCall
 from flag_gems.testing.cases.fused_experts import choices
 from flag_gems.testing.cases.fused_layers import own
 from flag_gems.testing.hooks import Cases, cases, comparison
 from flag_gems.testing.tensors import Tensors
 
-E4M3 = torch.float8_e4m3fn
+FNUZ = torch.float8_e4m3fnuz  # NVIDIA's GPUs decline it
 
 
 @cases("topk_softmax")
@@ -40,13 +41,14 @@ def penalties(t: Tensors) -> Cases:
 def quantisations(t: Tensors) -> Cases:
     x = t(19, 256) * 100
     x[0] = 0
-    yield own("quantise_groups", x, 128, 1e-10, E4M3, False, False)
+    yield own("quantise_groups", x, 128, 1e-10, platform_fp8(), False, False)
     yield own("quantise_groups", t(2, 3, 70)[..., :60], 20, 1e-4, torch.float8_e5m2, True, True)
+    yield own("quantise_groups", x, 128, 1e-10, FNUZ, False, False).but(declined=True)
     yield own("quantise_groups", t(5, 64), 64, 1e-10, torch.int8, False, False)
     yield own(
         "quantise_groups_into", t(5, 64), 32, 1e-10, False, t.of(torch.int8)(5, 64), t.of(torch.float32)(2, 5).t()
     )
-    yield own("quantise_groups", t(5, 64), 48, 1e-10, E4M3, False, False)
+    yield own("quantise_groups", t(5, 64), 48, 1e-10, platform_fp8(), False, False)
 
 
 @cases("reshape_and_cache")
@@ -59,6 +61,8 @@ def cache_writes(t: Tensors) -> Cases:
         yield own("write_cache", key, value, caches(3, 3, 2, 4, 8), caches(3, 3, 16, 4), slots, *options, False)
     yield own("write_latent_cache", t(5, 1100), t(5, 8), t(3, 4, 1108), slots, "auto", None)
     yield own("write_latent_cache", t(5, 32), t(5, 8), bytes_(3, 4, 40), slots.int(), "fp8e5m2", scales[0])
+    cache = t(3, 4, 40).to(FNUZ)
+    yield own("write_latent_cache", t(5, 32), t(5, 8), cache, slots, "fp8", scales[0]).but(declined=True)
     yield own("write_latent_cache", t(5, 32), t(5, 8), t(2, 4, 40), slots, "auto", None).but(faults=True)
 
 
@@ -72,10 +76,12 @@ comparison("flag_gems::scaled_matmul", "flag_gems::served_experts")(_agree_in_no
 
 
 @cases("w8a8_block_fp8_matmul")
-def scaled_products(t: Tensors) -> Cases:
+def scaled_matmuls(t: Tensors) -> Cases:
     floats, halves = t.of(torch.float32), t.of(torch.bfloat16)
     yield own("scaled_matmul", t(70, 272), t(200, 272), floats(70, 3), floats(2, 3), None, [128, 128], halves(70, 200))
     yield own("scaled_matmul", t(3, 96), t(40, 96), floats(3, 3), floats(3, 3), None, [16, 32], floats(3, 40))
+    a, b = floats(70, 128).to(FNUZ), floats(40, 128).to(FNUZ)
+    yield own("scaled_matmul", a, b, floats(70, 1), floats(1, 1), None, [128, 128], halves(70, 40)).but(declined=True)
     yield own("scaled_matmul", t(5, 40), t(24, 40), floats(1, 1), floats(24, 1), halves(24), [1, 0], halves(5, 24))
 
 
@@ -86,8 +92,21 @@ def served_mixtures(t: Tensors) -> Cases:
     mixtures: Any = (
         (t.dtype, 0, False, None, False, [1, 0], *plain),
         (t.dtype, 5, True, local_ids, False, [1, 0], None, None, t(3, 128), None, None, None),
-        (E4M3, 30, False, local_ids, True, [32, 32], floats(3, 4, 2) / 8, None, None, floats(3, 2, 2), None, t(3, 64)),
-        (E4M3, 2, False, None, True, [1, 0], floats(3), fixed, None, floats(3), fixed, None),
+        (
+            platform_fp8(),
+            30,
+            False,
+            local_ids,
+            True,
+            [32, 32],
+            floats(3, 4, 2) / 8,
+            None,
+            None,
+            floats(3, 2, 2),
+            None,
+            t(3, 64),
+        ),
+        (platform_fp8(), 2, False, None, True, [1, 0], floats(3), fixed, None, floats(3), fixed, None),
         (torch.int8, 2, False, None, True, [1, 0], floats(3, 128) / 40, None, None, floats(3, 64), None, None),
         (torch.int8, 2, False, None, False, [1, 0], floats(3, 128) / 40, None, None, floats(3, 64), None, None),
     )
