@@ -30,3 +30,12 @@ def test_incomplete_gamma(name, exact, device):
     a = torch.logspace(-6, 4.7, 24, dtype=torch.float64, device=device)
     deviations = torch.tensor([-2.5, 0.001, 3.0], device=device).repeat(8)
     assert_close_to(exact, name, a, (a + deviations * a.sqrt()).abs())
+
+
+@pytest.mark.special_zeta
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zeta_of_infinity_is_stocks(dtype, device):
+    q = torch.tensor([0.5, 1, 2, 30], dtype=dtype, device=device)
+    with flag_gems.only_enable(include=["special_zeta"], policy="strict"):
+        ours = torch.special.zeta(torch.full_like(q, torch.inf), q)
+    torch.testing.assert_close(ours, q.new_tensor([torch.inf, 1, torch.nan, torch.nan]), equal_nan=True)

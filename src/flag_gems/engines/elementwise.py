@@ -35,7 +35,7 @@ _AS_IT_IS: Casts = (None, None)
 
 
 class Position(NamedTuple):
-    """An input that is no tensor but the sum of the output's coordinates times `weights`, such as `row - col`."""
+    """A computed input: the sum of the output's coordinates times `weights`, such as `row - col`."""
 
     weights: Shape
 

@@ -51,6 +51,7 @@ def prepare(
     status = p.empty((cdiv(total, 8) * 8,), torch.int64)
     elementwise.fill(p, status, _UNPUBLISHED.value)
     # The lag in bytes per SM. On an H100, half of this is 2% slower, and twice as much 17%.
+    # Stored tuning data knows this config as "board".
     distance = p.config("board", {"distance": 28672}, part_bytes=part_bytes)["distance"]
     lag = min(parts + distance * p.hardware.processors // part_bytes, total) if lags else 0
     max_polls = _MAX_POLLS if p.capabilities.concurrent_programs else 1

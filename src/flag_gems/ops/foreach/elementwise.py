@@ -33,7 +33,7 @@ def _declare(name: str, *rules: Pointwise) -> None:
         listed = [type(each) is list for each in args]
         lists = [each for each in args if type(each) is list]
         check_lists(*lists)
-        valid(not any(type(each) is TensorSpec and each.shape for each in args), "the scalar is no 0-dim tensor")
+        valid(not any(type(each) is TensorSpec and each.shape for each in args), "the scalar must be a 0-d tensor")
         valid(name != "add" or type(args[1]) is not TensorSpec or not args[1].on_host, "the addend is on the CPU")
         chosen = (for_number_lists if type(lists[-1][0]) is Number else by_arity)[len(args)]
         jobs = []

@@ -117,7 +117,7 @@ def binary_cross_entropy_with_logits(
     reduction: int,
 ) -> TensorSpec:
     """The result has the target's dtype and layout."""
-    valid(target.dtype in FLOATS, "the target is no float")
+    valid(target.dtype in FLOATS, "the target must have a floating-point dtype")
     supported(x.shape == target.shape, "a target of another shape")
     ins = [each.expand(target.shape) for each in (x, target, weight, positive_weight) if each]
     fn = _LOGIT_ENTROPIES[weight is not None, positive_weight is not None]

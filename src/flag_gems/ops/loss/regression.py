@@ -58,7 +58,7 @@ def _smooth_slope(grad, x, target, scale, beta):
 def _common_type(p: PlanBuilder, *tensors: TensorSpec) -> torch.dtype:
     supported(all(each.dtype in REAL for each in tensors), "an unusual dtype")
     dtype = result_type(p, tensors)
-    valid(dtype in FLOATS, "no operand is a float")
+    valid(dtype in FLOATS, "an operand must have a floating-point dtype")
     return dtype
 
 
@@ -67,7 +67,7 @@ def _forward(p: PlanBuilder, fn: Any, x: TensorSpec, target: TensorSpec, reducti
     strides = elementwise_strides(shape, (x, target))
     valid(fn is not _huber or not (x.on_host or target.on_host), "an operand is on the CPU")
     if fn is _huber and p.destination() is None:  # its result is made in the image of the input alone
-        valid(x.dtype in FLOATS, "the input is no float")
+        valid(x.dtype in FLOATS, "the input must have a floating-point dtype")
         dtype, strides = x.dtype, like_strides(x) if shape == x.shape else strides
     return elementwise_loss(p, fn, (x.expand(shape), target.expand(shape)), dtype, strides, reduction, knee)
 

@@ -42,7 +42,7 @@ def _masked_fill(mask, x, value):
 def masked_fill(p: PlanBuilder, x: TensorSpec, mask: TensorSpec, value: Operand) -> TensorSpec:
     valid(not x.on_host and not mask.on_host, "an operand is on the CPU")
     if isinstance(value, TensorSpec):
-        valid(not value.shape, "the value is no 0-dim tensor")
+        valid(not value.shape, "value must be a 0-d tensor")
     if isinstance(value, Number) or value.on_host:
         valid(p.number(value).fits(x.dtype), "the value overflows")
     else:

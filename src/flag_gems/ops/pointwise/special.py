@@ -137,6 +137,7 @@ def _hurwitz_zeta(s, q):
 @triton.jit
 def special_zeta(s, q):
     is_defined = (s > 1) & ((q > 0) | (q == tl.floor(q)) | (s == tl.floor(s)))
+    is_defined &= (s != float("inf")) | (q <= 1)  # as in Cephes, and so in stock: NaN, although the limit is 0
     value = _hurwitz_zeta(s, tl.where(is_defined, q, 1))
     is_pole = (s == 1) | ((s != s) & (q <= 0) & (q == tl.floor(q)))
     return tl.where(is_pole, float("inf"), tl.where(is_defined, value, float("nan")))

@@ -130,7 +130,7 @@ def _copy_band(p: PlanBuilder, band: TensorSpec, condensed: TensorSpec, first_ro
 
 @op("_pdist_forward", dtypes=_DTYPES, opinfos=["nn.functional.pdist"])
 def pdist(p: PlanBuilder, x: TensorSpec, order: Number) -> TensorSpec:
-    valid(x.ndim == 2 and x.is_contiguous(), "the input is no contiguous matrix")
+    valid(x.ndim == 2 and x.is_contiguous(), "the input must be 2-d and contiguous")
     n = x.shape[0]
     out, scratch = p.output((n * (n - 1) // 2,), x.dtype), p.empty((min(n * n, max(_BAND, n)),), x.dtype)
     for first, height in _bands(n) if out.numel else ():

@@ -131,7 +131,7 @@ def histc(x: torch.Tensor, bins: int, low: Any, high: Any, out: torch.Tensor | N
 
 @op("bincount", dtypes=INTEGERS, composed=True, declines="weights in deterministic mode, for which stock raises")
 def bincount(x: torch.Tensor, weights: torch.Tensor | None, least_bins: int) -> torch.Tensor:
-    valid(x.dtype in INTEGERS and x.ndim == 1 and least_bins >= 0, "the input is no vector of integers")
+    valid(x.dtype in INTEGERS and x.ndim == 1 and least_bins >= 0, "the input must be a 1-d integer tensor")
     if not x.numel():
         return torch.ops.flag_gems._tally(x, None, least_bins)
     if weights is not None:

@@ -1,4 +1,4 @@
-"""Sums of exponentials in one pass, held as `total * exp(peak)`."""
+"""logsumexp in one pass, as in online softmax: the running sum is held as `total * exp(peak)`."""
 
 from __future__ import annotations
 

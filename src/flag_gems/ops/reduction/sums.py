@@ -115,5 +115,5 @@ def count_nonzero(p: PlanBuilder, x: TensorSpec, dim: Shape) -> TensorSpec:
 
 @op("trace")
 def trace(p: PlanBuilder, x: TensorSpec) -> TensorSpec:
-    valid(x.ndim == 2, "the input is no matrix")
+    valid(x.ndim == 2, "the input must be 2-d")
     return sum_all(p, x.as_strided((min(x.shape),), (sum(x.strides),)), None)
