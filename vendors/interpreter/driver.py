@@ -19,7 +19,7 @@ from flag_gems.runtime.variants import Variant
 from flag_gems.vendors.interpreter.execute import execute
 from flag_gems.vendors.interpreter.native import NativeTable
 
-# Few processors, so that small tensors reach the paths that split work among them.
+# Few SMs, so that small tensors reach the paths that split work among them.
 HARDWARE = Hardware(processors=4, shared_memory=232448)
 
 # Those of NVIDIA's and AMD's backends that a launch may set. They have no effect here.

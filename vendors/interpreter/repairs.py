@@ -78,11 +78,17 @@ def _repair_memory(patch: Patch) -> None:
         _check_access(pointers, mask, 0)
         if value.dtype.scalar not in (tl.bfloat16, tl.float16):
             return atomic(self, kind, pointers, value, mask, *rest)
-        before = load(self, pointers, mask, None, None, None, False)
+        memory, stored_as = interpreter._interpreter, value.data.dtype
+
+        def read(addresses: Any, wanted: Any) -> Any:
+            zeros = np.zeros(addresses.shape, stored_as)
+            return TensorHandle(memory.load(addresses, wanted, zeros, stored_as), value.dtype.scalar)
+
+        before = read(pointers.data, mask.data)
         for lane in zip(*np.nonzero(mask.data)):  # one at a time, since lanes may share an address
-            pointer, addend = (TensorHandle(each.data[lane].reshape(1), each.dtype) for each in (pointers, value))
-            self.create_store(
-                pointer, self.create_fadd(self.create_load(pointer, None, None, False), addend), None, None
+            address, addend, wanted = (each.data[lane].reshape(1) for each in (pointers, value, mask))
+            memory.store(
+                address, self.create_fadd(read(address, wanted), TensorHandle(addend, value.dtype)).data, wanted
             )
         return before
 
