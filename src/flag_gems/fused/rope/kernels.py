@@ -20,7 +20,7 @@ class Heads(NamedTuple):
     source_strides: tuple[int, ...]
     target: TensorSpec
     target_strides: tuple[int, ...]
-    count: Opaque
+    num_heads: Opaque
     BLOCK: Constant
     IN_PLACE: Constant
 
@@ -58,7 +58,7 @@ def _tile(data, strides, heads, where, INTERLEAVED: tl.constexpr, HALF: tl.const
     else:
         feature = tl.arange(0, HALF)[None, :]
         inside = feature < half
-    return _at(data, strides, batch, token, head.to(tl.int64), feature.to(tl.int64)), (head < heads.count) & inside
+    return _at(data, strides, batch, token, head.to(tl.int64), feature.to(tl.int64)), (head < heads.num_heads) & inside
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def _copy_rest(heads, where, REST: tl.constexpr):
     head = (tl.program_id(1) * heads.BLOCK + tl.arange(0, heads.BLOCK))[:, None].to(tl.int64)
     for start in tl.static_range(0, REST, 64):
         offset = start + tl.arange(0, 64)[None, :]
-        feature, mask = (2 * half + offset).to(tl.int64), (head < heads.count) & (offset < REST)
+        feature, mask = (2 * half + offset).to(tl.int64), (head < heads.num_heads) & (offset < REST)
         values = tl.load(_at(heads.source, heads.source_strides, batch, token, head, feature), mask)
         tl.store(_at(heads.target, heads.target_strides, batch, token, head, feature), values, mask)
 
