@@ -1,6 +1,7 @@
-"""Rules about the source itself: layering, private API and annotations."""
+"""Rules about the source itself: layering, private API, annotations and kernel launches."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -31,6 +32,7 @@ LAYERS = [
     "__main__",
     "__init__",
 ]
+KERNEL_LAYERS = ("engines", "ops", "fused", "vendors")
 ADAPTERS = (
     "torch_private.py",
     "triton_private.py",
@@ -52,6 +54,20 @@ SOURCES = {
 }
 
 
+@functools.cache
+def tree_of(file):
+    return ast.parse(file.read_text())
+
+
+@functools.cache
+def nodes_in(file):
+    return list(ast.walk(tree_of(file)))
+
+
+def is_device_code(function):
+    return any(re.search(r"\b(jit|constexpr_function)\b", ast.unparse(each)) for each in function.decorator_list)
+
+
 def imported_layers(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
@@ -66,7 +82,7 @@ def test_imports_run_downward():
     upward = [
         f"{file.relative_to(ROOT)} imports {layer}"
         for file, parts in SOURCES.items()
-        for layer in imported_layers(ast.parse(file.read_text()))
+        for layer in imported_layers(tree_of(file))
         if layer in LAYERS and LAYERS.index(layer) > LAYERS.index(parts[0])
     ]
     assert not upward
@@ -92,20 +108,54 @@ def test_generic_code_asks_for_no_vendor_by_name(layer):
 
 def test_host_functions_are_annotated():
     def lacks_annotations(node):
-        is_device_code = any(
-            re.search(r"\b(jit|constexpr_function)\b", ast.unparse(each)) for each in node.decorator_list
-        )
         parameters = [
             each
             for each in ast.iter_child_nodes(node.args)
             if isinstance(each, ast.arg) and each.arg not in ("self", "cls")
         ]
-        return not is_device_code and (node.returns is None or any(each.annotation is None for each in parameters))
+        return not is_device_code(node) and (
+            node.returns is None or any(each.annotation is None for each in parameters)
+        )
 
-    functions = [
-        (file, node)
-        for file in SOURCES
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.FunctionDef)
-    ]
+    functions = [(file, node) for file in SOURCES for node in nodes_in(file) if isinstance(node, ast.FunctionDef)]
     assert not [f"{file.relative_to(ROOT)}: {node.name}" for file, node in functions if lacks_annotations(node)]
+
+
+def nodes_of(kind, layers=KERNEL_LAYERS):
+    """Each node of this kind in these layers, with its place as `file:line`."""
+    for file, parts in SOURCES.items():
+        if parts[0] in layers:
+            for node in nodes_in(file):
+                if isinstance(node, kind):
+                    yield f"{file.relative_to(ROOT)}:{node.lineno}", node
+
+
+def test_launches_splat_no_positional_arguments():
+    launches = [(place, node) for place, node in nodes_of(ast.Call) if ast.unparse(node.func) == "p.launch"]
+    assert launches
+    assert not [place for place, node in launches if any(isinstance(each, ast.Starred) for each in node.args)]
+
+
+def test_kernels_take_fewer_than_16_parameters():
+    kernels = [(place, node) for place, node in nodes_of(ast.FunctionDef) if is_device_code(node)]
+    assert kernels
+    assert not [f"{place} {node.name}" for place, node in kernels if len(node.args.args + node.args.kwonlyargs) >= 16]
+
+
+def test_kernel_arguments_have_typed_fields():
+    fields = [
+        (f"{place} {node.name}.{field.target.id}", ast.unparse(field.annotation))
+        for place, node in nodes_of(ast.ClassDef)
+        if any(ast.unparse(base).endswith("NamedTuple") for base in node.bases)
+        for field in node.body
+        if isinstance(field, ast.AnnAssign)
+    ]
+    assert fields
+    assert not [name for name, annotation in fields if "Any" in annotation.split(" | ")]
+
+
+def test_planners_ask_for_capabilities_and_not_for_the_device_type():
+    layers = ("engines", "ops", "fused")
+    comparisons = [(place, ast.unparse(node)) for place, node in nodes_of(ast.Compare, layers)]
+    found = [place for place, text in comparisons if re.search(r"device[._]type\b.*'(cpu|cuda)'", text)]
+    assert not found + [place for place, node in nodes_of(ast.Attribute, layers) if node.attr in ("is_cpu", "is_cuda")]

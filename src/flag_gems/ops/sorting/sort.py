@@ -7,7 +7,7 @@ by a search along the diagonal, and then merges them with a bitonic network.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
@@ -18,7 +18,7 @@ from flag_gems.engines.lines import SMALL, length_of, lines_of, loosely, start_o
 from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
 
 LONGEST_TILE = 4096
 _RUN = 2048  # the tile of a line that has to be merged
@@ -153,7 +153,9 @@ def _sort_tiles(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: Tens
     lines = max(config["TILE"] // block, 1)
     warps = max(lines * block // (config["PER_THREAD"] * p.hardware.warp_size), 1)
     value_lines, index_lines, source = operands
-    is_aligned = not is_small and x.aligned and source.step == 1 and not any(each % 8 for each in source.strides)
+    is_aligned = (
+        not is_small and x.aligned and source.step == 1 and not any(each % 8 for each in cast(Shape, source.strides))
+    )
     vector = min(16 // x.itemsize, config["PER_THREAD"]) if is_aligned and lines == 1 else 1
     if is_small:
         value_lines, index_lines, source = map(loosely, operands)

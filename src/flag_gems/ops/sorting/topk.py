@@ -8,7 +8,7 @@ keys. In the second, one program per line descends the tree, and keeps the k bes
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import triton
@@ -24,7 +24,7 @@ from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.dtypes import NUMERIC
-from flag_gems.runtime.operands import Int64, Opaque, TensorSpec
+from flag_gems.runtime.operands import Int64, Opaque, Shape, TensorSpec
 
 _SHORTEST_FOR_TREE = 2049
 _WIDEST_FAN = 16
@@ -151,7 +151,7 @@ def select_into(
     config = p.config("topk", default, length=length, lines=count, k=k, dtype=x.dtype)
     fan, block, levels = config["FAN"], config["BLOCK"], 1
     align = min(16 // x.itemsize, fan) if x.aligned and source.step == 1 else 1
-    tiles = cdiv(length + (align - 1 if any(each % align for each in source.strides) else 0), block)
+    tiles = cdiv(length + (align - 1 if any(each % align for each in cast(Shape, source.strides)) else 0), block)
     while keep * fan ** (levels + 1) < tiles * block:
         levels += 1
     if fan**levels > block:
