@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import triton
 
-from flag_gems.engines.arguments import Integer, Integers, Pointer
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import coalesce
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.variants import Constant, constant
 
 SMALL = 16384  # elements. Up to here a launch takes as long with or without wide accesses.
 
@@ -19,9 +18,11 @@ SMALL = 16384  # elements. Up to here a launch takes as long with or without wid
 class Lines(NamedTuple):
     """A kernel argument: one tensor's lines."""
 
-    data: Pointer
-    sizes: tuple[Integer, ...]  # of the other dims, merged. The first is not needed to find a line, and is left zero.
-    strides: Integers
+    data: TensorSpec
+    sizes: tuple[
+        Constant | Opaque, ...
+    ]  # of the other dims, merged. The first is not needed to find a line, and is left zero.
+    strides: Shape
     step: int  # between the elements of a line
 
 
@@ -34,14 +35,14 @@ def lines_of(dim: int, *tensors: TensorSpec) -> tuple[int, list[Lines]]:
     shape = tensors[0].shape
     others = [each.strides[:dim] + each.strides[dim + 1 :] for each in tensors]
     merged, walks = coalesce(shape[:dim] + shape[dim + 1 :], others)
-    sizes = (constant(0), *map(Opaque, merged[1:]))
+    sizes: tuple[Constant | Opaque, ...] = (constant(0), *[Opaque(size) for size in merged[1:]])
     steps = [each.strides[dim] if length_of(each, dim) > 1 else 1 for each in tensors]
     return math.prod(merged), [Lines(each, sizes, walk, step) for each, walk, step in zip(tensors, walks, steps)]
 
 
 def loosely(lines: Lines) -> Lines:
     """The same lines without hints of alignment, so that calls that differ only in that share a compiled kernel."""
-    return Lines(Opaque(lines.data), lines.sizes, Opaque(lines.strides), lines.step)
+    return Lines._make((Opaque(lines.data), lines.sizes, Opaque(lines.strides), lines.step))
 
 
 @triton.jit

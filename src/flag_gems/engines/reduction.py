@@ -251,13 +251,13 @@ def _for_this_layout(targets: list[Target], problem: Problem) -> tuple[Any, ...]
         return shape if len(shape) == 1 else (shape[0], *map(hint, shape[1:]))
 
     sources = [
-        Source(
-            data if is_aligned else Opaque(data), strides(across, not inner), strides(along, inner), rounding, compute
+        Source._make(
+            (data if is_aligned else Opaque(data), strides(across, not inner), strides(along, inner), rounding, compute)
         )
         for data, across, along, rounding, compute in inputs
     ]
     if inner:
         reach = Multiple(cdiv(length, vector) * vector, vector) if is_aligned else length
         return Opaque(targets), sources, Opaque(Walk(kept, sizes(reduced), outputs, length, reach))
-    outs = [Target(data, strides(across, True), hint(part)) for data, across, part in targets]
+    outs = [Target._make((data, strides(across, True), hint(part))) for data, across, part in targets]
     return outs, sources, Opaque(Walk(sizes(kept), reduced, hint(outputs), length, length))

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.engines.arguments import Integer, Integers, Pointer
+from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.operands import Shape, TensorSpec
 from flag_gems.runtime.triton_private import function_in
 from flag_gems.runtime.variants import Constant
 
@@ -21,17 +21,17 @@ from flag_gems.runtime.variants import Constant
 class Source(NamedTuple):
     """An input. Here and below, the upper-case fields are compile-time constants."""
 
-    data: Pointer
-    kept: tuple[Integer, ...]  # strides over `Walk.kept`
-    reduced: tuple[Integer, ...]  # and over `Walk.reduced`
+    data: TensorSpec
+    kept: Shape  # strides over `Walk.kept`
+    reduced: Shape  # and over `Walk.reduced`
     ROUND: Constant  # a dtype that the value passes through
     COMPUTE: Constant
 
 
 class Target(NamedTuple):
     data: TensorSpec
-    kept: tuple[Integer, ...]
-    part: Integer  # the stride between the partial results of one output
+    kept: Shape
+    part: int  # the stride between the partial results of one output
 
 
 class Walk(NamedTuple):

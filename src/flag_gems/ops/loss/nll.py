@@ -28,7 +28,7 @@ _BLOCK = 512
 
 
 class Samples(NamedTuple):
-    count: int
+    total: int
     shape: Integers
     scores: TensorSpec  # the input or its gradient
     score_strides: Integers
@@ -44,7 +44,7 @@ class Samples(NamedTuple):
 def _locate(samples, weights, weight_stride, COMPUTE: tl.constexpr, BLOCK: tl.constexpr):
     """Each sample's index, whether it counts, the address of its target's score, and its weight."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    present = index < samples.count
+    present = index < samples.total
     target = tl.load(samples.targets + offsets(index, samples.shape, samples.target_strides), present).to(tl.int64)
     wanted = present & (target != samples.ignored)
     counts = wanted & (target >= 0) & (target < samples.classes)
@@ -73,7 +73,7 @@ def gems_nll_loss(
     index, counts, scores, weight = _locate(samples, weights, weight_stride, COMPUTE, BLOCK)
     loss = tl.where(counts, maths.negate(weight * tl.load(scores, counts).to(COMPUTE)), 0)
     if REDUCTION == 0:
-        tl.store(out + index, loss, index < samples.count)
+        tl.store(out + index, loss, index < samples.total)
         tl.store(total_weight, 0, tl.program_id(0) == 0)
     else:
         total, weight = tl.sum(loss, 0), tl.sum(weight, 0)

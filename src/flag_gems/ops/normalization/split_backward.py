@@ -62,15 +62,15 @@ def combine_gradients(
     sum_g_xhat, weighted_g, weighted_g_xhat = sum_g, sum_g, sum_g
     for start in range(0, members, BLOCK):
         _, line, exists, a, b = load_members(partials, split, groups, group, start, members, BLOCK)
-        factor = 1.0 if weight is None else load_wide(weight + line // channels.run % channels.count, exists)
+        factor = 1.0 if weight is None else load_wide(weight + line // channels.run % channels.number, exists)
         sum_g += a
         sum_g_xhat += b
         weighted_g += a * factor
         weighted_g_xhat += b * factor
-    present = group < groups.count
+    present = group < groups.number
     if sums is not None:
         tl.store(sums + group, tl.sum(weighted_g, 1, keep_dims=True), present)
-        tl.store(sums + groups.count + group, tl.sum(weighted_g_xhat, 1, keep_dims=True), present)
+        tl.store(sums + groups.number + group, tl.sum(weighted_g_xhat, 1, keep_dims=True), present)
     if dweight is not None:
         tl.store(dweight + group, tl.sum(sum_g_xhat, 1, keep_dims=True), present)
     if dbias is not None:
@@ -91,7 +91,7 @@ def apply_backward(
     if sums is not None:
         average, share = of_line(mean, statistics, line, split), scale / tl.cast(size, scale.dtype)
         shift = of_line(sums, statistics, line, split) * share
-        slope = of_line(sums + statistics.count, statistics, line, split) * share * scale
+        slope = of_line(sums + statistics.number, statistics, line, split) * share * scale
     for offset in range(start, stop, BLOCK):
         at, inside = tile_at(split, line, offset, stop, BLOCK)[1:]
         value = load_wide(dy + at, inside) * gain
@@ -132,7 +132,7 @@ def gradient_sums(
                 label="norm", **constants,
             )  # fmt: skip
 
-    sums = p.empty((2, statistics.count), partials.dtype) if for_dx else None
+    sums = p.empty((2, statistics.number), partials.dtype) if for_dx else None
     if channels in (None, statistics):
         combine(statistics, sums, dweight, dbias)
     else:
@@ -160,6 +160,6 @@ def differentiate(
         mean, rstd = saved
         p.launch(
             apply_backward, programs, dx=dx, dy=dy, x=x, mean=mean, rstd=rstd, weight=weight, sums=sums, eps=eps,
-            split=split, statistics=lines.statistics, channels=lines.channels, size=x.numel // lines.statistics.count,
+            split=split, statistics=lines.statistics, channels=lines.channels, size=x.numel // lines.statistics.number,
             label="norm", **constants,
         )  # fmt: skip

@@ -49,7 +49,7 @@ def partial_moments(
     sums = load_wide(x + at, inside)
     if CENTER:
         # Relative to the first element, so that the pivot of constant data is exactly that constant.
-        first = load_wide(x + line * split.line_stride + start * split.step, line < split.count)[:, None]
+        first = load_wide(x + line * split.line_stride + start * split.step, line < split.lines)[:, None]
         excess = tl.sum(tl.where(inside, sums - first, 0.0), 1, keep_dims=True)
         pivot = first + excess / tl.minimum(stop - start, BLOCK).to(sums.dtype)
     else:
@@ -91,9 +91,9 @@ def combine_moments(
     average = pivot + maths.divide(tl.sum((means - pivot) * seen, 1, keep_dims=True), n)
     m2 = tl.sum(m2s + (means - average) * ((means - average) * seen), 1, keep_dims=True)
     scale = inverse_deviation(maths.divide(m2, n), eps)
-    present = group < groups.count
+    present = group < groups.number
     tl.store(exact + group, average, present)
-    tl.store(exact + groups.count + group, scale, present)
+    tl.store(exact + groups.number + group, scale, present)
     if mean is not None:
         tl.store(mean + group, average, present)
     tl.store(rstd + group, scale, present)
@@ -125,7 +125,7 @@ def apply(
         scale = inverse_deviation(scale, eps)
     if saved is not None:
         group = (line // statistics.run)[:, None]
-        is_first = (group < statistics.count) & (line % statistics.run == 0)[:, None] & (start == 0)
+        is_first = (group < statistics.number) & (line % statistics.run == 0)[:, None] & (start == 0)
         saved_mean, saved_rstd = saved
         tl.store(saved_mean + group, average, is_first)
         tl.store(saved_rstd + group, scale, is_first)
@@ -158,7 +158,7 @@ def moments(
     p.launch(
         partial_moments, programs, partials=partials, x=x, split=split, CENTER=bool(mean), label="norm", **constants
     )
-    exact = p.empty((2, lines.statistics.count), partials.dtype)
+    exact = p.empty((2, lines.statistics.number), partials.dtype)
     members, programs, constants = combining(p, lines, parts, lines.statistics)
     p.launch(
         combine_moments, programs, exact=exact, mean=mean, rstd=rstd, running=running, partials=partials, split=split,

@@ -29,10 +29,10 @@ from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
 
 
 class Grouping(NamedTuple):
-    """Line i belongs to statistic or channel `i // run % count`."""
+    """Line i belongs to statistic or channel `i // run % number`."""
 
     run: int
-    count: int
+    number: int
 
 
 class Lines(NamedTuple):
@@ -52,7 +52,7 @@ def whole_rows(count: int, length: int) -> Lines:
 class Partition(NamedTuple):
     """`Lines` as a kernel sees them. A program takes one of the `parts`, `span` long, of LINES lines."""
 
-    count: Integer
+    lines: Integer
     length: Integer
     line_stride: Integer
     step: Integer
@@ -96,7 +96,7 @@ def partition(
 def place(split, program, LINES: tl.constexpr, INDEX: tl.constexpr):
     """A program's lines and its part of them. Neighbouring programs take neighbouring memory."""
     if split.line_stride == 1:
-        blocks = tl.cdiv(split.count, LINES).to(tl.int32)
+        blocks = tl.cdiv(split.lines, LINES).to(tl.int32)
         block, part = program % blocks, program // blocks
     else:
         block, part = program // split.parts, program % split.parts
@@ -108,22 +108,22 @@ def place(split, program, LINES: tl.constexpr, INDEX: tl.constexpr):
 @triton.jit
 def of_line(values, groups, line, split):
     """The entry of `values` for each line's statistic or channel, as a column."""
-    return load_wide(values + line // groups.run % groups.count, line < split.count)[:, None]
+    return load_wide(values + line // groups.run % groups.number, line < split.lines)[:, None]
 
 
 @triton.jit
 def tile_at(split, line, start, stop, BLOCK: tl.constexpr):
     line, position = line[:, None], start + tl.arange(0, BLOCK)[None, :]
-    return position, line * split.line_stride + position * split.step, (line < split.count) & (position < stop)
+    return position, line * split.line_stride + position * split.step, (line < split.lines) & (position < stop)
 
 
 @triton.jit
 def store_partials(partials, split, line, part, first, second):
     """`partials` is [parts, count, 2]."""
     line = line[:, None]
-    at = partials + (part.to(line.dtype) * split.count + line) * 2
-    tl.store(at, first, line < split.count)
-    tl.store(at + 1, second, line < split.count)
+    at = partials + (part.to(line.dtype) * split.lines + line) * 2
+    tl.store(at, first, line < split.lines)
+    tl.store(at + 1, second, line < split.lines)
 
 
 @triton.jit
@@ -132,16 +132,16 @@ def load_members(partials, split, groups, group, start, members, BLOCK: tl.const
     member = start + tl.arange(0, BLOCK)[None, :]
     lines = members // split.parts
     part, nth = member // lines, member % lines
-    line = (nth // groups.run * groups.count + group) * groups.run + nth % groups.run
-    exists = (member < members) & (group < groups.count)
-    at = partials + (part * split.count + line) * 2
+    line = (nth // groups.run * groups.number + group) * groups.run + nth % groups.run
+    exists = (member < members) & (group < groups.number)
+    at = partials + (part * split.lines + line) * 2
     return part, line, exists, tl.load(at, exists, other=0.0), tl.load(at + 1, exists, other=0.0)
 
 
 def combining(p: PlanBuilder, lines: Lines, parts: int, groups: Grouping) -> tuple[int, int, dict[str, Any]]:
     """For the second launch: the number of partials in each group, the grid, and the constants."""
-    members = lines.number // groups.count * parts
+    members = lines.number // groups.number * parts
     block = 16 if members <= 32 else 128 if members <= 256 else 512
     each = max(256 // block, 1)
     index = torch.int32 if lines.number * lines.length < 2**29 else torch.int64
-    return members, cdiv(groups.count, each), {"GROUPS": each, "BLOCK": block, "INDEX": index}
+    return members, cdiv(groups.number, each), {"GROUPS": each, "BLOCK": block, "INDEX": index}
