@@ -93,12 +93,13 @@ ci-hopper: $(call needs,$(HOPPER)/stack-hopper)
 	GEMS_LAUNCHER=native $(HOPPER)/bin/python -m pytest -q --quick \
 		tests/runtime/test_private_api.py tests/runtime/test_native.py tests/runtime/test_replay.py
 
+# The wheel of Triton 3.3 has no linker for AMD GPUs.
 ci-oldest: $(call needs,$(OLDEST)/stack-oldest $(TRITONS)/triton-3.3.1 $(TRITONS)/triton-3.4.0)
 	$(call with_triton,3.3.1) -m pytest -q $(SAMPLE) --dtypes float32
 	$(call with_triton,3.3.1) tools/cross_compile.py --target sm_80 --frontend
-	$(call with_triton,3.3.1) tools/cross_compile.py --target sm_80,gfx942 --hot
+	$(call with_triton,3.3.1) tools/cross_compile.py --target sm_80 --hot
 	$(call with_triton,3.4.0) tools/cross_compile.py --target sm_80 --hot
-	$(OLDEST)/bin/python tools/cross_compile.py --target sm_80 --hot
+	$(OLDEST)/bin/python tools/cross_compile.py --target sm_80,gfx942 --hot
 
 # uv unpacks in parallel, and leaves bytecode to the first import: pip would compile far more than is ever imported.
 $(UV):

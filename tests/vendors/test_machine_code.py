@@ -31,7 +31,7 @@ def test_a_strided_tensor_has_no_wide_loads(target):
     assert not machine_code.has_wide_loads(compiled(target, call("neg", x[::3])))
 
 
-def test_an_exact_float32_product_has_no_matrix_instructions(target):
+def test_an_exact_float32_matmul_has_no_matrix_instructions(target):
     a = torch.empty(4, 4)
     half, exact = (compiled(target, call("mm", each, each)) for each in (a.half(), a))
     assert machine_code.multiplies(half) and machine_code.multiplies(exact)
