@@ -63,7 +63,7 @@ def plan_all(load: Callable[[Variant, int], LoadedKernel]) -> None:
     state.load()
     if state.arch != "hopper" or state.import_errors:
         sys.exit(f"Hopper's kernels did not load: {state.import_errors or 'they need Triton 3.6'}")
-    driver.load = load  # type: ignore[method-assign]
+    driver.load = load  # type: ignore[method-assign,assignment]
     for case in CASES:
         call, _ = case.make("meta")
         planning = Planning(call.key, state, driver, routes=False)

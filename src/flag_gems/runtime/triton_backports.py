@@ -143,7 +143,8 @@ class _Frontend(_Generator):
     def visit_Call(self, node: ast.Call) -> Any:
         function, arguments = _unwrapped(self.visit(node.func)), node.args
         if isinstance(function, functools.partial):
-            function, arguments = function.func, [*map(_Evaluated, function.args), *arguments]
+            arguments = [*map(_Evaluated, function.args), *arguments]
+            function = function.func
         if isinstance(function, ConstexprFunction):
             return tl.constexpr(function(*map(self.visit, arguments), **dict(map(self.visit, node.keywords))))
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
@@ -195,6 +196,9 @@ def applied(options: dict[str, Any]) -> Iterator[None]:
             patches.enter_context(mock.patch.object(code_generator, "ASTFunction", _prototype))
         else:
             patches.enter_context(mock.patch.object(JITFunction, "cache_key", property(_cache_key)))
+        if triton_release() == (3, 3):  # it takes a called function's `return` for an early one of the caller
+            checker = code_generator.ContainsReturnChecker
+            patches.enter_context(mock.patch.object(checker, "_visit_function", lambda self, function: False))
         if options.get("enable_reflect_ftz") is False:  # NVIDIA's libdevice would flush denormals, with no such option
             patches.enter_context(mock.patch.object(libtriton.nvidia, "set_nvvm_reflect_ftz", lambda module: None))
         yield
