@@ -42,7 +42,7 @@ other-paths: $(call needs,$(VENV)/installed-test)
 	GEMS_LAUNCHER=native $(PYTEST) --quick tests/runtime/test_replay.py tests/runtime/test_switch.py tests/test_llama.py \
 		tests/verification/test_workload.py::test_the_run_is_undisturbed_and_raises_no_false_alarm
 	GEMS_VENDOR=interpreter ARCH=hopper GEMS_LAUNCHER=native $(PYTEST) --quick tests/ops/test_accuracy.py --dtypes bfloat16 \
-		-m "products or foreach or sampling or indexing or movement"
+		-m "matmul or foreach or sampling or indexing or movement"
 	GEMS_VENDOR=interpreter ARCH=hopper $(PYTEST) --quick tests/ops/test_accuracy.py --dtypes bfloat16 -m attention
 
 style: $(call needs,$(VENV)/installed-test $(VENV)/installed-lint)

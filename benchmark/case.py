@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.backend import import_tree
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.tensors import Tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
+Make = Callable[..., Sequence[Any]]  # a case's inputs, from a `Tensors` and a shape
 
 DEFAULT_DTYPE = torch.bfloat16
 SUITE_OF_SHAPE_FILES = "shape-file"
@@ -65,6 +67,25 @@ def kind(name: str, suite: str) -> Callable[[F], F]:
         return fn
 
     return register
+
+
+def kind_by_shapes(
+    name: str,
+    run: Callable[..., Any],
+    make: Make = lambda t, *shape: (t(*shape),),
+    dtype: torch.dtype | None = None,
+    check: Callable[[Any, Any], bool] | None = None,
+    **suites: Sequence[tuple[int, ...]],
+) -> None:
+    """Register `run` with a case for each shape of each suite."""
+
+    def cases(shapes: Sequence[tuple[int, ...]], t: Tensors) -> Iterator[Case]:
+        for shape in shapes:
+            inputs = functools.partial(make, t.of(dtype or t.dtype), *shape)
+            yield Case(" x ".join(map(str, shape)), inputs, run, check=check)
+
+    for suite, shapes in suites.items():
+        kind(name, suite)(functools.partial(cases, shapes))
 
 
 def kinds_by_suite() -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ import torch
 
 import flag_gems
 from flag_gems.benchmark.timing import Contender, Run, time_on_device
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 
 def _seconds(run: Run) -> float:

@@ -21,9 +21,9 @@ from flag_gems.benchmark.models import VARIANTS, triton_share
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.workloads import WORKLOADS
-from flag_gems.runtime import notices
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing.workers import try_all
+from flag_gems.harness.workers import try_all
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 
 _PROCESSES = 8
 _WIDTH = 512

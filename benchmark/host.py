@@ -18,9 +18,9 @@ from flag_gems.accuracy import in_norm
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
+from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing.tensors import Tensors
+from flag_gems.runtime.dispatch.overrides import get_overrides
 
 _ON = functools.partial(flag_gems.use_gems, policy="triton")
 _OPS = ("add", "mul by a changing number", "cast", "mean", "softmax", "cat", "linear")

@@ -19,12 +19,12 @@ from flag_gems.benchmark.case import DEFAULT_DTYPE, SUITE_OF_SHAPE_FILES, Case, 
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Session, Task
 from flag_gems.benchmark.timing import Contender, Effort, take_turns
-from flag_gems.runtime import notices
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.progress import progress
+from flag_gems.harness.workers import is_out_of_memory, try_all
 from flag_gems.runtime.declare import is_own
-from flag_gems.runtime.dtypes import dtype_name
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.progress import progress
-from flag_gems.testing.workers import is_out_of_memory, try_all
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning.dtypes import dtype_name
 
 BEYOND_THE_CACHE = 150e6  # bytes: inputs are rotated until they amount to three times an H100's L2
 _MOST_INPUT_SETS = 48

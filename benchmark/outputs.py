@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flag_gems.benchmark import results, table
 from flag_gems.benchmark.results import Run
-from flag_gems.runtime.files import write_whole
+from flag_gems.runtime.storage.files import write_whole
 
 _AS_THEY_COME = {".json": results.as_json, ".csv": results.as_csv, ".log": table.as_text}
 _PLOTS = (".svg", ".png")

@@ -14,7 +14,7 @@ import flag_gems
 from flag_gems.benchmark import case, cold_start, host, kernels, models, shape_files, soak
 from flag_gems.benchmark.session import Session
 from flag_gems.benchmark.workloads import WORKLOADS
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dispatch.overrides import get_overrides
 
 DEFAULT_NAMES = ("memory", "gemm", "host")
 _COLD = {"first-step": cold_start.first_steps, "soak-processes": cold_start.start_together}

@@ -26,8 +26,8 @@ from flag_gems.benchmark import timing
 from flag_gems.benchmark.outputs import Outputs
 from flag_gems.benchmark.results import Result, Run
 from flag_gems.benchmark.table import Table
+from flag_gems.harness.progress import progress
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.testing.progress import progress
 
 _SETTINGS = ("ARCH", "GEMS_LAUNCHER", "GEMS_POLICY", "USE_FLAGTUNE")
 

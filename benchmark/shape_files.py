@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 
 from flag_gems.benchmark.case import SUITE_OF_SHAPE_FILES, Case, Kind
-from flag_gems.runtime import notices
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import schema_for
-from flag_gems.runtime.names import keys_by_name
-from flag_gems.runtime.schema import Role
-from flag_gems.runtime.yaml_files import Items, Table, read_yaml
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.tensors import Tensors
+from flag_gems.runtime.dispatch.names import keys_by_name
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning.schema import Role
+from flag_gems.runtime.storage.yaml_files import Items, Table, read_yaml
 
 _BACKWARD = " backward"
 

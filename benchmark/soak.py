@@ -18,8 +18,8 @@ from flag_gems.benchmark import timing, workloads
 from flag_gems.benchmark.models import VARIANTS, triton_share
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Step, Task
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.dispatch.overrides import get_overrides
 
 Series = dict[str, list[float]]
 HOST, DEVICE, LOSS, STOCK_LOSS = "host MiB", "device MiB", "loss", "stock's loss"

@@ -15,7 +15,7 @@ import torch
 
 import flag_gems
 from flag_gems.runtime import torch_device_fn as accelerator
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 
 _CYCLES_PER_SECOND = 2e9  # no GPU is faster, so a spin of this many cycles lasts at least a second
 _MOST_ROUNDS = 24  # of those that noise asks for

@@ -19,7 +19,7 @@ if "GEMS_VENDOR" not in os.environ:
 import torch  # noqa: E402
 
 import flag_gems  # noqa: E402
-from flag_gems.runtime.tuning import store  # noqa: E402
+from flag_gems.runtime.configs import store  # noqa: E402
 from flag_gems.testing.suite import all_ops  # noqa: E402
 
 torch.set_num_threads(1)
@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "error::flag_gems.runtime.notices.KernelFailureWarning")
+    config.addinivalue_line("filterwarnings", "error::flag_gems.runtime.observe.notices.KernelFailureWarning")
     config.addinivalue_line("markers", "gpu: needs an accelerator")
     config.addinivalue_line("markers", "interpreter: needs the interpreter")
     for op in all_ops().values():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from flag_gems.harness.calls import call
 from flag_gems.runtime.declare import DECLARED
-from flag_gems.testing.calls import call
 
 coverage = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "tools" / "coverage.py")))
 

@@ -23,6 +23,8 @@ LAYERS = [
     "extern",
     "patches",
     "vendors",
+    "extend",
+    "harness",
     "testing",
     "verification",
     "logging_utils",

@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.runtime import torch_private
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED, schema_for
-from flag_gems.testing.calls import AtenCall, call
 
 DATA = Path(__file__).parent / "coverage_data"
 # These allocate, resize or read one value back: there is nothing for a kernel to do.

@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
 def test_calls(names: list[str], dtypes: str) -> Iterator[Any]:
     import torch
 
-    from flag_gems.runtime.dtypes import dtype_name
+    from flag_gems.runtime.planning.dtypes import dtype_name
     from flag_gems.testing import suite
 
     for op in suite.all_ops().values():
@@ -60,8 +60,8 @@ def test_calls(names: list[str], dtypes: str) -> Iterator[Any]:
 
 def bench_calls(names: list[str]) -> Iterator[Any]:
     from flag_gems.benchmark.case import select_cases
+    from flag_gems.harness.calls import collect
     from flag_gems.runtime.declare import DECLARED
-    from flag_gems.testing.calls import collect
 
     for _, case in select_cases(names, "meta"):
         try:
@@ -77,7 +77,7 @@ def hot_calls() -> list[tuple[Any, bool]]:
     """What a transformer and a ResNet spend their time in, and whether each multiplies matrices."""
     import torch
 
-    from flag_gems.testing.calls import call
+    from flag_gems.harness.calls import call
 
     def half(*shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
@@ -148,8 +148,8 @@ class Target:
 
     def plan(self, call: Any, is_large: bool) -> Any:
         from flag_gems.runtime import backend
-        from flag_gems.runtime.describe import describe
-        from flag_gems.runtime.planning import Planning
+        from flag_gems.runtime.planning.describe import describe
+        from flag_gems.runtime.planning.planner import Planning
 
         backend._state, self.driver.load = self.state, self._note
         planning = Planning(call.key, self.state, self.driver, routes=False)
@@ -160,7 +160,7 @@ class Target:
 
     def _note(self, variant: Any, index: int) -> Any:
         from flag_gems.runtime.declines import Unsupported
-        from flag_gems.runtime.driver import LoadedKernel
+        from flag_gems.runtime.devices.driver import LoadedKernel
 
         try:
             self.driver.compiler.check_dtypes(variant)
@@ -222,7 +222,7 @@ def explain(error: BaseException) -> str:
 
 
 def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome:
-    from flag_gems.runtime import triton_private
+    from flag_gems.runtime.adapters import triton_private
     from flag_gems.runtime.declines import Unsupported
 
     began, driver = sum(os.times()[:4]), job.target.driver
@@ -268,8 +268,8 @@ def main() -> int:
     os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90", GEMS_LAUNCHER="python", TRITON_STORE_BINARY_ONLY="0")
     if is_whole:
         os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # nothing here reads it
+    from flag_gems.harness.workers import try_all
     from flag_gems.runtime.declare import DECLARED
-    from flag_gems.testing.workers import try_all
 
     began = time.monotonic()
     names = arguments.target.split(",") if arguments.target else ["sm_90"] if arguments.names else TARGETS

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from flag_gems.runtime import dtypes
 from flag_gems.runtime.declare import is_own
+from flag_gems.runtime.planning import dtypes
 from flag_gems.testing.suite import Op, all_ops
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"

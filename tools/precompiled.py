@@ -27,13 +27,13 @@ import triton
 from precompiled_cases import CASES, Case
 
 import flag_gems
-from flag_gems.runtime import triton_private
+from flag_gems.harness.calls import tensors_in
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.describe import describe
-from flag_gems.runtime.driver import LoadedKernel
-from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.variants import Constant, Variant
-from flag_gems.testing.calls import tensors_in
+from flag_gems.runtime.devices.driver import LoadedKernel
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
+from flag_gems.runtime.planning.variants import Constant, Variant
 from flag_gems.vendors.nvidia.driver import make_compile_only_driver
 
 LAUNCH_FIELDS = ("num_warps", "num_ctas", "shared", "launch_pdl", "launch_cooperative_grid", "tensordesc_meta")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flag_gems.testing.calls import AtenCall, call
+from flag_gems.harness.calls import AtenCall, call
 
 Made = tuple[AtenCall, Callable[[], list[torch.Tensor]]]  # the call, and what computes its results in float64
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 BATCH = 64
 # (the input's side, channels in, channels out, the filter's side, stride)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 Shapes = list[tuple[int, ...]]
 

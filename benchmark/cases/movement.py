@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 
 def _swap_halves(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 aten = torch.ops.aten
 Shapes = Sequence[tuple[int, ...]]

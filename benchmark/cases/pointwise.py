@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.runtime.dtypes import dtype_name
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.planning.dtypes import dtype_name
 
 LARGE = [(12800, 4096), (4001, 14336), (1021, 50257)]
 MID = [(2048, 768), (513, 4096)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flag_gems.benchmark.case import Case, kind
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.tensors import Tensors
 
 
 def _kind(name: str, suite: str, run: Callable[..., Any], *shapes: tuple[int, int], writes_only: bool = False) -> None:

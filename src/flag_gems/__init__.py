@@ -1,7 +1,7 @@
 """Triton kernels that replace PyTorch's operators: `flag_gems.enable()`.
 
-The public API is what `__all__` names here and in `runtime`, `testing` and `utils`, and a direct call for each op.
-Importing finds the vendor and the architecture. Everything else loads on first use.
+The public API is what `__all__` names here and in `extend`, `runtime`, `testing` and `utils`, and a direct call for
+each op. Importing finds the vendor and the architecture. Everything else loads on first use.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from flag_gems import fused, runtime
-from flag_gems.runtime import interrupts as _interrupts
-from flag_gems.runtime.counters import reset_stats, stats
+from flag_gems.runtime.concurrency import interrupts as _interrupts
+from flag_gems.runtime.observe.counters import reset_stats, stats
 from flag_gems.version import __version__
 
 if TYPE_CHECKING:
     from flag_gems import testing, utils
-    from flag_gems.runtime.switch import (
+    from flag_gems.runtime.dispatch.switch import (
         all_registered_keys,
         all_registered_ops,
         aten_lib,
@@ -51,14 +51,14 @@ __all__ = [
 
 _ELSEWHERE = {
     **dict.fromkeys(fused.__all__, "fused"),
-    **dict.fromkeys(("KERNEL_REGISTRY", "OpSlot"), "runtime.slots"),
+    **dict.fromkeys(("KERNEL_REGISTRY", "OpSlot"), "runtime.dispatch.slots"),
     **dict.fromkeys(("DeviceType", "KernelType", "MetaKernel", "kernel_report"), "models"),
     **dict.fromkeys(("apply_kernel", "apply_kernels", "discover_kernels", "remove_kernels"), "models"),
     **dict.fromkeys(("GemsDeepseekYarnRoPE", "GemsRMSNorm", "GemsRope", "GemsSiluAndMul"), "modules"),
-    **dict.fromkeys(("Kernel", "flagtune"), "runtime.tuning.tunable"),
+    **dict.fromkeys(("Kernel", "flagtune"), "runtime.configs.tunable"),
     **dict.fromkeys(("apply_gems_patches_to_vllm", "patch_empty_vllm"), "patches"),
     "get_vendor_infos": "runtime.backend",
-    "OpKernel": "runtime.tuning.op_kernel",
+    "OpKernel": "runtime.configs.op_kernel",
     "verify": "verification",
 }
 __all__ += ["fused", *_ELSEWHERE]
@@ -67,8 +67,8 @@ backend_info = runtime.device
 device = backend_info.name
 vendor_name = backend_info.vendor_name
 
-_SUBPACKAGES = ("extern", "logging_utils", "models", "modules", "ops", "testing", "utils")
-_INTERNAL = ("benchmark", "cli", "engines", "patches", "tuner", "vendors", "verification")
+_SUBPACKAGES = ("extend", "extern", "logging_utils", "models", "modules", "ops", "testing", "utils")
+_INTERNAL = ("accuracy", "benchmark", "cli", "engines", "harness", "patches", "tuner", "vendors", "verification")
 
 
 def __getattr__(name: str) -> Any:
@@ -83,7 +83,7 @@ def _load(name: str) -> Any:
     elif name in _ELSEWHERE:
         value = getattr(importlib.import_module(f"{__name__}.{_ELSEWHERE[name]}"), name)
     elif name in __all__:
-        value = getattr(importlib.import_module(f"{__name__}.runtime.switch"), name)
+        value = getattr(importlib.import_module(f"{__name__}.runtime.dispatch.switch"), name)
     elif not name.startswith("__") and name not in _INTERNAL:
         value = importlib.import_module(f"{__name__}.ops").function(name)
     if value is None:

@@ -8,8 +8,8 @@ import json
 import os
 from pathlib import Path
 
-from flag_gems.runtime.native.build import default_cache_root
-from flag_gems.runtime.switch import PathLike, setup_flaggems_logging
+from flag_gems.runtime.dispatch.switch import PathLike, setup_flaggems_logging
+from flag_gems.runtime.replay.native.build import default_cache_root
 from flag_gems.verification.report import Finding, announce
 from flag_gems.verification.workload import Checker
 

@@ -16,9 +16,9 @@ from flag_gems.benchmark.results import Result, load
 from flag_gems.benchmark.session import Session, Task
 from flag_gems.benchmark.table import Table
 from flag_gems.cli import bench, main
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.yaml_files import read_yaml
-from flag_gems.testing.calls import tensors_in
+from flag_gems.harness.calls import tensors_in
+from flag_gems.runtime.observe.notices import GemsWarning
+from flag_gems.runtime.storage.yaml_files import read_yaml
 
 pytestmark = pytest.mark.interpreter
 

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import train_distributed as example
 
 warnings.filterwarnings("ignore", ".*logits=None")
-warnings.simplefilter("error", flag_gems.runtime.notices.KernelFailureWarning)
+warnings.simplefilter("error", flag_gems.runtime.observe.notices.KernelFailureWarning)
 STEPS = 2 if flag_gems.device == "cpu" else 10
 
 

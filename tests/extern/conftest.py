@@ -1,7 +1,7 @@
 import pytest
 
 from flag_gems import extern
-from flag_gems.runtime.registry import REGISTRY, split_key
+from flag_gems.runtime.dispatch.registry import REGISTRY, split_key
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,9 @@ import torch
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, OpSlot
 from flag_gems.extern import Decline
-from flag_gems.runtime import scopes, torch_private
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.dispatch import scopes
+from flag_gems.runtime.dispatch.overrides import get_overrides
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, extern
 from flag_gems.extern import flashinfer, store
-from flag_gems.runtime.notices import KernelFailureWarning
+from flag_gems.runtime.observe.notices import KernelFailureWarning
 
 INTERPRETED = flag_gems.vendor_name == "interpreter"
 FLASH, CUDNN = "_scaled_dot_product_flash_attention", "_scaled_dot_product_cudnn_attention"

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import direct, notices
+from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import DECLARED
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.reference import REFERENCES
-from flag_gems.runtime.slots import load_kernels
+from flag_gems.runtime.dispatch import direct
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.dispatch.reference import REFERENCES
+from flag_gems.runtime.dispatch.slots import load_kernels
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.testing import suite
-from flag_gems.testing.tensors import Tensors
 
 t = Tensors(flag_gems.device, torch.float32)
 OPS = {name: op for name, op in suite.all_ops().items() if op.family == "fused"}

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 import flag_gems
 from flag_gems.fused.moe import reference as moe_reference
 from flag_gems.fused.rope.reference import rotated
-from flag_gems.runtime.slots import load_kernels
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.dispatch.slots import load_kernels
 from flag_gems.testing import suite
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.cases import fused_experts
-from flag_gems.testing.tensors import Tensors
+from flag_gems.testing.cases.fused import moe as fused_experts
 
 t = Tensors(flag_gems.device, torch.float32)
 E4M3 = torch.float8_e4m3fn

@@ -9,7 +9,7 @@ import flag_gems
 from flag_gems import KERNEL_REGISTRY, OpSlot
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices.detection import Arch
-from flag_gems.runtime.registry import REGISTRY
+from flag_gems.runtime.dispatch.registry import REGISTRY
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from flag_gems.fused.loss import linear_cross_entropy
 from flag_gems.fused.moe import reference as moe_reference
 from flag_gems.fused.normalization import norm
 from flag_gems.fused.rope.reference import rotated
-from flag_gems.runtime import torch_private
-from flag_gems.runtime.slots import load_kernels
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.cases import fused_experts
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.dispatch.slots import load_kernels
+from flag_gems.testing.cases.fused import moe as fused_experts
 
 ops = torch.ops.flag_gems
 t = Tensors(flag_gems.device, torch.float32)

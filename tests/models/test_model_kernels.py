@@ -16,7 +16,7 @@ import flag_gems
 from flag_gems import KERNEL_REGISTRY, DeviceType, KernelType, MetaKernel
 from flag_gems.models import patching
 from flag_gems.models.norms import RMSNormKernel
-from flag_gems.runtime import notices
+from flag_gems.runtime.observe import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
 

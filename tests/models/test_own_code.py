@@ -9,10 +9,11 @@ from tiny import transformers
 
 import flag_gems
 from flag_gems.fused.moe import experts
-from flag_gems.runtime import ambient, notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning.unmeasured import UNMEASURED
+from flag_gems.runtime.configs.unmeasured import UNMEASURED
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning import ambient
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
 

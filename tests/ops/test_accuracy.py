@@ -2,7 +2,7 @@
 
 import pytest
 
-from flag_gems.runtime.dtypes import dtype_name
+from flag_gems.runtime.planning.dtypes import dtype_name
 from flag_gems.testing import hooks, opinfo, suite
 
 ACCEPT_ANY_TENSOR = {"isinf", "isnan", "nonzero", "zero"}  # so there is no invalid call to try

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flag_gems
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.attention import reference
 from flag_gems.ops.attention.reference import Rules, attend
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.capabilities import ROCM_STOCK
-from flag_gems.testing.tensors import Tensors
+from flag_gems.runtime.devices.capabilities import ROCM_STOCK
 
 pytestmark = pytest.mark.attention
 

@@ -5,13 +5,13 @@ import torch
 
 import flag_gems
 from flag_gems.engines import layout
+from flag_gems.harness.calls import call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.indexing import index_sort
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.testing import suite
-from flag_gems.testing.calls import call
 from flag_gems.testing.conformance import check_call
-from flag_gems.testing.tensors import Tensors
 
 pytestmark = pytest.mark.indexing
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from flag_gems.engines import lookback
+from flag_gems.harness.calls import call
 from flag_gems.ops.reduction import softmax
-from flag_gems.runtime.operands import Opaque
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing.calls import call
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.planning.operands import Opaque
 from flag_gems.testing.conformance import check_call
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import flag_gems
+from flag_gems.accuracy import compare
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import seed
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
-from flag_gems.testing import compare, opinfo
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.tensors import seed
+from flag_gems.testing import opinfo
 
 UNINITIALISED = "the result is uninitialised memory"
 NOT_COMPARABLE = {

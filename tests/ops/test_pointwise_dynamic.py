@@ -7,7 +7,7 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.runtime.declare import DECLARATIONS
-from flag_gems.runtime.planning import Planning
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.utils import pointwise_dynamic, tl_extra_shim
 
 erf = tl_extra_shim.erf

@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import flag_gems
-from flag_gems.runtime.dtypes import FLOATS, REAL
-from flag_gems.testing.calls import call
+from flag_gems.harness.calls import call
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.planning.dtypes import FLOATS, REAL
 from flag_gems.testing.conformance import check_call
-from flag_gems.testing.tensors import Tensors
 
 # On a GPU nearly every example compiles a kernel, so there are fewer, and none is shrunk.
 INTERPRETED = flag_gems.device == "cpu"

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
+from flag_gems.harness.calls import call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.reduction import distance
-from flag_gems.testing.calls import call
 from flag_gems.testing.conformance import check_call
-from flag_gems.testing.tensors import Tensors
 
 pytestmark = pytest.mark.reduction
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.harness.calls import call
 from flag_gems.ops.spatial import nonfinite_gradients
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.capabilities import CUDA_STOCK
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing.calls import call
+from flag_gems.runtime.devices.capabilities import CUDA_STOCK
+from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.testing.conformance import check_call
 
 pytestmark = pytest.mark.indexing

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import flag_gems
 from flag_gems.patches.targets import Skipped, check_schema
 from flag_gems.patches.vllm_ops import PATCHES
-from flag_gems.runtime.schema import Schema
+from flag_gems.runtime.planning.schema import Schema
 
 SCHEMAS = yaml.safe_load(Path(__file__).with_name("vllm_schemas.yaml").read_text())
 BY_NAME = {patch.target.partition("::")[2]: patch for patch in PATCHES}

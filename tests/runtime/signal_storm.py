@@ -11,7 +11,8 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import flag_gems
-from flag_gems.runtime import notices, torch_private
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.observe import notices
 
 warnings.simplefilter("error", notices.KernelFailureWarning)
 generator = random.Random(0)

@@ -3,10 +3,10 @@ import pytest
 import flag_gems
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.devices.probes import visible
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.registry import REGISTRY
+from flag_gems.runtime.dispatch.registry import REGISTRY
+from flag_gems.runtime.observe.notices import GemsWarning
 
-pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")
+pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.observe.notices.GemsWarning")
 
 
 def test_there_is_one_state():

@@ -13,9 +13,12 @@ import torch
 from test_replay import planned_by
 
 import flag_gems
-from flag_gems.runtime import interrupts, notices, scopes, torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.dispatch import scopes
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 
 
 @pytest.mark.parametrize("launcher", ["python", "native"])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from flag_gems import vendors
-from flag_gems.runtime.native import build
+from flag_gems.runtime.replay.native import build
 
 DRIVER = Path(vendors.__path__[0], "interpreter", "launch.cpp")
 
@@ -79,7 +79,7 @@ def test_without_a_compiler_the_python_replay_runs(python, tmp_path):
     code = """
         import os, warnings, pytest, torch, flag_gems
         from flag_gems.runtime.backend import get_backend_state
-        from flag_gems.runtime.overrides import get_overrides
+        from flag_gems.runtime.dispatch.overrides import get_overrides
         get_backend_state().driver.prefers_native = True
         for name, message in [("native", "found no C\\\\+\\\\+ compiler"), ("cpp", "python, native")]:
             os.environ["GEMS_LAUNCHER"] = name
@@ -97,9 +97,9 @@ def test_without_a_compiler_the_python_replay_runs(python, tmp_path):
 
 
 def test_an_untested_launch_convention_is_refused(monkeypatch):
-    from flag_gems.runtime import triton_private
+    from flag_gems.runtime.adapters import triton_private
     from flag_gems.runtime.backend import get_backend_state
-    from flag_gems.runtime.native.launcher import native_library
+    from flag_gems.runtime.replay.native.launcher import native_library
 
     monkeypatch.setattr(get_backend_state().driver, "native_table", lambda: None)
     monkeypatch.setattr(triton_private, "VERSION", (9, 1))
@@ -144,7 +144,7 @@ def test_the_device_guard_and_the_stream_with_a_recording_launcher(python):
 def test_an_interrupt_while_planning_and_a_clean_exit(python):
     code = """
         import signal, time, pytest, torch, flag_gems
-        from flag_gems.runtime.registry import REGISTRY, Implementation
+        from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 

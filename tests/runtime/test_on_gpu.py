@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 
 pytestmark = pytest.mark.gpu
 
@@ -153,7 +153,7 @@ def test_a_damaged_triton_cache(python, tmp_path):
     code = """
         import os, pathlib, torch, flag_gems
         from flag_gems.runtime.backend import get_backend_state
-        from flag_gems.runtime.overrides import get_overrides
+        from flag_gems.runtime.dispatch.overrides import get_overrides
         x = torch.ones(8, device="cuda")
         flag_gems.enable(policy="strict")
         for pattern, function in (("flat.cubin", torch.neg), ("flat.json", torch.abs)):

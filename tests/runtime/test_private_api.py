@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from flag_gems.runtime import torch_private, triton_private
+from flag_gems.runtime.adapters import torch_private, triton_private
 
 ONLY_WITH_CUDA = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
 TRITON_PIECES = [
@@ -46,8 +46,8 @@ def test_the_launch_convention_is_known():
 
 def compiled_launch(key, *arguments):
     from flag_gems.runtime.backend import BackendState
-    from flag_gems.runtime.describe import describe
-    from flag_gems.runtime.planning import Planning
+    from flag_gems.runtime.planning.describe import describe
+    from flag_gems.runtime.planning.planner import Planning
     from flag_gems.vendors.nvidia.driver import make_compile_only_driver
 
     state = BackendState({"GEMS_VENDOR": "nvidia", "ARCH": "sm_90"})
@@ -74,7 +74,7 @@ def test_a_compiled_kernel_ends_with_two_scratch_pointers():
 
 @pytest.mark.interpreter
 def test_a_descriptor_is_passed_as_its_tensor_map_sizes_and_strides():
-    from flag_gems.runtime.plan import DESCRIPTOR
+    from flag_gems.runtime.planning.plan import DESCRIPTOR
     from flag_gems.vendors.nvidia.driver import CudaDriver
 
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")

@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 import flag_gems
-from flag_gems.runtime import declare, notices
+from flag_gems.runtime import declare
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import NotOurs, Unsupported
-from flag_gems.runtime.describe import describe
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation, split_key
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
 
 
 @contextlib.contextmanager

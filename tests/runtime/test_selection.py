@@ -1,8 +1,8 @@
 import pytest
 
 import flag_gems
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.selection import all_keys, select
+from flag_gems.runtime.dispatch.selection import all_keys, select
+from flag_gems.runtime.observe.notices import GemsWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,11 +5,13 @@ import torch
 
 import flag_gems
 from flag_gems.cli.run import Switch
-from flag_gems.runtime import ambient, notices, torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning.rules import Rule
+from flag_gems.runtime.configs.rules import Rule
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.observe.notices import GemsWarning
+from flag_gems.runtime.planning import ambient
 
 pytestmark = pytest.mark.filterwarnings("error")
 

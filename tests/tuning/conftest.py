@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 
-from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning import spaces, store
-from flag_gems.runtime.tuning.data import Tuning
+from flag_gems.runtime.configs import spaces, store
+from flag_gems.runtime.configs.data import Tuning
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 
 _numbers = itertools.count()
 

@@ -5,9 +5,9 @@ import torch
 
 import flag_gems
 from flag_gems.runtime.backend import BackendState, get_backend_state
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.tuning import tunable
-from flag_gems.runtime.tuning.op_kernel import OpKernel
+from flag_gems.runtime.configs import tunable
+from flag_gems.runtime.configs.op_kernel import OpKernel
+from flag_gems.runtime.observe.notices import GemsWarning
 
 
 class AddOne(flag_gems.Kernel):

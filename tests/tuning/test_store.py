@@ -9,10 +9,10 @@ import torch
 import triton
 
 import flag_gems
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.tuning.journal import Journal
-from flag_gems.runtime.tuning.store import Store, Winner, folder_for
-from flag_gems.runtime.tuning.tunable import current_store
+from flag_gems.runtime.configs.journal import Journal
+from flag_gems.runtime.configs.store import Store, Winner, folder_for
+from flag_gems.runtime.configs.tunable import current_store
+from flag_gems.runtime.observe.notices import GemsWarning
 
 SAMPLES = Path(__file__).parent / "samples"
 

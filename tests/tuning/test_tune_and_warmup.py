@@ -13,11 +13,11 @@ import yaml
 import flag_gems
 from flag_gems import cli
 from flag_gems.engines import elementwise
-from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning.journal import Journal
-from flag_gems.runtime.tuning.tunable import current_store
+from flag_gems.runtime.configs.journal import Journal
+from flag_gems.runtime.configs.tunable import current_store
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 from flag_gems.tuner import choosing, measuring, workload
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -197,9 +197,9 @@ def test_warmup_compiles_what_a_later_run_needs(python, tmp_path):
     code = f"""
     import pathlib, torch, triton, flag_gems
     from flag_gems.runtime.backend import get_backend_state
-    from flag_gems.runtime.describe import describe
-    from flag_gems.runtime.planning import Planning
-    from flag_gems.runtime.triton_private import GPUTarget
+    from flag_gems.runtime.planning.describe import describe
+    from flag_gems.runtime.planning.planner import Planning
+    from flag_gems.runtime.adapters.triton_private import GPUTarget
     from flag_gems.tuner import compiling, warmup, workload
     from flag_gems.vendors.nvidia import driver
 

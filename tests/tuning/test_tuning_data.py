@@ -5,8 +5,8 @@ import torch
 
 import flag_gems
 from flag_gems.runtime.backend import BackendState
-from flag_gems.runtime.notices import GemsWarning
-from flag_gems.runtime.selection import select
+from flag_gems.runtime.dispatch.selection import select
+from flag_gems.runtime.observe.notices import GemsWarning
 
 
 def test_the_first_matching_rule_of_the_most_specific_layer_wins(layers):

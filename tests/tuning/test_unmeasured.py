@@ -8,15 +8,15 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems import cli
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import BackendState, get_backend_state
+from flag_gems.runtime.configs.store import Winner
+from flag_gems.runtime.configs.tunable import current_store
+from flag_gems.runtime.configs.unmeasured import UNMEASURED, is_compute_bound, stays_with_stock
 from flag_gems.runtime.declare import DECLARED, schema_for
-from flag_gems.runtime.describe import describe
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.tuning.store import Winner
-from flag_gems.runtime.tuning.tunable import current_store
-from flag_gems.runtime.tuning.unmeasured import UNMEASURED, is_compute_bound, stays_with_stock
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.tuner import measuring
 
 CLASS = "float32[128,128] float32[128,128]"

@@ -12,12 +12,14 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.runtime import backend, driver, selection, torch_private, triton_private
+from flag_gems.runtime import backend
+from flag_gems.runtime.adapters import torch_private, triton_private
 from flag_gems.runtime.backend import BackendState
-from flag_gems.runtime.devices import probes, stack
+from flag_gems.runtime.devices import driver, probes, stack
+from flag_gems.runtime.dispatch import selection
 from flag_gems.runtime.vendor import Vendor, known_vendors
 
-pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.notices.GemsWarning")
+pytestmark = pytest.mark.filterwarnings("error::flag_gems.runtime.observe.notices.GemsWarning")
 
 # FlagGems' table, and Intel: the device, the dispatch key, and the dtypes that are missing.
 TABLE = """

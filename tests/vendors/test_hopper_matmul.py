@@ -5,12 +5,12 @@ import importlib
 import pytest
 import torch
 
+from flag_gems.harness.calls import call
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.declare import DECLARED
-from flag_gems.runtime.describe import describe
 from flag_gems.runtime.devices.dry_driver import DryDriver
-from flag_gems.runtime.planning import Planning
-from flag_gems.testing.calls import call
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.vendors.nvidia.driver import make_compile_only_driver
 
 pytestmark = pytest.mark.interpreter

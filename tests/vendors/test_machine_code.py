@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from flag_gems.harness.calls import call
 from flag_gems.runtime.backend import BackendState
-from flag_gems.runtime.describe import describe
-from flag_gems.runtime.planning import Planning
-from flag_gems.testing.calls import call
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.vendors.amd import driver as amd
 from flag_gems.vendors.nvidia import driver as nvidia
 

@@ -10,7 +10,7 @@ import pytest
 
 from flag_gems.cli import main
 from flag_gems.runtime.backend import BackendState
-from flag_gems.runtime.notices import KernelFailureWarning
+from flag_gems.runtime.observe.notices import KernelFailureWarning
 from flag_gems.runtime.vendor import known_vendors
 
 HERE = Path(__file__).parent
@@ -67,7 +67,8 @@ SCRIPT = """
     import torch_acme
     import flag_gems_acme.ops  # a vendor's package may be the first to import flag_gems
     import pytest, torch, flag_gems
-    from flag_gems.runtime import backend, get_heuristic_config, get_tuned_config, torch_private
+    from flag_gems.runtime import backend, get_heuristic_config, get_tuned_config
+    from flag_gems.runtime.adapters import torch_private
 
     state = backend.get_backend_state()
     assert (state.vendor_name, state.vendor_source, state.arch) == ("acme", "torch.acme", None)

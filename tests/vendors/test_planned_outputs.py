@@ -8,14 +8,14 @@ import functools
 import pytest
 import torch
 
+from flag_gems.harness.calls import quietly
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.declare import DECLARED
-from flag_gems.runtime.describe import describe
 from flag_gems.runtime.devices.dry_driver import DryDriver
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.planning import Planning
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.testing import suite
-from flag_gems.testing.calls import quietly
 from flag_gems.vendors.amd import driver as amd
 from flag_gems.vendors.nvidia import driver as nvidia
 

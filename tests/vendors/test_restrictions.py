@@ -6,15 +6,15 @@ import re
 import pytest
 import torch
 
+from flag_gems.harness.calls import call
 from flag_gems.runtime import backend
-from flag_gems.runtime.describe import describe
-from flag_gems.runtime.driver import CompileOnlyDriver, Hardware
-from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.python_replay import PythonReplay
-from flag_gems.runtime.triton_private import GPUTarget
-from flag_gems.runtime.variants import runtime_types
+from flag_gems.runtime.adapters.triton_private import GPUTarget
+from flag_gems.runtime.devices.driver import CompileOnlyDriver, Hardware
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.planner import Planning
+from flag_gems.runtime.planning.variants import runtime_types
+from flag_gems.runtime.replay.python import PythonReplay
 from flag_gems.runtime.vendor import Limits, known_vendors
-from flag_gems.testing.calls import call
 from flag_gems.vendors.interpreter.driver import InterpreterDriver
 
 pytestmark = pytest.mark.interpreter

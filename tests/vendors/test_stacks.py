@@ -8,11 +8,11 @@ import torch
 import triton
 
 import flag_gems
-from flag_gems.runtime import triton_private
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.devices import stack
 from flag_gems.runtime.devices.compiling import Compiler
-from flag_gems.runtime.variants import Variant
+from flag_gems.runtime.planning.variants import Variant
 
 
 def test_tritons_release_is_read_without_importing_it():

@@ -11,7 +11,7 @@ import triton.language as tl
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation, split_key
 
 BLOCK = 256
 

@@ -19,8 +19,9 @@ import yaml
 
 import flag_gems
 from flag_gems.cli import main
-from flag_gems.runtime.script import run_script
-from flag_gems.testing import calls, hooks, opinfo, suite, workers
+from flag_gems.harness import calls, workers
+from flag_gems.runtime.dispatch.script import run_script
+from flag_gems.testing import hooks, opinfo, suite
 from flag_gems.verification import exclusions, reproducer, shadow
 
 SAMPLE = Path(__file__).parent / "data" / "exclude_v1.yaml"
@@ -203,7 +204,7 @@ def test_ctrl_c_gives_a_traceback_only_in_a_script(monkeypatch):
 
 def test_every_op_has_names_that_exclude_it_alone():
     for name in suite.all_ops():
-        selected = flag_gems.runtime.selection.select(exclusions.names_to_exclude([name]), None)
+        selected = flag_gems.runtime.dispatch.selection.select(exclusions.names_to_exclude([name]), None)
         assert selected == {key for key in keys_of(name) if "::" not in key}, name
 
 

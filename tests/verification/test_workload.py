@@ -16,9 +16,9 @@ import flag_gems
 from flag_gems import logging_utils
 from flag_gems.accuracy import agreement
 from flag_gems.cli.demo_model import Transformer
-from flag_gems.runtime import torch_private
+from flag_gems.harness.calls import call
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.precision_register import PrecisionCheckRegister
-from flag_gems.testing.calls import call
 from flag_gems.verification import copies, reproducer, shadow
 
 DTYPES = [torch.float32, torch.bfloat16]

@@ -5,7 +5,7 @@ from flag_gems.runtime.vendor import Vendor
 
 def _activate() -> None:
     """PyTorch has no `aipu` device until Triton's driver for it is loaded."""
-    from flag_gems.runtime.triton_private import activate_driver
+    from flag_gems.runtime.adapters.triton_private import activate_driver
 
     activate_driver()
 

@@ -1,6 +1,6 @@
 """AMD GPUs, through ROCm."""
 
-from flag_gems.runtime.capabilities import ROCM_STOCK
+from flag_gems.runtime.devices.capabilities import ROCM_STOCK
 from flag_gems.runtime.vendor import Limits, Vendor
 from flag_gems.vendors.amd.probe import probe
 

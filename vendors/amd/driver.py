@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from flag_gems.runtime.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
-from flag_gems.runtime.triton_private import GPUTarget
+from flag_gems.runtime.adapters.triton_private import GPUTarget
+from flag_gems.runtime.devices.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
 from flag_gems.vendors.amd import VENDOR
 
 _REFERENCE_HARDWARE = {
-    "gfx942": Hardware(processors=304, shared_memory=65536, warp_size=64),  # MI300X
-    "gfx950": Hardware(processors=256, shared_memory=163840, warp_size=64),  # MI355X
-    "gfx1100": Hardware(processors=48, shared_memory=65536),  # RX 7900 XTX, in pairs of compute units
+    "gfx942": Hardware(sm_count=304, shared_memory=65536, warp_size=64),  # MI300X
+    "gfx950": Hardware(sm_count=256, shared_memory=163840, warp_size=64),  # MI355X
+    "gfx1100": Hardware(sm_count=48, shared_memory=65536),  # RX 7900 XTX, in pairs of compute units
 }
 
 

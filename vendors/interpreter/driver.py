@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import plan, torch_private
-from flag_gems.runtime.capabilities import CPU_CAPABILITIES
-from flag_gems.runtime.driver import Driver, Hardware, LoadedKernel
-from flag_gems.runtime.operands import Descriptor
-from flag_gems.runtime.plan import Launch
-from flag_gems.runtime.variants import Variant
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.devices.capabilities import CPU_CAPABILITIES
+from flag_gems.runtime.devices.driver import Driver, Hardware, LoadedKernel
+from flag_gems.runtime.planning import plan
+from flag_gems.runtime.planning.operands import Descriptor
+from flag_gems.runtime.planning.plan import Launch
+from flag_gems.runtime.planning.variants import Variant
 from flag_gems.vendors.interpreter.execute import execute
 from flag_gems.vendors.interpreter.native import NativeTable
 
 # Few SMs, so that small tensors reach the paths that split work among them.
-HARDWARE = Hardware(processors=4, shared_memory=232448)
+HARDWARE = Hardware(sm_count=4, shared_memory=232448)
 
 # Those of NVIDIA's and AMD's backends that a launch may set. They have no effect here.
 _COMPILER_OPTIONS = """num_warps num_stages num_ctas maxnreg debug enable_fp_fusion enable_reflect_ftz launch_pdl

@@ -16,9 +16,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from flag_gems.runtime import interrupts, triton_private
-from flag_gems.runtime.locks import fork_safe_lock
-from flag_gems.runtime.variants import Constant, Variant
+from flag_gems.runtime.adapters import triton_private
+from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.locks import fork_safe_lock
+from flag_gems.runtime.planning.variants import Constant, Variant
 from flag_gems.vendors.interpreter import libdevice, patching, repairs, shortcuts
 
 _lock = fork_safe_lock()  # the interpreter's state is global

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import TensorHandle
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 
 
 def _by_stock(name: str) -> Callable[..., Any]:

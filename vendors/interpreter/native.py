@@ -6,8 +6,8 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
-from flag_gems.runtime.triton_private import HostDescriptor
-from flag_gems.runtime.variants import runtime_types
+from flag_gems.runtime.adapters.triton_private import HostDescriptor
+from flag_gems.runtime.planning.variants import runtime_types
 from flag_gems.vendors.interpreter.execute import execute
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import semantic
 from triton.runtime import interpreter
 
-from flag_gems.runtime import triton_private
+from flag_gems.runtime.adapters import triton_private
 
 ABSENT = object()
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from flag_gems.runtime import triton_backports, triton_private
+from flag_gems.runtime.adapters import triton_backports, triton_private
 from flag_gems.vendors.interpreter import narrow_floats
 from flag_gems.vendors.interpreter.patching import FIRST_OPERAND, SEMANTIC
 

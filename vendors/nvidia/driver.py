@@ -6,20 +6,20 @@ from pathlib import Path
 
 import torch
 
-from flag_gems.runtime.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
-from flag_gems.runtime.operands import Descriptor
-from flag_gems.runtime.triton_private import GPUTarget, build_cuda_utilities
+from flag_gems.runtime.adapters.triton_private import GPUTarget, build_cuda_utilities
+from flag_gems.runtime.devices.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
+from flag_gems.runtime.planning.operands import Descriptor
 from flag_gems.vendors.nvidia import VENDOR
 
 # By default Triton has libdevice flush denormals, which stock does not.
 COMPILE_OPTIONS = {"enable_reflect_ftz": False}
 
 _REFERENCE_HARDWARE = {
-    80: Hardware(processors=108, shared_memory=166912),
-    90: Hardware(processors=132, shared_memory=232448),
-    100: Hardware(processors=148, shared_memory=232448),
+    80: Hardware(sm_count=108, shared_memory=166912),
+    90: Hardware(sm_count=132, shared_memory=232448),
+    100: Hardware(sm_count=148, shared_memory=232448),
 }
-_CONSUMER_HARDWARE = Hardware(processors=84, shared_memory=101376, threads_per_processor=1536)  # sm_86, 89 and 120
+_CONSUMER_HARDWARE = Hardware(sm_count=84, shared_memory=101376, threads_per_sm=1536)  # sm_86, 89 and 120
 # Triton's codes for these three element types differ from CUtensorMapDataType's.
 _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}
 

@@ -5,7 +5,7 @@ from flag_gems.runtime.vendor import Limits, Vendor
 
 def _activate() -> None:
     """Triton does not choose this driver itself."""
-    from flag_gems.runtime.triton_private import activate_driver
+    from flag_gems.runtime.adapters.triton_private import activate_driver
 
     activate_driver("spine_triton", "CPUDriver")
 

@@ -91,8 +91,8 @@ def _list(file: str | None) -> int:
     import yaml
 
     from flag_gems.benchmark.selection import catalogue
-    from flag_gems.runtime.files import write_whole
-    from flag_gems.runtime.yaml_files import FORMAT_VERSION
+    from flag_gems.runtime.storage.files import write_whole
+    from flag_gems.runtime.storage.yaml_files import FORMAT_VERSION
 
     if file:
         content = yaml.safe_dump({"version": FORMAT_VERSION, **catalogue()}, sort_keys=False)

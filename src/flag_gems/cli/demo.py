@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.runtime.ambient import POLICIES
 from flag_gems.runtime.devices import stack
+from flag_gems.runtime.planning.ambient import POLICIES
 
 
 class Outcome(NamedTuple):

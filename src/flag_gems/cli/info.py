@@ -13,7 +13,7 @@ import torch
 import flag_gems
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices import stack
-from flag_gems.runtime.dtypes import dtype_name
+from flag_gems.runtime.planning.dtypes import dtype_name
 from flag_gems.runtime.vendor import STATUSES, VENDORS_PACKAGE, Vendor, known_vendors
 
 
@@ -44,14 +44,14 @@ def _restrictions(vendor: Vendor, arch: str | None) -> dict[str, str]:
 
 
 def _launcher() -> str:
-    from flag_gems.runtime.overrides import get_overrides
+    from flag_gems.runtime.dispatch.overrides import get_overrides
 
     launcher = get_overrides().launcher
     return launcher.name + (f" ({launcher.path})" if hasattr(launcher, "path") else "")
 
 
 def _store() -> str:
-    from flag_gems.runtime.tuning.tunable import current_store
+    from flag_gems.runtime.configs.tunable import current_store
 
     store = current_store()
     return f"{store.journal.folder} (results for {store.size} classes of calls)" if store.journal else "none"
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         rows["hint"] = f"enable() changes nothing here: {advice}"
     else:
         from flag_gems.runtime.declare import DECLARED, is_own
-        from flag_gems.runtime.registry import REGISTRY, split_key
+        from flag_gems.runtime.dispatch.registry import REGISTRY, split_key
 
         state.load()
         with contextlib.suppress(RuntimeError):  # the rows below say why

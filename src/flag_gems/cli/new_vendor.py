@@ -12,7 +12,7 @@ from string import Template
 
 import torch
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.vendor import known_vendors
 
 _DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU"}  # any other device is PrivateUse1
@@ -44,7 +44,7 @@ include = ["$package*"]
     "$package/descriptor.py": '''\
 """Every `import flag_gems` runs this, on any machine, so it must not touch the device."""
 
-from flag_gems.runtime.vendor import Limits, Vendor
+from flag_gems.extend import Limits, Vendor
 
 VENDOR = Vendor(
     name="$name",
@@ -79,8 +79,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.runtime.declare import override
-from flag_gems.runtime.declines import supported
+from flag_gems.extend import override, supported
 
 
 @triton.jit
@@ -107,9 +106,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.engines.elementwise import map_elements
-from flag_gems.runtime.declare import override
-from flag_gems.runtime.declines import supported
+from flag_gems.extend import map_elements, override, supported
 
 
 @triton.jit

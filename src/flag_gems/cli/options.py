@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from flag_gems.runtime.ambient import POLICIES
+from flag_gems.runtime.planning.ambient import POLICIES
 
 
 def amount(text: str) -> float:

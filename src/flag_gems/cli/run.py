@@ -35,7 +35,7 @@ class Switch:
     prints_stats: bool = False
 
     def turn_on(self) -> None:
-        from flag_gems.runtime.switch import enable_for_script
+        from flag_gems.runtime.dispatch.switch import enable_for_script
 
         enable_for_script(_selector(self.include), _selector(self.exclude), self.policy)
         if self.prints_stats:
@@ -43,7 +43,7 @@ class Switch:
 
     def run(self, command: list[str]) -> int:
         """Runs a script and its arguments, and returns its exit status."""
-        from flag_gems.runtime.script import run_script
+        from flag_gems.runtime.dispatch.script import run_script
 
         # The one thing that multiprocessing passes on to a spawned process, whatever its target.
         multiprocessing.current_process()._config["flag_gems"] = self  # type: ignore[attr-defined]

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(arguments: argparse.Namespace) -> int:
-    from flag_gems.runtime.tuning import spaces
+    from flag_gems.runtime.configs import spaces
     from flag_gems.tuner import choosing, compiling, subjects
     from flag_gems.tuner.session import OutOfTime, Session
 

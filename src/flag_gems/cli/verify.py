@@ -118,7 +118,7 @@ class _Watch(Switch):
 
 
 def _verify_script(arguments: argparse.Namespace, output: Path) -> int:
-    from flag_gems.testing.workers import joining_leftovers
+    from flag_gems.harness.workers import joining_leftovers
     from flag_gems.verification.exclusions import names_to_exclude
     from flag_gems.verification.report import announce
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from flag_gems.runtime.operands import Int64, Multiple, Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 Pointer = TensorSpec | Opaque
 Integer = int | Opaque | Multiple | Int64 | Constant

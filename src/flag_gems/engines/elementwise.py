@@ -12,10 +12,10 @@ import triton
 from flag_gems.engines import elementwise_kernels as kernels
 from flag_gems.engines.elementwise_kernels import Access, flat, tiled
 from flag_gems.engines.layout import cdiv, coalesce, index_type
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import TRITON_NAMES
-from flag_gems.runtime.operands import Int64, Number, Opaque, Shape, TensorSpec, contiguous_strides
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import TRITON_NAMES
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.variants import Constant, constant
 
 # Below this many elements a launch takes as long whatever the kernel, so all strided layouts share one variant.
 _SMALL = 16384

@@ -11,8 +11,8 @@ import triton.language as tl
 from flag_gems.engines.arguments import Integers, Pointer
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.operands import Int64, Number
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import Int64, Number
+from flag_gems.runtime.planning.variants import Constant
 
 # Modes. Triton takes neither strings nor None inside tuples.
 DENSE = tl.constexpr(0)  # at the flat index

@@ -13,10 +13,10 @@ from flag_gems.engines.elementwise_kernels import Access
 from flag_gems.engines.foreach_kernels import Table, lists
 from flag_gems.engines.layout import cdiv
 from flag_gems.engines.pointwise import Applied
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import NotOurs, valid
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 Row = Sequence[Any]  # one position of the lists: a tensor, and the operands that go with it
 
@@ -71,7 +71,7 @@ def batches(
         for at in range(0, len(group), size):
             chunk = group[at : at + size]
             lengths = [row[0].numel for row in chunk]
-            enough = options["BLOCK"] * p.hardware.processors * _PROGRAMS_PER_SM
+            enough = options["BLOCK"] * p.hardware.sm_count * _PROGRAMS_PER_SM
             steps = max(1, min(sum(lengths) // enough, most_steps))
             counts = [cdiv(length, options["BLOCK"] * steps) for length in lengths]
             firsts = [0, *itertools.accumulate(counts)]

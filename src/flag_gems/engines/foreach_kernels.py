@@ -8,7 +8,7 @@ import triton.language as tl
 from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.elementwise_kernels import CONSTANT, DENSE, SINGLE
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
 
 
 class Table(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from flag_gems.runtime.declines import Invalid
-from flag_gems.runtime.operands import Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.operands import Shape, TensorSpec, contiguous_strides
 
 # Offsets switch to int64 this far below 2**31, which leaves room for a block that hangs over the end.
 _NARROW_LIMIT = 2**31 - 2**20

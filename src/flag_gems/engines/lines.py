@@ -9,8 +9,8 @@ import triton
 
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import coalesce
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 SMALL = 16384  # elements. Up to here a launch takes as long with or without wide accesses.
 

@@ -19,8 +19,8 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 _UNPUBLISHED = tl.constexpr(-1)
 _MAX_POLLS = 4096  # of about half a microsecond each
@@ -53,7 +53,7 @@ def prepare(
     # The lag in bytes per SM. On an H100, half of this is 2% slower, and twice as much 17%.
     # Stored tuning data knows this config as "board".
     distance = p.config("board", {"distance": 28672}, part_bytes=part_bytes)["distance"]
-    lag = min(parts + distance * p.hardware.processors // part_bytes, total) if lags else 0
+    lag = min(parts + distance * p.hardware.sm_count // part_bytes, total) if lags else 0
     max_polls = _MAX_POLLS if p.capabilities.concurrent_programs else 1
     exchange = Opaque(Exchange(status, parts, total, lag, max_polls))
     return total + lag, exchange, threads if parts <= threads else _WORDS_PER_THREAD * threads

@@ -12,13 +12,13 @@ from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.elementwise import Casts, map_elements
 from flag_gems.engines.layout import broadcast_shape, elementwise_strides
 from flag_gems.engines.promotion import Operand, Promotion, result_type
-from flag_gems.runtime import triton_private
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.declare import DECLARED, family_of, op, overloads
 from flag_gems.runtime.declines import Invalid, Unsupported, valid
-from flag_gems.runtime.dtypes import FLOATS, INTEGRALS, REAL, compute_type, dtype_name
-from flag_gems.runtime.operands import Number, TensorSpec
-from flag_gems.runtime.schema import Role, Schema
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INTEGRALS, REAL, compute_type, dtype_name
+from flag_gems.runtime.planning.operands import Number, TensorSpec
+from flag_gems.runtime.planning.schema import Role, Schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 

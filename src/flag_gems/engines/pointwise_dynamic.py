@@ -14,14 +14,15 @@ from flag_gems.engines.elementwise import Casts, map_elements
 from flag_gems.engines.layout import broadcast_shape
 from flag_gems.engines.pointwise import pointwise_output
 from flag_gems.engines.promotion import result_type
-from flag_gems.runtime import interrupts, triton_private
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.locks import LOCK
 from flag_gems.runtime.declare import NAMESPACE, op, schema_for
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.locks import LOCK
-from flag_gems.runtime.operands import Number, TensorSpec
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 _KINDS = ("DEFAULT", "NO_OPMATH", "INT_TO_FLOAT", "ALWAYS_BOOL", "COMPLEX_TO_FLOAT", "BOOL_TO_LONG")
 _serial = itertools.count()

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import Unsupported
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 Operand = TensorSpec | Number
 

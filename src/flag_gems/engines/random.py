@@ -17,9 +17,9 @@ from flag_gems.engines import random_kernels as kernels
 from flag_gems.engines.arguments import DeviceFunction, Integers
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import GeneratorSpec, Int64, Multiple, Opaque, RandomState, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import GeneratorSpec, Int64, Multiple, Opaque, RandomState, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 OTHER_NUMBERS = "other random numbers than stock's"
 ELSEWHERE = "under the default policy, every call on a vendor whose stock kernels draw other numbers"
@@ -63,7 +63,7 @@ def normal(dtype: torch.dtype) -> Sampler:
 def stock_threads(p: PlanBuilder) -> int:
     """Stock launches fewer for a tensor with fewer elements, which changes nothing: it then needs only one piece."""
     hardware = p.hardware
-    return hardware.processors * (hardware.threads_per_processor // _STOCK_BLOCK) * _STOCK_BLOCK
+    return hardware.sm_count * (hardware.threads_per_sm // _STOCK_BLOCK) * _STOCK_BLOCK
 
 
 def words_for(p: PlanBuilder, n: int, per_round: int) -> int:

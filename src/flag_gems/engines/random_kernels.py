@@ -8,7 +8,7 @@ import triton.language as tl
 from flag_gems.engines import maths
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.maths import convert, libdevice
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Tile(NamedTuple):

@@ -30,11 +30,11 @@ from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.engines.reduction_kernels import Source, Target, Tile, Walk, checked_fold, fold
 from flag_gems.engines.reduction_tiling import Problem, Tiling, choose_tiling
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import TRITON_NAMES
-from flag_gems.runtime.operands import Multiple, Opaque, Shape, TensorSpec, contiguous_strides
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import TRITON_NAMES
+from flag_gems.runtime.planning.operands import Multiple, Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.variants import Constant, constant
 
 _TINY_RANK = 2  # tiny problems are padded to it, so that they share a variant
 _ONE = constant(1)

@@ -13,9 +13,9 @@ import triton.language as tl
 from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.operands import Shape, TensorSpec
-from flag_gems.runtime.triton_private import function_in
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.adapters.triton_private import function_in
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Source(NamedTuple):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.engines.reduction_kernels import Source
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Shape
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Shape
 
 _TINY = 8192  # elements, up to which a launch takes as long whatever the layout
 _SHORTEST_ROW = 16  # below it, a thread takes a whole row
@@ -80,12 +80,12 @@ def _configure(
 
 def _splits(p: PlanBuilder, programs: int, chunks: int, fill: int) -> int:
     """As many as fill the device, and take equally many chunks each."""
-    wanted = min(max(fill * p.hardware.processors // programs, 1), chunks, _MOST_SPLITS)
+    wanted = min(max(fill * p.hardware.sm_count // programs, 1), chunks, _MOST_SPLITS)
     return cdiv(chunks, cdiv(chunks, wanted))
 
 
 def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
-    outputs, sms = problem.outputs, p.hardware.processors
+    outputs, sms = problem.outputs, p.hardware.sm_count
     vectors = cdiv(problem.length, problem.vector)
     # A second launch costs about as much as four more trips to memory in the first.
     splits = may_split and outputs < 6 * sms and vectors > (8192 if outputs < 2 * sms else 4096)
@@ -109,7 +109,7 @@ def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
 
 
 def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
-    length, vector, sms = problem.length, problem.vector, p.hardware.processors
+    length, vector, sms = problem.length, problem.vector, p.hardware.sm_count
     vectors = cdiv(problem.outputs, vector)
     (first, *others) = problem.sources
     is_large = vectors * length > 4096 * sms

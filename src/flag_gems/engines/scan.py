@@ -11,10 +11,10 @@ from flag_gems.engines import scan_kernels as kernels
 from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import SMALL, Lines, length_of, lines_of, loosely
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Int64, Multiple, Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _NARROWEST_RUN = 8  # of adjacent lines, for a tile to be laid across them
 _FEWEST_TILES_TO_SPLIT = 6  # a shorter line is done before a second launch would start
@@ -52,8 +52,8 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     programs = count // run * cdiv(run, lanes) if across else cdiv(count, lanes)
     tile = block * depth
     parts = 1
-    if 3 * programs < 2 * p.hardware.processors and length > _FEWEST_TILES_TO_SPLIT * tile:
-        parts = cdiv(4 * p.hardware.processors, programs)
+    if 3 * programs < 2 * p.hardware.sm_count and length > _FEWEST_TILES_TO_SPLIT * tile:
+        parts = cdiv(4 * p.hardware.sm_count, programs)
     span = cdiv(length, parts * tile) * tile
     grid = (programs, cdiv(length, span))
     is_small = x.numel <= SMALL and length <= 512 and not across
@@ -95,7 +95,7 @@ def _along_default(count: int, length: int, width: int) -> dict[str, int]:
 def _across_default(p: PlanBuilder, rule: Scan, count: int, run: int, length: int, itemsize: int) -> dict[str, int]:
     """The widest tile that still gives every SM a program, down to 64 bytes."""
     lanes = 128 if length > 32 else 512
-    while lanes * itemsize > 64 and count < 1.8 * lanes * p.hardware.processors:
+    while lanes * itemsize > 64 and count < 1.8 * lanes * p.hardware.sm_count:
         lanes //= 2
     lanes = min(lanes, next_power_of_2(run))
     if not rule.paired:

@@ -14,8 +14,8 @@ import triton.language as tl
 
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.triton_private import function_in
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.adapters.triton_private import function_in
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Tile(NamedTuple):

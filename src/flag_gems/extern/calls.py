@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import Unsupported, supported
-from flag_gems.runtime.external import needs_grad
-from flag_gems.runtime.native.build import BuildError
-from flag_gems.runtime.schema import DTYPE_CODES
+from flag_gems.runtime.dispatch.external import needs_grad
+from flag_gems.runtime.planning.schema import DTYPE_CODES
+from flag_gems.runtime.replay.native.build import BuildError
 
 VERSION = 1
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dispatch.overrides import get_overrides
 
 _MOST_GROUPS = 1023  # one thread block prepares all the groups
 

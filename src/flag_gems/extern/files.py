@@ -11,11 +11,11 @@ from typing import Any
 from flag_gems.extern import toolchain
 from flag_gems.extern.calls import CompiledKernel, like_first
 from flag_gems.extern.store import get_store
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.declare import schema_for
-from flag_gems.runtime.registry import join_key
-from flag_gems.runtime.slots import KERNEL_REGISTRY
-from flag_gems.runtime.switch import PathLike
+from flag_gems.runtime.dispatch.registry import join_key
+from flag_gems.runtime.dispatch.slots import KERNEL_REGISTRY
+from flag_gems.runtime.dispatch.switch import PathLike
 
 
 def load(

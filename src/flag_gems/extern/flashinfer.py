@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import Unsupported, supported
-from flag_gems.runtime.dtypes import HALVES
-from flag_gems.runtime.external import needs_grad
+from flag_gems.runtime.dispatch.external import needs_grad
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning.dtypes import HALVES
 
 _HEAD_SIZES = (64, 128, 256)
 _DECODE_GROUPS = (1, 2, 4, 8)  # GQA group sizes: query heads per KV head

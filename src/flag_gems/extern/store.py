@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.extern import cutlass, flashinfer
-from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices.detection import normalise_target
-from flag_gems.runtime.registry import REGISTRY, Implementation
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
+from flag_gems.runtime.observe import notices
 from flag_gems.runtime.vendor import known_vendors
 
 

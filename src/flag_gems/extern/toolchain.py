@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from flag_gems.runtime.native.build import BuildError, cached_library, cxx_compiler
+from flag_gems.runtime.replay.native.build import BuildError, cached_library, cxx_compiler
 
 INCLUDE_DIR = Path(__file__).parent  # holds gems_extern.h
 

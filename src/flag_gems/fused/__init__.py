@@ -32,7 +32,7 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from flag_gems.runtime.slots import load_kernels
+    from flag_gems.runtime.dispatch.slots import load_kernels
 
     load_kernels()
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from flag_gems.runtime import record, torch_private
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.adapters.torch_private import is_transforming
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.counters import tally
 from flag_gems.runtime.declare import NAMESPACE, schema_for
-from flag_gems.runtime.reference import SECOND_DERIVATIVE, reference_kernel
-from flag_gems.runtime.stock import run_reference
-from flag_gems.runtime.torch_private import is_transforming
+from flag_gems.runtime.dispatch.reference import SECOND_DERIVATIVE, reference_kernel
+from flag_gems.runtime.dispatch.stock import run_reference
+from flag_gems.runtime.observe import record
+from flag_gems.runtime.observe.counters import tally
 
 Op = Callable[..., Any]
 

@@ -9,10 +9,10 @@ import triton.language as tl
 
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import coalesce
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 
 class Rows(NamedTuple):

@@ -14,7 +14,7 @@ from flag_gems.fused.moe.experts import moe_experts
 from flag_gems.fused.normalization.norm import model_rms_norm
 from flag_gems.fused.rope.rope import model_rotary_pos_emb
 from flag_gems.ops.attention.functional import scaled_dot_product_attention
-from flag_gems.runtime.registry import REGISTRY, Implementation
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
 
 
 def _rms_norm(style: str) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 from flag_gems.models.projections import project
 from flag_gems.ops.attention.own_ops import ATTENTION
 from flag_gems.ops.attention.problem import LARGEST_HEAD
+from flag_gems.runtime.adapters.torch_private import below_autograd, has_hooks
 from flag_gems.runtime.declare import schema_for
-from flag_gems.runtime.torch_private import below_autograd, has_hooks
 
 _NAMES = """
     shape head_dim q_proj k_proj v_proj o_proj q_norm k_norm view transpose reshape contiguous apply_rotary_pos_emb

@@ -12,7 +12,7 @@ from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
 from flag_gems.models.families import are_original, cache_name, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_plain_linear
-from flag_gems.runtime import notices
+from flag_gems.runtime.observe import notices
 
 _NAMES = """
     model last_hidden_state isinstance int slice lm_head loss_function config vocab_size final_logit_softcapping torch

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from flag_gems.models.patching import original_class
-from flag_gems.runtime.torch_private import constant_for_compiler, has_hooks
+from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks
 
 
 class Family(NamedTuple):

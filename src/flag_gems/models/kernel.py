@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from torch import nn
 
 from flag_gems.models import patching
-from flag_gems.runtime import notices
-from flag_gems.runtime.registry import REGISTRY, Implementation
-from flag_gems.runtime.slots import KERNEL_REGISTRY, MODEL_KERNEL, load_kernels
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
+from flag_gems.runtime.dispatch.slots import KERNEL_REGISTRY, MODEL_KERNEL, load_kernels
+from flag_gems.runtime.observe import notices
 
 Model = TypeVar("Model", bound=nn.Module)
 

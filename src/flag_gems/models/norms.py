@@ -11,7 +11,7 @@ from flag_gems.models.families import recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours
 from flag_gems.models.projections import recomputable_norm
-from flag_gems.runtime.torch_private import has_hooks
+from flag_gems.runtime.adapters.torch_private import has_hooks
 
 _NORM_NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight _norm float type_as".split()
 _LAYER_NAMES = """

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from flag_gems.runtime import device, record
-from flag_gems.runtime.counters import tally
-from flag_gems.runtime.slots import load_kernels
-from flag_gems.runtime.torch_private import constant_for_compiler, has_hooks, is_transforming
-from flag_gems.runtime.tuning.unmeasured import UNMEASURED, stays_with_stock
+from flag_gems.runtime import device
+from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, is_transforming
+from flag_gems.runtime.configs.unmeasured import UNMEASURED, stays_with_stock
+from flag_gems.runtime.dispatch.slots import load_kernels
+from flag_gems.runtime.observe import record
+from flag_gems.runtime.observe.counters import tally
 
 Patch = dict[str, Any]  # class attributes, which must be hashable and can be pickled
 _Patches = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]  # by who made them

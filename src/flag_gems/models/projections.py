@@ -12,7 +12,7 @@ from flag_gems.fused.activation.gated import gated, gated_backward
 from flag_gems.fused.binding import autograd_function
 from flag_gems.fused.normalization.norm import model_rms_norm
 from flag_gems.models.patching import is_ours, is_plain_linear
-from flag_gems.runtime.torch_private import version_of
+from flag_gems.runtime.adapters.torch_private import version_of
 
 
 class _Normed(NamedTuple):

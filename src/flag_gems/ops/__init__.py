@@ -17,7 +17,7 @@ def direct(name: str) -> Callable[[F], F]:
 
 
 def function(name: str) -> Callable[..., Any] | None:
-    from flag_gems.runtime.direct import direct_call
+    from flag_gems.runtime.dispatch.direct import direct_call
 
     derived = direct_call(name)  # loads the ops
     return _SPELLED_OUT.get(name, derived)

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from flag_gems.patches import vllm_layers, vllm_ops
 from flag_gems.patches.targets import FunctionPatch, OpPatch, Skipped, load_extensions, patch_function, patch_op
-from flag_gems.runtime import notices
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.slots import load_kernels
+from flag_gems.runtime.dispatch.slots import load_kernels
+from flag_gems.runtime.observe import notices
 
 __all__ = ["Outcome", "apply_gems_patches_to_vllm", "patch_empty_vllm"]
 

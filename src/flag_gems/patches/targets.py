@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_compiling
 
-from flag_gems.runtime import external, torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import NAMESPACE, schema_for
 from flag_gems.runtime.declines import Unsupported, supported
-from flag_gems.runtime.registry import Implementation
-from flag_gems.runtime.schema import Schema
-from flag_gems.runtime.stock import Stock
+from flag_gems.runtime.dispatch import external
+from flag_gems.runtime.dispatch.registry import Implementation
+from flag_gems.runtime.dispatch.stock import Stock
+from flag_gems.runtime.planning.schema import Schema
 
 Kernel = Callable[..., Any]
 

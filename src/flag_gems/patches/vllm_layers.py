@@ -13,8 +13,8 @@ from flag_gems.patches import vllm_ops
 from flag_gems.patches.targets import FunctionPatch
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import Unsupported, supported
-from flag_gems.runtime.dtypes import HALVES
-from flag_gems.runtime.external import needs_grad
+from flag_gems.runtime.dispatch.external import needs_grad
+from flag_gems.runtime.planning.dtypes import HALVES
 
 
 def _read(layer: Any, *names: str) -> list[Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from flag_gems import fused
 from flag_gems.patches.targets import OpPatch
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.dtypes import ANY_FP8
+from flag_gems.runtime.planning.dtypes import ANY_FP8
 
 F = TypeVar("F", bound=Callable[..., Any])
 

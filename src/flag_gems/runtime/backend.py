@@ -11,16 +11,17 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from flag_gems.runtime import interrupts, notices
+from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.locks import LOCK
 from flag_gems.runtime.devices import stack
 from flag_gems.runtime.devices.detection import choose_arch, choose_vendor, own_arch, prepare_torch
-from flag_gems.runtime.locks import LOCK
-from flag_gems.runtime.registry import REGISTRY, split_key
+from flag_gems.runtime.dispatch.registry import REGISTRY, split_key
+from flag_gems.runtime.observe import notices
 from flag_gems.runtime.vendor import Vendor, known_vendors, optional_module
 
 if TYPE_CHECKING:
-    from flag_gems.runtime.driver import Driver
-    from flag_gems.runtime.tuning.data import Tuning
+    from flag_gems.runtime.configs.data import Tuning
+    from flag_gems.runtime.devices.driver import Driver
 
 __all__ = ["BackendState", "get_backend_state", "get_vendor_infos"]
 
@@ -97,7 +98,7 @@ class BackendState:
 
     @functools.cached_property
     def tuning(self) -> Tuning:
-        from flag_gems.runtime.tuning.data import Tuning
+        from flag_gems.runtime.configs.data import Tuning
 
         return Tuning(self.layers)
 
@@ -105,7 +106,7 @@ class BackendState:
     def driver(self) -> Driver:
         if self.vendor is None:
             raise RuntimeError("flag_gems found no accelerator. Set GEMS_VENDOR=interpreter to run kernels on the CPU")
-        from flag_gems.runtime.driver import generic_driver
+        from flag_gems.runtime.devices.driver import generic_driver
 
         module = optional_module(f"{self.vendor.package}.driver")
         driver = module.make_driver() if module else generic_driver(self.vendor)

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from flag_gems.runtime import torch_private
-from flag_gems.runtime.dtypes import REAL
-from flag_gems.runtime.reference import install_reference
-from flag_gems.runtime.registry import REGISTRY, Implementation, split_key
-from flag_gems.runtime.schema import Schema
+from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.dispatch.reference import install_reference
+from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation, split_key
+from flag_gems.runtime.planning.dtypes import REAL
+from flag_gems.runtime.planning.schema import Schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import torch
 
-from flag_gems.runtime.capabilities import StockConventions
+from flag_gems.runtime.devices.capabilities import StockConventions
 
 __all__ = ["Detection", "Limits", "Vendor"]
 

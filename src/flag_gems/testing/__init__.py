@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from flag_gems.accuracy import compare as compare
-
 __all__ = ["RESOLUTION", "assert_close", "assert_equal"]
 
 RESOLUTION: dict[torch.dtype, float] = {

@@ -11,12 +11,14 @@ import torch
 import flag_gems
 from flag_gems.accuracy import compare
 from flag_gems.accuracy.configs import poison_free_memory
-from flag_gems.runtime import direct, notices, torch_private
+from flag_gems.harness.calls import AtenCall, quietly, tensors_in
+from flag_gems.harness.tensors import seed
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.declare import DECLARED, is_own
-from flag_gems.runtime.overrides import get_overrides
+from flag_gems.runtime.dispatch import direct
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 from flag_gems.testing import hooks
-from flag_gems.testing.calls import AtenCall, quietly, tensors_in
-from flag_gems.testing.tensors import seed
 
 _LARGEST_TO_REPEAT = 2048  # elements, in the interpreter
 

@@ -6,9 +6,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from flag_gems.runtime.reference import REFERENCES as DECLARED_REFERENCES
-from flag_gems.testing.calls import AtenCall
-from flag_gems.testing.tensors import Tensors
+from flag_gems.harness.calls import AtenCall
+from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.dispatch.reference import REFERENCES as DECLARED_REFERENCES
 
 F = TypeVar("F", bound=Callable[..., Any])
 Cases = Iterable[AtenCall | Callable[[], Any]]

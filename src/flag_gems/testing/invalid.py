@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.testing.calls import AtenCall
+from flag_gems.harness.calls import AtenCall
 from flag_gems.testing.conformance import stock_error
 
 

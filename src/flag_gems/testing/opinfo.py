@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.testing.calls import AtenCall, backward, collect
+from flag_gems.harness.calls import AtenCall, backward, collect
 
 
 def missing_packages() -> list[str]:

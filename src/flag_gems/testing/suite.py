@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 
 import torch
 
+from flag_gems.harness.calls import AtenCall, collect, quietly
+from flag_gems.harness.tensors import Tensors, scattered
+from flag_gems.harness.workers import begin_step
 from flag_gems.runtime.backend import get_backend_state, import_tree
 from flag_gems.runtime.declare import DECLARATIONS, Declaration, schema_for
-from flag_gems.runtime.dtypes import REAL
-from flag_gems.runtime.schema import Role
+from flag_gems.runtime.planning.dtypes import REAL
+from flag_gems.runtime.planning.schema import Role
 from flag_gems.testing import hooks, invalid, opinfo
-from flag_gems.testing.calls import AtenCall, collect, quietly
 from flag_gems.testing.conformance import check_call
-from flag_gems.testing.tensors import Tensors, scattered
-from flag_gems.testing.workers import begin_step
 
 LEAST_SHARE_IN_TRITON = 0.95
 

@@ -12,9 +12,9 @@ import torch
 
 import flag_gems
 from flag_gems.benchmark.case import kinds_by_suite, select_cases
+from flag_gems.harness.workers import try_all
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
-from flag_gems.runtime.names import keys_by_name
-from flag_gems.testing.workers import try_all
+from flag_gems.runtime.dispatch.names import keys_by_name
 from flag_gems.tuner.compiling import digest
 from flag_gems.tuner.recording import recording
 from flag_gems.tuner.session import Session

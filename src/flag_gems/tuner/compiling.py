@@ -16,15 +16,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flag_gems.runtime import triton_private
+from flag_gems.harness.workers import try_all
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.configs.store import folder_for, gpu_name
 from flag_gems.runtime.devices.compiling import Compiler
+from flag_gems.runtime.devices.driver import Hardware, LoadedKernel, TritonDriver
 from flag_gems.runtime.devices.dry_driver import DryDriver
-from flag_gems.runtime.driver import Hardware, LoadedKernel, TritonDriver
-from flag_gems.runtime.plan import INTEGER, Plan
-from flag_gems.runtime.planning import Planning
-from flag_gems.runtime.tuning.store import folder_for, gpu_name
-from flag_gems.testing.workers import try_all
+from flag_gems.runtime.planning.plan import INTEGER, Plan
+from flag_gems.runtime.planning.planner import Planning
 from flag_gems.tuner.workload import RecordedCall, under
 
 _SECONDS_TO_COMPILE = 120

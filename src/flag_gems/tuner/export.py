@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from flag_gems.benchmark.timing import geometric_mean
-from flag_gems.runtime.tuning.journal import Journal, Record
+from flag_gems.runtime.configs.journal import Journal, Record
 from flag_gems.tuner import classes
 from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.rule_files import RuleFile, WrittenRule

@@ -17,12 +17,13 @@ import flag_gems
 from flag_gems.accuracy.configs import Reference, poison_free_memory, roughly_equal
 from flag_gems.benchmark.kernels import BEYOND_THE_CACHE, enabled, input_sets_for
 from flag_gems.benchmark.timing import Contender, time_on_device
-from flag_gems.runtime import notices, torch_device_fn
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.tensors import seed
+from flag_gems.runtime import torch_device_fn
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning.rules import Config
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.tensors import seed
+from flag_gems.runtime.configs.rules import Config
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.observe import notices
 from flag_gems.tuner.subjects import Candidate, Subject
 from flag_gems.tuner.workload import under
 

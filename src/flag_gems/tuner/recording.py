@@ -14,22 +14,23 @@ from typing import Any
 import torch
 
 import flag_gems
-from flag_gems.runtime import stock, torch_private
+from flag_gems.harness.calls import tensors_in
+from flag_gems.harness.workers import in_child, joining_leftovers
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.declines import NotOurs, Routed
-from flag_gems.runtime.describe import describe
 from flag_gems.runtime.devices.dry_driver import DryDriver
-from flag_gems.runtime.handover import HandOver
-from flag_gems.runtime.operands import Guard
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.planning import MOST_PLANS_PER_KEY, Planning
-from flag_gems.runtime.python_replay import PythonReplay
-from flag_gems.runtime.schema import Role
-from flag_gems.runtime.script import run_script
-from flag_gems.testing.calls import tensors_in
-from flag_gems.testing.workers import in_child, joining_leftovers
+from flag_gems.runtime.dispatch import stock
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.dispatch.script import run_script
+from flag_gems.runtime.planning.builder import Call
+from flag_gems.runtime.planning.describe import describe
+from flag_gems.runtime.planning.handover import HandOver
+from flag_gems.runtime.planning.operands import Guard
+from flag_gems.runtime.planning.planner import MOST_PLANS_PER_KEY, Planning
+from flag_gems.runtime.planning.schema import Role
+from flag_gems.runtime.replay.python import PythonReplay
 from flag_gems.tuner import contents, workload
 from flag_gems.tuner.workload import RecordedCall
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from flag_gems.runtime.files import write_whole
-from flag_gems.runtime.tuning.data import find_file
-from flag_gems.runtime.tuning.rules import Rule, read_rule
-from flag_gems.runtime.yaml_files import RULES_VERSION, Table, comments_in, entries_of, read_table
+from flag_gems.runtime.configs.data import find_file
+from flag_gems.runtime.configs.rules import Rule, read_rule
+from flag_gems.runtime.storage.files import write_whole
+from flag_gems.runtime.storage.yaml_files import RULES_VERSION, Table, comments_in, entries_of, read_table
 from flag_gems.tuner.subjects import plain
 
 _WIDTH = 120

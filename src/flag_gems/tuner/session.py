@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from flag_gems.benchmark.timing import geometric_mean
-from flag_gems.runtime.driver import LoadedKernel
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.tuning.journal import Journal, Record
-from flag_gems.runtime.tuning.store import Store
-from flag_gems.testing.progress import progress
-from flag_gems.testing.workers import begin_step, try_all
+from flag_gems.harness.progress import progress
+from flag_gems.harness.workers import begin_step, try_all
+from flag_gems.runtime.configs.journal import Journal, Record
+from flag_gems.runtime.configs.store import Store
+from flag_gems.runtime.devices.driver import LoadedKernel
+from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.tuner import measuring
 from flag_gems.tuner.compiling import Machine, Planner, compile_all, digest, in_background, kernels_of
 from flag_gems.tuner.subjects import Candidate, Subject, plain

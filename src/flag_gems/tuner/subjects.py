@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import flag_gems
 from flag_gems.benchmark.case import Case
+from flag_gems.harness.calls import AtenCall
+from flag_gems.runtime.adapters.torch_private import tree_leaves
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import STOCK_IS_FASTER
+from flag_gems.runtime.configs import spaces
+from flag_gems.runtime.configs.rules import Config
+from flag_gems.runtime.configs.store import call_class
+from flag_gems.runtime.configs.unmeasured import UNMEASURED
 from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.declines import Routed
-from flag_gems.runtime.driver import LoadedKernel
-from flag_gems.runtime.names import function_names
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.torch_private import tree_leaves
-from flag_gems.runtime.tuning import spaces
-from flag_gems.runtime.tuning.rules import Config
-from flag_gems.runtime.tuning.store import call_class
-from flag_gems.runtime.tuning.unmeasured import UNMEASURED
-from flag_gems.testing.calls import AtenCall
+from flag_gems.runtime.devices.driver import LoadedKernel
+from flag_gems.runtime.dispatch.names import function_names
+from flag_gems.runtime.planning.builder import STOCK_IS_FASTER
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.plan import Plan
 from flag_gems.tuner.compiling import Planner, digest, kernels_of, plans_digest
 from flag_gems.tuner.workload import RecordedCall
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from flag_gems.accuracy.configs import WRONG
-from flag_gems.runtime.tuning import spaces
-from flag_gems.runtime.tuning.journal import Record
-from flag_gems.runtime.tuning.store import Winner
+from flag_gems.runtime.configs import spaces
+from flag_gems.runtime.configs.journal import Record
+from flag_gems.runtime.configs.store import Winner
 from flag_gems.tuner.measuring import NOISE, gain_of, is_slower
 from flag_gems.tuner.subjects import Subject
 

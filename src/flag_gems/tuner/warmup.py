@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import flag_gems
+from flag_gems.harness.progress import progress
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.tuning.store import Store
-from flag_gems.testing.progress import progress
+from flag_gems.runtime.configs.store import Store
 from flag_gems.tuner.compiling import Machine, Planner, compile_all, kernels_of
 from flag_gems.tuner.workload import RecordedCall
 

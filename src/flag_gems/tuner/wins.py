@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from flag_gems.runtime.tuning.data import EVERY_CALL
-from flag_gems.runtime.tuning.unmeasured import COMPUTE_BOUND_CONFIGS
+from flag_gems.runtime.configs.data import EVERY_CALL
+from flag_gems.runtime.configs.unmeasured import COMPUTE_BOUND_CONFIGS
 from flag_gems.tuner import classes
 from flag_gems.tuner.measuring import NOISE
 from flag_gems.tuner.rule_files import RuleFile, WrittenRule

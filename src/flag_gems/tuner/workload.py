@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flag_gems.runtime import ambient, notices
-from flag_gems.runtime.builder import Call
+from flag_gems.harness.calls import AtenCall
 from flag_gems.runtime.declare import DECLARED, schema_for
-from flag_gems.runtime.describe import describe, leaves
-from flag_gems.runtime.files import write_whole
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.schema import Role
-from flag_gems.testing.calls import AtenCall
+from flag_gems.runtime.observe import notices
+from flag_gems.runtime.planning import ambient
+from flag_gems.runtime.planning.builder import Call
+from flag_gems.runtime.planning.describe import describe, leaves
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.schema import Role
+from flag_gems.runtime.storage.files import write_whole
 from flag_gems.tuner import contents
 from flag_gems.tuner.contents import Description
 

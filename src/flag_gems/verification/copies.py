@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import torch
 
+from flag_gems.harness.calls import AtenCall, laid_out_like, with_lazy_bits_of
 from flag_gems.runtime import torch_device_fn
-from flag_gems.testing.calls import AtenCall, laid_out_like, with_lazy_bits_of
 
 _ALIGNMENT = 64
 _MOST_TO_KEEP = 2**30  # bytes

@@ -12,11 +12,11 @@ from typing import Any
 import yaml
 
 from flag_gems.runtime.declare import DECLARED, is_own
-from flag_gems.runtime.files import write_whole
-from flag_gems.runtime.names import keys_by_name
-from flag_gems.runtime.registry import split_key
-from flag_gems.runtime.selection import read_names
-from flag_gems.runtime.yaml_files import FORMAT_VERSION, comments_in, text_of
+from flag_gems.runtime.dispatch.names import keys_by_name
+from flag_gems.runtime.dispatch.registry import split_key
+from flag_gems.runtime.dispatch.selection import read_names
+from flag_gems.runtime.storage.files import write_whole
+from flag_gems.runtime.storage.yaml_files import FORMAT_VERSION, comments_in, text_of
 
 _NEW_FILE = f"# For flag_gems.enable(unused=<this file>), from `flag-gems verify`.\nversion: {FORMAT_VERSION}\n"
 

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import torch
 
-from flag_gems.runtime import device, switch
+from flag_gems.harness import workers
+from flag_gems.harness.progress import progress
+from flag_gems.runtime import device
 from flag_gems.runtime.declare import DECLARED
-from flag_gems.runtime.dtypes import dtype_name
-from flag_gems.runtime.names import keys_by_name
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.testing import opinfo, suite, workers
-from flag_gems.testing.progress import progress
+from flag_gems.runtime.dispatch import switch
+from flag_gems.runtime.dispatch.names import keys_by_name
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.planning.dtypes import dtype_name
+from flag_gems.testing import opinfo, suite
 from flag_gems.verification.shadow import first_line
 
 OnFailure = Callable[[str, dict[str, str]], object]
@@ -48,6 +50,7 @@ def choose_ops(names: Sequence[str]) -> list[suite.Op]:
     }
     for family in {op.family for op in ops.values()}:
         known[family] = [name for name, op in ops.items() if op.family == family]
+    known["products"] = known["matmul"]
     known.update({name: [name] for name in ops})
     for name in names:
         if not known.get(name):

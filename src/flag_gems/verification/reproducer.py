@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from flag_gems.accuracy.agreement import pieces
-from flag_gems.runtime import ambient
+from flag_gems.harness.calls import AtenCall, tensors_in
+from flag_gems.runtime.adapters.torch_private import qualified
 from flag_gems.runtime.declare import is_own
-from flag_gems.runtime.native.build import cache_root
-from flag_gems.runtime.registry import split_key
-from flag_gems.runtime.torch_private import qualified
-from flag_gems.testing.calls import AtenCall, tensors_in
+from flag_gems.runtime.dispatch.registry import split_key
+from flag_gems.runtime.planning import ambient
+from flag_gems.runtime.replay.native.build import cache_root
 from flag_gems.verification import copies
 from flag_gems.verification.report import announce
 

@@ -12,13 +12,15 @@ import torch
 
 from flag_gems.accuracy import agreement, compare
 from flag_gems.accuracy.agreement import Allowance, pieces
-from flag_gems.runtime import ambient, device, torch_private
+from flag_gems.harness.calls import AtenCall, tensors_in
+from flag_gems.harness.workers import is_out_of_memory
+from flag_gems.runtime import device
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import DECLARED, is_own
-from flag_gems.runtime.dtypes import HALVES
+from flag_gems.runtime.planning import ambient
+from flag_gems.runtime.planning.dtypes import HALVES
 from flag_gems.testing import hooks
-from flag_gems.testing.calls import AtenCall, tensors_in
-from flag_gems.testing.workers import is_out_of_memory
 from flag_gems.verification import copies
 
 MOST_TO_COPY = 2**30  # bytes; beyond it, large operands that the call only reads are shared with stock
@@ -27,7 +29,7 @@ _SMALL = 2**20
 _DEFAULT_RTOL = {torch.float32: 2**-14, torch.float64: 2**-36}
 _ROUND_ON_THE_WAY = ("attention", "fused")  # families whose kernels keep intermediate values in half precision
 _HAVE_STEPS = ("pointwise", "foreach", "spatial")  # such as floor, where a perturbed input may change a result wholly
-_USE_TF32 = {"attention": "matmul_tf32", "fused": "matmul_tf32", "products": "matmul_tf32", "conv": "conv_tf32"}
+_USE_TF32 = {"attention": "matmul_tf32", "fused": "matmul_tf32", "matmul": "matmul_tf32", "conv": "conv_tf32"}
 
 
 class Unchecked(Exception):

@@ -12,14 +12,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from flag_gems.runtime import ambient, device, interrupts, scopes, switch, torch_device_fn, watch
+from flag_gems.harness.calls import AtenCall
+from flag_gems.harness.workers import is_out_of_memory
+from flag_gems.runtime import device, torch_device_fn
 from flag_gems.runtime.backend import get_backend_state, import_tree
-from flag_gems.runtime.counters import tally
+from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.declare import DECLARED, is_own
-from flag_gems.runtime.registry import REGISTRY, split_key
-from flag_gems.runtime.schema import Role
-from flag_gems.testing.calls import AtenCall
-from flag_gems.testing.workers import is_out_of_memory
+from flag_gems.runtime.dispatch import scopes, switch
+from flag_gems.runtime.dispatch.registry import REGISTRY, split_key
+from flag_gems.runtime.observe import watch
+from flag_gems.runtime.observe.counters import tally
+from flag_gems.runtime.planning import ambient
+from flag_gems.runtime.planning.schema import Role
 from flag_gems.verification import copies
 from flag_gems.verification.exclusions import names_to_exclude
 from flag_gems.verification.report import Finding, Report, announce, announce_finding

@@ -19,12 +19,12 @@ from flag_gems.engines.layout import broadcast_shape
 from flag_gems.fused.activation import reference
 from flag_gems.fused.binding import backward_op, differentiable, forward_only
 from flag_gems.fused.rows import writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 _SILU, _GELU, _GELU_TANH = map(tl.constexpr, range(3))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flag_gems.fused.quantization.formats import E4M3, platform_fp8
 from flag_gems.fused.quantization.reference import quantise
-from flag_gems.runtime.reference import widened
+from flag_gems.runtime.dispatch.reference import widened
 
 Maybe = Tensor | None
 _E4M3_NAMES, _E5M2_NAMES = ("fp8", "fp8_e4m3", "fp8e4m3"), ("fp8_e5m2", "fp8e5m2")

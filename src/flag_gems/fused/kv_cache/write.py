@@ -21,12 +21,12 @@ from flag_gems.fused.kv_cache.reference import CACHE_DTYPES, FP8_NAMES, fp8_form
 from flag_gems.fused.quantization.formats import LARGEST
 from flag_gems.fused.quantization.per_token_group import quantise
 from flag_gems.fused.rows import writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 Spec = TensorSpec
 

@@ -14,11 +14,11 @@ from flag_gems.fused.binding import backward_op, differentiable, forward_only
 from flag_gems.fused.loss import reference
 from flag_gems.fused.loss.kernels import gems_cross_entropy_rows, gems_cross_entropy_tiles, gems_cross_entropy_total
 from flag_gems.fused.rows import Shape, as_rows, one_each, writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
 
 REDUCTIONS = ("none", "mean", "sum")
 

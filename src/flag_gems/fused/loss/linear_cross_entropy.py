@@ -23,13 +23,13 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.fused.binding import autocast, backward_op, differentiable, forward_only, needs_grad
 from flag_gems.fused.loss import reference
 from flag_gems.fused.loss.cross_entropy import REDUCTIONS, chunk_cross_entropy
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 _CHUNK_BYTES = 2**29
 _UNSPLIT_BYTES = 2**25

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.runtime.reference import gradients, widened
+from flag_gems.runtime.dispatch.reference import gradients, widened
 
 Maybe = Tensor | None
 

@@ -20,14 +20,14 @@ from flag_gems.fused.binding import autocast, backward_op, differentiable, forwa
 from flag_gems.fused.moe import kernels, reference
 from flag_gems.fused.moe.sort import ID_DTYPES, Order, counting_sort
 from flag_gems.fused.rows import as_rows, writes
-from flag_gems.ops.products.gemm import as_batch
-from flag_gems.ops.products.grouped import Groups, portable_groups
+from flag_gems.ops.matmul.gemm import as_batch
+from flag_gems.ops.matmul.grouped import Groups, portable_groups
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import Decline, supported, valid
-from flag_gems.runtime.dtypes import FLOATS, HALVES, compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, HALVES, compute_type
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 Spec = TensorSpec
 DTYPES = (*HALVES, torch.float32)

@@ -15,12 +15,12 @@ from flag_gems.fused.moe import experts, reference
 from flag_gems.fused.quantization.formats import LARGEST, QUANTISED
 from flag_gems.fused.quantization.per_token_group import plan_quantise, quantise
 from flag_gems.fused.quantization.scaled_mm import Scaled, multiply_scaled
-from flag_gems.ops.products.gemm import as_batch
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import as_batch
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 Spec = TensorSpec
 # What `outplace_fused_experts` takes by position, after its five tensors.

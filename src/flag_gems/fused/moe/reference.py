@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flag_gems.fused.activation.reference import packed_gated
 from flag_gems.fused.quantization.reference import dequantise, quantise, quantise_groups
-from flag_gems.runtime.reference import gradients, widened
+from flag_gems.runtime.dispatch.reference import gradients, widened
 
 Maybe = Tensor | None
 

@@ -18,10 +18,10 @@ from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.moe import reference
 from flag_gems.fused.rows import writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
 

@@ -16,11 +16,11 @@ from flag_gems.fused.binding import forward_only
 from flag_gems.fused.moe import reference
 from flag_gems.fused.moe.sort import ID_DTYPES
 from flag_gems.fused.rows import as_rows, tile, writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 Spec = TensorSpec
 _LOWEST = tl.constexpr(float("-inf"))

@@ -24,11 +24,11 @@ from flag_gems.fused.normalization.kernels import gems_fused_norm, gems_fused_no
 from flag_gems.fused.normalization.reference import STYLES
 from flag_gems.fused.rows import Shape, as_rows, writes
 from flag_gems.ops.normalization.rowwise import column_totals
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 LONGEST_ROW = 16384  # what one program's registers hold. aten's norms split longer rows among programs
 
@@ -163,7 +163,7 @@ def plan_backward(
     height, warps = _tiling(p, block, config)
     tile_bytes = height * block * sum(each.itemsize for each in (grad, grad_total, x, residual) if each)
     stages = min(config["STAGES"], 1 + p.hardware.shared_memory * 7 // 8 // (tile_bytes * config["RESIDENT"]))
-    programs = max(min(cdiv(rows, height), p.hardware.processors * config["RESIDENT"]), 1)
+    programs = max(min(cdiv(rows, height), p.hardware.sm_count * config["RESIDENT"]), 1)
     weight_parts, bias_parts = (
         None if not each.numel else each if programs == 1 else p.empty((programs, n), compute) for each in grads
     )

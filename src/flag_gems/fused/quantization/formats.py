@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from flag_gems.runtime.adapters.torch_private import constant_for_compiler
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.dtypes import ANY_FP8
-from flag_gems.runtime.torch_private import constant_for_compiler
+from flag_gems.runtime.planning.dtypes import ANY_FP8
 
 LARGEST = {**{dtype: torch.finfo(dtype).max for dtype in ANY_FP8}, torch.int8: 127.0}
 QUANTISED = tuple(LARGEST)

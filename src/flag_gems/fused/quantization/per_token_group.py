@@ -18,11 +18,11 @@ from flag_gems.fused.binding import forward_only
 from flag_gems.fused.quantization import reference
 from flag_gems.fused.quantization.formats import LARGEST, platform_fp8
 from flag_gems.fused.rows import as_rows, one_each, row_start, tile, writes
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 Spec = TensorSpec
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fused.quantization.formats import LARGEST
-from flag_gems.runtime.reference import widened
+from flag_gems.runtime.dispatch.reference import widened
 
 
 def _largest(dtype: torch.dtype) -> float:

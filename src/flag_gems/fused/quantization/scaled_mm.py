@@ -21,15 +21,15 @@ from flag_gems.fused.binding import forward_only
 from flag_gems.fused.quantization import reference
 from flag_gems.fused.quantization.formats import QUANTISED
 from flag_gems.fused.rows import writes
-from flag_gems.ops.products.gemm import as_batch, length, strides_of
-from flag_gems.ops.products.grouped import Groups, find_rows, read_range
-from flag_gems.ops.products.tiled import locate_tile, precision_of
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import as_batch, length, strides_of
+from flag_gems.ops.matmul.grouped import Groups, find_rows, read_range
+from flag_gems.ops.matmul.tiled import locate_tile, precision_of
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import ANY_FP8, FLOATS, FP8, HALVES
-from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import ANY_FP8, FLOATS, FP8, HALVES
+from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 Spec = TensorSpec
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Heads(NamedTuple):

@@ -11,12 +11,12 @@ from flag_gems.fused.rope import reference
 from flag_gems.fused.rope.kernels import Table, gems_mrope
 from flag_gems.fused.rope.rope import DEFAULT_CONFIG, split_heads
 from flag_gems.fused.rows import writes
-from flag_gems.ops.products.gemm import IN_ORDER, Start
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import IN_ORDER, Start
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 Spec = TensorSpec
 

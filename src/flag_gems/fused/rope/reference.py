@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flag_gems.runtime.reference import widened
+from flag_gems.runtime.dispatch.reference import widened
 
 
 def rotated(

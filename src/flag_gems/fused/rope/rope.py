@@ -12,13 +12,13 @@ from flag_gems.fused.binding import differentiable, forward_only, needs_grad
 from flag_gems.fused.rope import reference
 from flag_gems.fused.rope.kernels import Heads, Pairing, Table, gems_rotary
 from flag_gems.fused.rows import writes
-from flag_gems.ops.products.gemm import IN_ORDER, Start
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import IN_ORDER, Start
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 Spec = TensorSpec
 _ANGLES = "Tensor cos, Tensor sin, Tensor? positions, bool interleaved"

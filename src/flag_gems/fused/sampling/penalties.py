@@ -12,11 +12,11 @@ from flag_gems.engines.elementwise import map_elements
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.rows import writes
 from flag_gems.fused.sampling import reference
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from flag_gems.runtime.reference import widened
+from flag_gems.runtime.dispatch.reference import widened
 
 
 def penalise(logits: Tensor, in_prompt: Tensor, in_output: Tensor, penalties: Tensor) -> None:

@@ -20,12 +20,12 @@ from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.online_softmax import LseFormat
 from flag_gems.ops.attention.problem import Attention, Gradients, check_limits, check_operands
-from flag_gems.ops.products.gemm import strides_of
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import strides_of
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, HALVES, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, HALVES, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 Forward = Callable[[PlanBuilder, Attention, TensorSpec, TensorSpec | None], None]
 Backward = Callable[[PlanBuilder, Attention, TensorSpec, TensorSpec, TensorSpec, Gradients], None]

@@ -19,11 +19,11 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import dropout_mask, online_softmax, scores, tiles
 from flag_gems.ops.attention.problem import Attention, Gradients, bias_tile_bytes, fit_stages
 from flag_gems.ops.attention.schedule import locate, schedule
-from flag_gems.ops.products.gemm import strides_of
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Multiple, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.ops.matmul.gemm import strides_of
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Multiple, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 # Beyond this, rounding a float32 logsumexp can change the weights by more than 6e-5. At 1e9 it drops all of log(sum).
 COARSE_LSE = tl.constexpr(1024.0)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.random_kernels import seed_and_offset
-from flag_gems.runtime.operands import Number, Opaque, RandomState
+from flag_gems.runtime.planning.operands import Number, Opaque, RandomState
 
 
 class Dropout(NamedTuple):

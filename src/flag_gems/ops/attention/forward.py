@@ -16,8 +16,8 @@ from flag_gems.ops.attention import dropout_mask, online_softmax, scores, tiles
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, bias_tile_bytes, fit_stages
 from flag_gems.ops.attention.schedule import locate, schedule
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @triton.jit(do_not_specialize=["order", "sizes"])

@@ -13,11 +13,11 @@ from torch import Tensor
 from flag_gems.ops import direct
 from flag_gems.ops.attention.own_ops import ATTENTION_BACKWARD
 from flag_gems.ops.attention.problem import LARGEST_HEAD
-from flag_gems.runtime import torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.overrides import get_overrides
-from flag_gems.runtime.reference import SECOND_DERIVATIVE
-from flag_gems.runtime.stock import run_reference
+from flag_gems.runtime.dispatch.overrides import get_overrides
+from flag_gems.runtime.dispatch.reference import SECOND_DERIVATIVE
+from flag_gems.runtime.dispatch.stock import run_reference
 
 _ops = torch.ops.flag_gems
 

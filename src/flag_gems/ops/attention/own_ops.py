@@ -14,11 +14,11 @@ from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.packed import plan_packed
 from flag_gems.ops.attention.problem import Attention, Gradients, check_limits, check_operands
 from flag_gems.ops.attention.varlen import Lengths, Varlen
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, HALVES, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, HALVES, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 ATTENTION = "flag_gems::_attention"
 ATTENTION_BACKWARD = "flag_gems::_attention_backward"

@@ -17,11 +17,11 @@ import triton.language as tl
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import online_softmax, scores, tiles, varlen
 from flag_gems.ops.attention.problem import Attention, fit_stages
-from flag_gems.ops.products.gemm import IN_ORDER, Start
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.ops.matmul.gemm import IN_ORDER, Start
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _MERGE_BLOCKS = (16, 128)  # the merge kernel has one variant for up to each of these numbers of splits
 
@@ -149,7 +149,7 @@ def suits_packing(p: PlanBuilder, a: Attention, lse: TensorSpec | None) -> bool:
     batch, heads, queries, _ = a.q.shape
     if a.dropout is not None or (lse is not None and lse.shape[2] != queries):
         return False
-    idles = 2 * batch * heads * cdiv(queries, 64) <= p.hardware.processors and a.k.shape[2] >= max(2048, 4 * queries)
+    idles = 2 * batch * heads * cdiv(queries, 64) <= p.hardware.sm_count and a.k.shape[2] >= max(2048, 4 * queries)
     return queries <= 16 or idles
 
 
@@ -191,7 +191,7 @@ def plan_packed(
     config = dict(p.config("attention_packed", _default_config(a, rows), **features))
     row_tiles = cdiv(rows, config["BLOCK_M"])
     programs = row_tiles * streams
-    wanted, least = config.pop("PER_PROCESSOR") * p.hardware.processors, config.pop("LEAST_SPLIT")
+    wanted, least = config.pop("PER_PROCESSOR") * p.hardware.sm_count, config.pop("LEAST_SPLIT")
     splits = 1
     if a.may_split and max_keys > least and 0 < 2 * programs <= wanted:
         blocks = cdiv(max_keys, config["BLOCK_N"])

@@ -14,10 +14,10 @@ from flag_gems.ops.attention.dropout_mask import Dropout
 from flag_gems.ops.attention.online_softmax import LseFormat
 from flag_gems.ops.attention.scores import AlibiSlopes, Bias, Scoring, Window
 from flag_gems.ops.attention.tiles import Matrices, matrices, padded
-from flag_gems.ops.products.gemm import strides_of
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import strides_of
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, RandomState, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Int64, Multiple, Number, Opaque, RandomState, TensorSpec
 
 LARGEST_HEAD = 256
 _LONGEST = 2**29  # positions and their sums are int32

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.attention.backward import COARSE_LSE
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.reference import widened
+from flag_gems.runtime.dispatch.reference import widened
+from flag_gems.runtime.planning.dtypes import compute_type
 
 _UINT32 = 2**32 - 1
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.runtime.operands import Int64, Multiple, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.operands import Int64, Multiple, Number, Opaque, TensorSpec
 
 LOG2E = tl.constexpr(math.log2(math.e))
 INF = tl.constexpr(math.inf)

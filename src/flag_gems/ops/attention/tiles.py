@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import next_power_of_2
-from flag_gems.ops.products.gemm import strides_of
-from flag_gems.runtime.operands import Descriptor, Int64, Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.ops.matmul.gemm import strides_of
+from flag_gems.runtime.planning.operands import Descriptor, Int64, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 _WIDE_STRIDE = 2**21  # from here on, offsets within a tile may not fit in 32 bits
 

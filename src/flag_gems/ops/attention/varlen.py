@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Lengths(NamedTuple):

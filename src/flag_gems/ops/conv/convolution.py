@@ -11,13 +11,13 @@ from flag_gems.engines.layout import channels_last_strides, looks_channels_last
 from flag_gems.engines.reduction import SUM, reduce
 from flag_gems.ops.conv import passes
 from flag_gems.ops.conv.passes import Convolution
-from flag_gems.ops.products.gemm import PlanGemm
-from flag_gems.ops.products.portable import plan_portable
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import PlanGemm
+from flag_gems.ops.matmul.portable import plan_portable
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
 _OPINFOS = [f"nn.functional.{name}" for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")]
 _DECLINES = "3-d convolution; empty tensors; strides whose product exceeds 1,024"

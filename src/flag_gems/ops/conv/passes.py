@@ -12,14 +12,14 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, channels_last_strides, index_type
 from flag_gems.ops.conv.kernels import Axes, Axis, ConvDims, FilterGradDims, gems_conv, gems_conv_filter_grad
-from flag_gems.ops.products.epilogue import epilogue_of
-from flag_gems.ops.products.gemm import IN_ORDER, Gemm, PlanGemm, as_batch, strides_of
-from flag_gems.ops.products.split_k import even_split, split_k
-from flag_gems.ops.products.tiled import precision_of
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.ops.matmul.epilogue import epilogue_of
+from flag_gems.ops.matmul.gemm import IN_ORDER, Gemm, PlanGemm, as_batch, strides_of
+from flag_gems.ops.matmul.split_k import even_split, split_k
+from flag_gems.ops.matmul.tiled import precision_of
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 # Up to this many multiply-adds the launch is all the cost, so all layouts share one variant.
 _TINY = 2**19
@@ -219,7 +219,7 @@ def backward_weight(p: PlanBuilder, conv: Convolution, plan_gemm: PlanGemm) -> N
     options = _options(p, conv, "conv_filter_grad", outputs, depth, pixels)
     tiles = groups * cdiv(outputs, options["BLOCK_M"]) * cdiv(depth, options["BLOCK_N"])
     steps = cdiv(pixels, options["BLOCK_K"])
-    splits, steps = even_split(steps, 1 if conv.is_tiny else min(2 * p.hardware.processors // tiles, steps // 4))
+    splits, steps = even_split(steps, 1 if conv.is_tiny else min(2 * p.hardware.sm_count // tiles, steps // 4))
     out = target.as_strided((groups, outputs, depth), (outputs * depth, depth, 1))
     with split_k(p, Gemm(out, y, x), splits, IN_ORDER) as part:
         dims = FilterGradDims(

@@ -15,12 +15,12 @@ from flag_gems.engines.pointwise import POINTWISE, Applied, Pointwise, pointwise
 from flag_gems.engines.promotion import Operand
 from flag_gems.ops.pointwise import arithmetic, powers
 from flag_gems.runtime.backend import import_tree
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FP8, NUMERIC, REAL, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
-from flag_gems.runtime.schema import Role, Schema
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8, NUMERIC, REAL, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.schema import Role, Schema
 
 
 def _declare(name: str, *rules: Pointwise) -> None:

@@ -10,10 +10,10 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.foreach import batches, check_lists
 from flag_gems.engines.foreach_kernels import locate
 from flag_gems.ops.foreach.optimizers import check_scalars
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 _UNSCALED = (torch.float16, torch.float32, torch.float64)
 

@@ -15,11 +15,11 @@ from flag_gems.engines.foreach import batches, check_lists, padded
 from flag_gems.engines.foreach_kernels import locate, pick
 from flag_gems.engines.maths import libdevice
 from flag_gems.engines.promotion import promote_types
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 # Three kinds of kernel serve every order. The smallest magnitude is found as the largest of their negatives.
 _KINDS = {2: "squares", math.inf: "max", -math.inf: "max"}

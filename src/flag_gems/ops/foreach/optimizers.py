@@ -21,11 +21,11 @@ from flag_gems.engines import maths
 from flag_gems.engines.foreach import batches, check_lists, walk_alike
 from flag_gems.engines.foreach_kernels import locate
 from flag_gems.engines.maths import libdevice
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 Tensors = list[TensorSpec]
 

@@ -19,8 +19,8 @@ import triton.language as tl
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import INDICES
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.dtypes import INDICES
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 _WIDTHS = (2048, 1024, 256, 64, 16, 4)
 

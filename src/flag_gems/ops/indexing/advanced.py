@@ -14,13 +14,13 @@ from flag_gems.ops.indexing import gather_scatter
 from flag_gems.ops.indexing.addressing import IndexedAccess, Lookup
 from flag_gems.ops.indexing.compaction import nonzero
 from flag_gems.ops.indexing.scatter_strategy import assign, combine, start_from
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, schema_for
 from flag_gems.runtime.declines import NotOurs, supported, valid
-from flag_gems.runtime.direct import kernel_for
-from flag_gems.runtime.dtypes import FP8, INDICES, REAL, compute_type
-from flag_gems.runtime.handover import HandOver, takes_over
-from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
+from flag_gems.runtime.dispatch.direct import kernel_for
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8, INDICES, REAL, compute_type
+from flag_gems.runtime.planning.handover import HandOver, takes_over
+from flag_gems.runtime.planning.operands import Number, TensorSpec, contiguous_strides
 
 Indices = list[TensorSpec | None]
 

@@ -18,11 +18,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.elementwise import as_bits
 from flag_gems.engines.indexing import offsets, unravel
 from flag_gems.engines.layout import broadcast_shape, cdiv, coalesce, index_type
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import REAL
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import REAL
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 RESIZED = "the output has to be resized"
 

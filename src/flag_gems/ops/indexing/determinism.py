@@ -1,7 +1,7 @@
 """Deterministic mode, for the ops that stock has no deterministic kernel for."""
 
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
+from flag_gems.runtime.planning.builder import PlanBuilder
 
 
 def decline_if_deterministic(p: PlanBuilder, *, on_cpu_too: bool = False) -> None:

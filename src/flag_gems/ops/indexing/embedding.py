@@ -6,11 +6,11 @@ from flag_gems.engines import elementwise
 from flag_gems.ops.indexing import gather_scatter
 from flag_gems.ops.indexing.addressing import slice_access
 from flag_gems.ops.indexing.segment_reduce import segment_reduce
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES
+from flag_gems.runtime.planning.operands import TensorSpec
 
 _OPINFOS = ["nn.functional.embedding"]
 

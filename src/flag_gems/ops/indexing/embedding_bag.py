@@ -21,11 +21,11 @@ from flag_gems.ops.indexing.addressing import element_access, slice_access
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.embedding import sum_into_rows
 from flag_gems.ops.indexing.scatter_strategy import combine
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 _SUM, _MEAN, _MAX = range(3)
 _WITHOUT_BFLOAT16 = (torch.float16, torch.float32, torch.float64)

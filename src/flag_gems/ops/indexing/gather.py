@@ -7,11 +7,11 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.ops.indexing import gather_scatter
 from flag_gems.ops.indexing.addressing import at_least_1d, element_access, slice_access, valid_elements, valid_vector
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FP8, REAL
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8, REAL
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @op("index_select", "index_select.out", dtypes=(*REAL, *FP8))

@@ -19,9 +19,9 @@ from flag_gems.engines.elementwise import as_bits
 from flag_gems.engines.maths import convert
 from flag_gems.ops.indexing.addressing import IndexedAccess, Lowered, check, locate, lower, pointer, tile
 from flag_gems.ops.indexing.atomics import atomic_add, atomic_add_packed, compare_and_swap, store
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import HALVES, compute_type
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import HALVES, compute_type
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
 
 _SMALL = 16384  # elements, below which a launch takes as long whatever the kernel
 _LARGE = 1 << 22

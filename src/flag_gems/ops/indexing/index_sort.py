@@ -17,9 +17,9 @@ from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.addressing import Lowered, check, locate
 from flag_gems.ops.sorting.sort import sort_by_merging
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 _RUN = 512
 _MOST_TO_COUNT = 131072  # rows, which take two merges

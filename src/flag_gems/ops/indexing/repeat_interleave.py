@@ -14,11 +14,11 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.index_sort import lower_bound
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import INDICES
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import INDICES
+from flag_gems.runtime.planning.operands import TensorSpec
 
 _BLOCK = 512
 

@@ -16,11 +16,11 @@ from flag_gems.ops.indexing.addressing import (
 )
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.scatter_strategy import assign, combine, start_from
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import NUMERIC
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 _REDUCTIONS = {"prod": "prod", "mean": "mean", "amax": "amax", "max": "amax", "amin": "amin", "min": "amin"}
 

@@ -15,10 +15,10 @@ from flag_gems.ops.indexing import atomics, gather_scatter
 from flag_gems.ops.indexing.addressing import IndexedAccess
 from flag_gems.ops.indexing.reductions import COMBINERS, average, identity_of
 from flag_gems.ops.indexing.segment_reduce import segment_reduce
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Int64, Number, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Int64, Number, Shape, TensorSpec
 
 
 def start_from(p: PlanBuilder, x: TensorSpec, strides: Shape | None = None, any_layout: bool = True) -> TensorSpec:

@@ -20,10 +20,10 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.addressing import IndexedAccess, lower, tile
 from flag_gems.ops.indexing.index_sort import lower_bound, sort_rows
 from flag_gems.ops.indexing.reductions import COMBINERS, average, identity_of
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 FAN = tl.constexpr(16)
 _LONGEST_LOOP = 128  # over the top level

@@ -11,11 +11,11 @@ from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import elementwise_strides, like_strides
 from flag_gems.ops.loss.modes import NONE, elementwise_loss, gradient_scale
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 _DECLARED: dict[str, Any] = dict(
     dtypes=FLOATS,

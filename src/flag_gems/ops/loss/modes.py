@@ -10,10 +10,10 @@ import torch
 from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.reduction import Reducer, add, reduce
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
 NONE, MEAN, SUM = range(3)
 

@@ -18,11 +18,11 @@ from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, coalesce, like_strides
 from flag_gems.engines.reduction import Reducer, reduce
 from flag_gems.ops.loss.modes import MEAN, NONE, SUM
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Int64, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Int64, Opaque, TensorSpec
 
 _BLOCK = 512
 

@@ -14,11 +14,11 @@ from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import broadcast_shape, elementwise_strides, like_strides
 from flag_gems.engines.promotion import result_type
 from flag_gems.ops.loss.modes import elementwise_loss, gradient_scale
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, REAL, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, REAL, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 
 @triton.jit

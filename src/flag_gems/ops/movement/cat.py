@@ -18,11 +18,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.indexing import dot, unravel
 from flag_gems.engines.layout import cdiv, channels_last_strides, index_type, looks_channels_last
 from flag_gems.engines.promotion import promote_types
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import NotOurs, valid
-from flag_gems.runtime.dtypes import FP8, REAL
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8, REAL
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
 
 SMALL = 1 << 14  # accesses, below which a launch takes as long whatever the kernel
 _MEDIUM = 1 << 21

@@ -9,11 +9,11 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides
 from flag_gems.ops.movement import float8
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import NotOurs, supported, valid
-from flag_gems.runtime.dtypes import FP8, REAL
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8, REAL
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 _BETWEEN_DEVICES = "a copy between devices"
 

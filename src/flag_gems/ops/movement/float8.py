@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.elementwise import as_bits, map_elements
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import FP8
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FP8
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _DIGITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}  # of the mantissa
 # Newer releases of PyTorch saturate e4m3fn instead.

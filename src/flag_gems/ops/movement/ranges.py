@@ -11,11 +11,11 @@ import triton.language as tl
 from flag_gems.engines import elementwise
 from flag_gems.engines.elementwise import Position, map_elements
 from flag_gems.engines.maths import divide, libdevice
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import NUMERIC, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 _SHORT = 1 << 20
 

@@ -14,11 +14,11 @@ from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.engines.maths import convert
 from flag_gems.ops.movement.cat import join
 from flag_gems.ops.movement.shift import embed
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
 
 
 @op("repeat", opinfos=["repeat", "tile"])

@@ -21,10 +21,10 @@ from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import cdiv, index_type, like_strides, suggested_strides
 from flag_gems.engines.maths import convert
 from flag_gems.ops.movement.cat import SMALL, is_transposed
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Int64, Number, Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, Shape, TensorSpec
 
 FLIP, ROLL, PAD = map(tl.constexpr, range(3))
 

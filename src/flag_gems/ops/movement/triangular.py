@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.elementwise import Position, as_bits, map_elements
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @triton.jit

@@ -14,11 +14,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.layout import like_strides, suggested_strides
 from flag_gems.ops.normalization import per_channel, single_pass, split_backward, split_forward, split_reduction
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Shape, TensorSpec, contiguous_strides
 
 Pair = tuple[Parameter, Parameter]
 Triple = tuple[TensorSpec, TensorSpec, TensorSpec]

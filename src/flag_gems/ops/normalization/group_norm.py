@@ -13,12 +13,12 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops.normalization import rowwise, single_pass, split_backward, split_forward, split_reduction
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, zero
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _INFOS = ["nn.functional.group_norm"]
 _EMPTY_GROUPS = "groups of no elements"

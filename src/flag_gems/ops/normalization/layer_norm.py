@@ -20,12 +20,12 @@ from flag_gems.ops import direct
 from flag_gems.ops.normalization import rowwise, rowwise_backward, split_backward, split_forward, split_reduction
 from flag_gems.ops.normalization.parameters import Parameter, packed, parameter_type, saved_type, zero
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.direct import kernel_for
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Shape, TensorSpec
+from flag_gems.runtime.dispatch.direct import kernel_for
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Shape, TensorSpec
 
 _LAYER_NORM_INFOS = ["native_layer_norm", "nn.functional.layer_norm"]
 _RMS_NORM_INFOS = ["nn.functional.rms_norm"]

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import elementwise
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.adapters.triton_private import constexpr_function
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import HALVES, compute_type
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.triton_private import constexpr_function
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import HALVES, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 Parameter = TensorSpec | None
 

@@ -17,8 +17,8 @@ from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import index_type
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_wide
 from flag_gems.ops.normalization.split_forward import Running, update_running
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 _SHORTEST_IMAGE = 64  # bytes of one channel. Below that, most of each sector belongs to other programs.
 _ONE_TILE = 4096  # elements
@@ -113,14 +113,14 @@ def suits(p: PlanBuilder, dense: TensorSpec) -> bool:
     channels, size = dense.shape[1], dense.numel // dense.shape[1]
     if channels == 1 or dense.strides[1] * dense.itemsize < _SHORTEST_IMAGE:
         return False
-    return size <= _ONE_TILE or (3 * channels >= 2 * p.hardware.processors and size * dense.itemsize <= 131072)
+    return size <= _ONE_TILE or (3 * channels >= 2 * p.hardware.sm_count and size * dense.itemsize <= 131072)
 
 
 def _tiling(p: PlanBuilder, name: str, dense: TensorSpec) -> dict[str, Any]:
     """The arguments that both kernels share."""
     channels, pixels = dense.shape[1], dense.strides[1]
     size, lanes = dense.numel // channels, math.gcd(pixels, 16 // dense.itemsize)
-    is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.processors)
+    is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.sm_count)
     default = {"per_thread": 16 if lanes > 2 else 8, "num_warps": (1024 if is_roomy else 256) // p.hardware.warp_size}
     config = p.config(name, default, size=size, channels=channels, lanes=lanes, dtype=dense.dtype)
     vectors = config["per_thread"] * config["num_warps"] * p.hardware.warp_size // lanes

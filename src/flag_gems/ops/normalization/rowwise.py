@@ -19,9 +19,9 @@ from flag_gems.engines import elementwise, indexing, maths
 from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.layout import cdiv, coalesce, next_power_of_2
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_pivot, load_wide, sums_exactly
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 LONGEST_FORWARD = 65536  # bytes of a row
 

@@ -25,11 +25,11 @@ from flag_gems.ops.normalization.rowwise import (
     sum_parameter_gradients,
     tiling,
 )
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.triton_private import constexpr_function
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.adapters.triton_private import constexpr_function
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 # A row fits up to 8,192 elements, or 4,096 of float64. A program also keeps each column's weight and two running sums.
 _LONGEST = 16384
@@ -213,7 +213,7 @@ def differentiate(
     # All programs must be resident at once, and each element of a tile takes six or seven registers.
     per_sm = max(config["resident"] // max(elements, 2560), 1)
     # A program's sums cost as much traffic as three of its rows.
-    programs = min(cdiv(p.hardware.processors * per_sm, cuts), tiles, cdiv(count, 4)) if wanted else tiles
+    programs = min(cdiv(p.hardware.sm_count * per_sm, cuts), tiles, cdiv(count, 4)) if wanted else tiles
     programs = cdiv(tiles // phases, cdiv(tiles // phases, max(programs // phases, 1))) * phases
     buffer = 2 * elements * dtype.itemsize * per_sm
     stages = min(config["stages"], 1 + p.hardware.shared_memory * 7 // 8 // buffer) if wanted else 1

@@ -18,8 +18,8 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_pivot, load_wide, sums_exactly
 from flag_gems.ops.normalization.rowwise import sum_parameter_gradients
 from flag_gems.ops.normalization.split_forward import Running, update_running
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Multiple, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Multiple, Number, Opaque, TensorSpec
 
 SMALLEST = 512  # pixels
 

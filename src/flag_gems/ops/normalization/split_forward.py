@@ -24,9 +24,9 @@ from flag_gems.ops.normalization.split_reduction import (
     store_partials,
     tile_at,
 )
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 
 class Running(NamedTuple):

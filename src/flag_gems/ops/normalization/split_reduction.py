@@ -24,8 +24,8 @@ import triton.language as tl
 from flag_gems.engines.arguments import Integer
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.normalization.parameters import load_wide
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
 
 
 class Grouping(NamedTuple):
@@ -82,7 +82,7 @@ def partition(
         along = 64 if length <= 192 else 256 if length <= 1024 else tile if length >= 4 * tile else config["width"]
         kept = max(tile // along, 1)
     blocks = cdiv(count, kept)
-    parts = max(p.hardware.processors * config["waves"] // blocks, 1)
+    parts = max(p.hardware.sm_count * config["waves"] // blocks, 1)
     span = max(cdiv(cdiv(length, parts), along), 2 if reduces else 1) * along
     parts = cdiv(length, span)
     hinted = Multiple(inner, 4) if inner % 8 == 4 else inner  # 14 x 14 images still get 8-byte accesses

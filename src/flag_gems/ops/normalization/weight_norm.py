@@ -15,11 +15,11 @@ import triton.language as tl
 from flag_gems.engines import elementwise, maths
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.normalization.parameters import load_wide
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 _EMPTY = "empty weights"
 STRIDED = "strided weights, which stock reads as if they were contiguous"

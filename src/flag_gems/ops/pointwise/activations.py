@@ -22,11 +22,11 @@ from flag_gems.engines.pointwise import (
     same_dtypes,
 )
 from flag_gems.engines.promotion import Promotion
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec, contiguous_strides
 
 activation = functools.partial(pointwise, dtypes=FLOATS, casts=False)
 gradient = functools.partial(pointwise, dtypes=FLOATS)

@@ -13,10 +13,10 @@ from flag_gems.engines.pointwise import (
     pointwise_planner,
 )
 from flag_gems.engines.promotion import Operand
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 
 def check_alpha(common: torch.dtype, x: Operand, y: Operand, alpha: Number) -> None:

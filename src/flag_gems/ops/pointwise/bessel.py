@@ -13,7 +13,7 @@ from flag_gems.engines.maths import libdevice
 from flag_gems.engines.pointwise import (
     float_function,
 )
-from flag_gems.runtime.triton_private import constexpr_function
+from flag_gems.runtime.adapters.triton_private import constexpr_function
 
 _WIDE = (torch.float32, torch.float64)
 

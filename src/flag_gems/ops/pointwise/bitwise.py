@@ -8,7 +8,7 @@ import triton.language as tl
 from flag_gems.engines.pointwise import (
     pointwise,
 )
-from flag_gems.runtime.dtypes import INTEGERS, INTEGRALS
+from flag_gems.runtime.planning.dtypes import INTEGERS, INTEGRALS
 
 
 @pointwise(dtypes=INTEGRALS)

@@ -18,10 +18,10 @@ from flag_gems.engines.pointwise import (
     rule,
 )
 from flag_gems.engines.promotion import Operand
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC
-from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC
+from flag_gems.runtime.planning.operands import Number, TensorSpec, contiguous_strides
 
 
 @float_function()

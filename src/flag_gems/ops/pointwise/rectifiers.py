@@ -18,11 +18,11 @@ from flag_gems.engines.pointwise import (
     rule,
     same_dtypes,
 )
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, HALVES, NUMERIC, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, HALVES, NUMERIC, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 
 @pointwise(dtypes=NUMERIC, casts=False, opinfos=["nn.functional.relu"])

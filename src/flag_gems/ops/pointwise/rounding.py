@@ -18,10 +18,10 @@ from flag_gems.engines.pointwise import (
     pointwise_planner,
     rule,
 )
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC, compute_type
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC, compute_type
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @pointwise(dtypes=NUMERIC, casts=False)

@@ -16,10 +16,10 @@ from flag_gems.engines.pointwise import (
     same_dtypes,
 )
 from flag_gems.engines.promotion import Operand, promote_types, result_type
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC, REAL, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC, REAL, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec, contiguous_strides
 
 
 def _check_mask(common: torch.dtype, mask: Operand, *others: Operand) -> None:

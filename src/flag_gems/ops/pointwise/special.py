@@ -17,10 +17,10 @@ from flag_gems.engines.pointwise import (
     rule,
 )
 from flag_gems.engines.promotion import Promotion
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @float_function()

@@ -12,10 +12,10 @@ from flag_gems.engines import elementwise, maths
 from flag_gems.engines.layout import broadcast_shape, cdiv, like_strides
 from flag_gems.engines.reduction import Reducer, add, reduce
 from flag_gems.ops.reduction.vector_norm import EXTREME, GENERAL, TWO, ZERO, Norm, powered
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 _DTYPES = (torch.float32, torch.float64)
 _BAND = 2**22  # elements of scratch for a band of rows of the square matrix of distances

@@ -13,12 +13,12 @@ from flag_gems.engines import elementwise, maths
 from flag_gems.engines.indexing import offsets
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.engines.reduction import SUM, reduce
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.composed import apply_routing
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import INTEGERS, REAL
-from flag_gems.runtime.operands import Int64, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.composed import apply_routing
+from flag_gems.runtime.planning.dtypes import INTEGERS, REAL
+from flag_gems.runtime.planning.operands import Int64, Number, Opaque, TensorSpec
 
 _BINNED = (torch.float32, torch.float64, *INTEGERS)
 _BLOCK = 1024
@@ -72,7 +72,7 @@ def _count(p: PlanBuilder, out: TensorSpec, x: TensorSpec, limits: tuple[Any, ..
     shared: dict[str, Any] = dict(x=Opaque(x), shape=Opaque(shape), strides=Opaque(strides), n=Opaque(x.numel))
     shared.update(bounds=(Int64(bins), *limits), BLOCK=_BLOCK, num_warps=8)
     if weights is None and bins <= _MOST_PRIVATE_BINS and index_type(x) is torch.int32:
-        programs = 1 if x.numel <= 4 * _BLOCK else min(cdiv(x.numel, _BLOCK), 8 * p.hardware.processors)
+        programs = 1 if x.numel <= 4 * _BLOCK else min(cdiv(x.numel, _BLOCK), 8 * p.hardware.sm_count)
         rows = out if programs == 1 else p.empty((programs, bins), torch.int32)
         width = 32 if bins <= 32 else 128 if bins <= 128 else _MOST_PRIVATE_BINS
         p.launch(gems_histogram_private, programs, out=Opaque(rows), BINS=width, **shared)

@@ -7,10 +7,10 @@ import triton
 
 from flag_gems.engines.reduction import Reducer, reduce, reduced_dims, reduced_shape
 from flag_gems.ops.reduction.sums import ANY
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.operands import Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
 
 @triton.jit

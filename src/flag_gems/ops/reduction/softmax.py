@@ -28,12 +28,12 @@ from flag_gems.engines.reduction import SUM, Reducer, add, reduce, reduced_shape
 from flag_gems.ops.reduction import softmax_kernels as kernels
 from flag_gems.ops.reduction.logsumexp import EXPONENTIALS
 from flag_gems.ops.reduction.softmax_kernels import INF, Operand, Options, factor_of, shift_of
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _SOFTMAX, _SAFE, _LOG = kernels.SOFTMAX.value, kernels.SAFE.value, kernels.LOG.value
 _SOFTMAX_BACKWARD, _LOG_BACKWARD = kernels.SOFTMAX_BACKWARD.value, kernels.LOG_BACKWARD.value
@@ -178,7 +178,7 @@ class _Rows:
         for times in (1, 2) if self.compute is torch.float32 else ():
             block, warps, lags = config["HELD"] * times // len(ins), config["num_warps"] * times, bool(config["LAGS"])
             parts, size = cdiv(self.length, block), block * len(ins) * ins[0].itemsize
-            if lookback.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.processors):
+            if lookback.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.sm_count):
                 programs, exchange, words = lookback.prepare(self.p, self.count, parts, size, warps, lags)
                 out, sources, batch = self._hinted()
                 return self.p.launch(

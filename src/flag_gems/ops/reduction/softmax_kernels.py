@@ -24,8 +24,8 @@ import triton.language as tl
 from flag_gems.engines import lookback, maths
 from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.indexing import offsets
-from flag_gems.runtime.operands import TensorSpec
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 SOFTMAX = tl.constexpr(0)
 SAFE = tl.constexpr(1)  # a row of only -inf gives zeros

@@ -17,11 +17,11 @@ import triton.language as tl
 
 from flag_gems.engines import maths
 from flag_gems.engines.reduction import Reducer, reduce, reduced_dims, reduced_length, reduced_shape
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Number, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Number, Shape, TensorSpec
 
 _FLOAT32_LIMIT = tl.constexpr(torch.finfo(torch.float32).max / 2)
 _FLOAT64_LIMIT = tl.constexpr(torch.finfo(torch.float64).max / 2)

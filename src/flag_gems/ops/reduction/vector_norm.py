@@ -14,12 +14,12 @@ from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.reduction import Reducer, Start, add, reduce, reduced_dims, reduced_length, reduced_shape
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, Shape, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, Shape, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 # The kinds of order that need no `pow`, and the rest.
 ZERO = tl.constexpr(0)

@@ -11,11 +11,11 @@ import triton.language as tl
 
 from flag_gems.engines import maths, random
 from flag_gems.engines.maths import convert, libdevice
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import GeneratorSpec, Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import GeneratorSpec, Number, TensorSpec
 
 TINY = math.ulp(0.0)
 

@@ -13,11 +13,11 @@ from flag_gems.engines import maths, random
 from flag_gems.engines.layout import cdiv
 from flag_gems.engines.maths import libdevice
 from flag_gems.ops.sampling.continuous import TINY, fill_in_place, stock_log
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import NotOurs, valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC
-from flag_gems.runtime.operands import GeneratorSpec, Int64, Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC
+from flag_gems.runtime.planning.operands import GeneratorSpec, Int64, Number, TensorSpec
 
 _WIDE_RANGE = 2**28  # from here on, the remainder of a 32-bit word would be visibly uneven
 _BERNOULLI_WORDS = 10

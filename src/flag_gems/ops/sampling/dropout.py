@@ -11,11 +11,11 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise, maths, random
 from flag_gems.engines.layout import elementwise_strides, like_strides, suggested_strides
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Number, TensorSpec
 
 
 @triton.jit

@@ -17,11 +17,11 @@ from flag_gems.ops.sampling.continuous import exponential, rounded
 from flag_gems.ops.scan.cumulative import SUM
 from flag_gems.ops.sorting.search import search_into
 from flag_gems.ops.sorting.topk import select_into
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import GeneratorSpec, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import GeneratorSpec, Opaque, TensorSpec
 
 _MOST_CATEGORIES = 2**24
 RESTRIDED = "a strided `out=` for a vector's samples with replacement, which stock makes contiguous"

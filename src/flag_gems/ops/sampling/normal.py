@@ -12,11 +12,11 @@ from flag_gems.engines.layout import broadcast_shape
 from flag_gems.engines.promotion import Operand
 from flag_gems.ops.sampling.continuous import rounded
 from flag_gems.ops.sorting.search import CHECKED_ON_HOST
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import GeneratorSpec, Number, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import GeneratorSpec, Number, TensorSpec
 
 
 @triton.jit

@@ -9,10 +9,10 @@ from flag_gems.engines import elementwise, random
 from flag_gems.engines.layout import cdiv
 from flag_gems.engines.maths import convert, libdevice
 from flag_gems.engines.random_kernels import philox, resolve, uniform_doubles
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import GeneratorSpec, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import GeneratorSpec, Opaque, TensorSpec
 
 _BLOCK = 256
 _SMALL_RATE = tl.constexpr(10.0)

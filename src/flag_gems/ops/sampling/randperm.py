@@ -7,11 +7,11 @@ import torch
 from flag_gems.engines import elementwise, random
 from flag_gems.ops.sampling.discrete import integer, largest_exact
 from flag_gems.ops.sorting.sort import sort_into
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import NUMERIC
-from flag_gems.runtime.operands import GeneratorSpec, Int64, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC
+from flag_gems.runtime.planning.operands import GeneratorSpec, Int64, TensorSpec
 
 _PERMUTED = tuple(dtype for dtype in NUMERIC if dtype is not torch.bfloat16)
 

@@ -11,11 +11,11 @@ import triton.language as tl
 from flag_gems.engines import maths
 from flag_gems.engines.maths import libdevice
 from flag_gems.engines.scan import Scan, scan
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS, REAL
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, REAL
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.sorting.keys import precedes
-from flag_gems.runtime.triton_private import constexpr_function
+from flag_gems.runtime.adapters.triton_private import constexpr_function
 
 
 @constexpr_function

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.lines import start_of
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.adapters.triton_private import constexpr_function
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.triton_private import constexpr_function
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 
 def word_types(p: PlanBuilder, x: TensorSpec, length: int) -> tuple[torch.dtype, ...]:

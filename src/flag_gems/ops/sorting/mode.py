@@ -14,9 +14,9 @@ from flag_gems.engines.layout import index_type
 from flag_gems.engines.lines import length_of, lines_of, start_of
 from flag_gems.ops.sorting.radix_select import reduced_outputs
 from flag_gems.ops.sorting.sort import sort_into
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
-from flag_gems.runtime.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 
 @triton.jit

@@ -17,11 +17,11 @@ from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, start_of
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.sorting import keys
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import NUMERIC
-from flag_gems.runtime.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC
+from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
 
 # Ranks that depend on the data. NaN is the greatest value.
 _MEDIAN = tl.constexpr(-1)
@@ -189,7 +189,7 @@ def _select(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSp
         )
         return
     config = p.config("select_long", dict(BLOCK=1024, num_warps=4), **features)
-    sm_count = p.hardware.processors
+    sm_count = p.hardware.sm_count
     span = cdiv(length, min(cdiv(8 * sm_count, count), _MOST_PARTS.value) * config["BLOCK"]) * config["BLOCK"]
     parts, passes = cdiv(length, span), bits // 4
     counts, states = p.empty((passes, count, parts, _BINS.value), index), p.empty((passes, count, 2), torch.int64)

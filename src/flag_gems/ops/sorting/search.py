@@ -19,11 +19,11 @@ from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.engines.maths import convert
 from flag_gems.engines.promotion import Operand, result_type
 from flag_gems.ops.sorting.sort import sort_into
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import NUMERIC, REAL
-from flag_gems.runtime.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC, REAL
+from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 _BLOCK = 512
 _MOST_TO_TRY_IN_TURN = 64

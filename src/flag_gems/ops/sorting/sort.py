@@ -16,9 +16,9 @@ import triton.language as tl
 from flag_gems.engines.layout import cdiv, index_type, like_strides, next_power_of_2
 from flag_gems.engines.lines import SMALL, length_of, lines_of, loosely, start_of
 from flag_gems.ops.sorting import bitonic, keys
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 LONGEST_TILE = 4096
 _RUN = 2048  # the tile of a line that has to be merged

@@ -20,11 +20,11 @@ from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, loosely, start_of
 from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.ops.sorting.sort import LONGEST_TILE, sort_into
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import NUMERIC
-from flag_gems.runtime.operands import Int64, Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import NUMERIC
+from flag_gems.runtime.planning.operands import Int64, Opaque, Shape, TensorSpec
 
 _SHORTEST_FOR_TREE = 2049
 _WIDEST_FAN = 16

@@ -9,7 +9,7 @@ import torch
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import REAL
+from flag_gems.runtime.planning.dtypes import REAL
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

@@ -21,11 +21,11 @@ from flag_gems.ops.spatial.pooling import (
     result_strides,
 )
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Int64, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Int64, Shape, TensorSpec
 
 
 @triton.jit

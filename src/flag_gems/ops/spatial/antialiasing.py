@@ -21,12 +21,12 @@ from flag_gems.ops.spatial import stencil, stencil_kernels, upsampling
 from flag_gems.ops.spatial.nonfinite_gradients import interpolation_backward
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.ops.spatial.upsampling import Scale
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
-from flag_gems.runtime.variants import Constant, constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, constant
 
 SIZES_KEPT = "scale factors that change no size"
 _NAMES = ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]

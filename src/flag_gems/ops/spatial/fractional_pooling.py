@@ -23,11 +23,11 @@ from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.indexing.scatter_strategy import combine
 from flag_gems.ops.spatial import stencil
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC, compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC, compute_type
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
 
 _FRACTIONAL_INFOS = [f"nn.functional.fractional_max_pool{dims}d" for dims in (2, 3)]
 

@@ -19,11 +19,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.indexing import unravel
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.engines.maths import convert
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, compute_type
-from flag_gems.runtime.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 _DTYPES = (*FLOATS, torch.bool)
 

@@ -21,10 +21,10 @@ from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.nonfinite_gradients import interpolation_backward
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.ops.spatial.upsampling import Scale, gradient, ratios, result, scales_of_resized_dims
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Shape, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
 _LINEAR = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
 _LINEAR_INFOS = [f"nn.functional.interpolate.{mode}" for mode in ("linear", "bilinear", "trilinear")]

@@ -25,10 +25,10 @@ from flag_gems.ops.indexing.reductions import add
 from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.stencil import Taps
 from flag_gems.ops.spatial.stencil_kernels import Axis, fold_taps
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Opaque, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 _BLOCK = 512
 _ALWAYS_READ = 1 << 17  # elements. Up to here, reading `dy` again costs less than the launch that clears a flag.
@@ -81,7 +81,7 @@ def interpolation_backward(
     ]
     p.launch(
         gems_upsample_spread_nonfinite,
-        min(cdiv(dy.numel, _BLOCK), 4 * p.hardware.processors),
+        min(cdiv(dy.numel, _BLOCK), 4 * p.hardware.sm_count),
         dx=Opaque(dx),
         dy=Opaque(dy),
         flag=flag,

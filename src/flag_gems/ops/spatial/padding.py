@@ -13,11 +13,11 @@ from flag_gems.engines.layout import suggested_strides
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS, NUMERIC
-from flag_gems.runtime.operands import Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC
+from flag_gems.runtime.planning.operands import Shape, TensorSpec, contiguous_strides
 
 _REFLECTION_INFOS = ["nn.functional.pad.reflect"]
 _REPLICATION_INFOS = ["nn.functional.pad.replicate", "nn.functional.pad.replicate_negative"]

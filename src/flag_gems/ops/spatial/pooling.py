@@ -16,11 +16,11 @@ from flag_gems.engines.layout import cdiv, channels_last_strides, suggested_stri
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
 from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Shape, TensorSpec, contiguous_strides
 
 PADDED_CHANNELS_LAST = "padded channels-last inputs on a GPU, where stock's gradient differs from its other layouts'"
 

@@ -11,11 +11,11 @@ import torch
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.spatial.stencil_kernels import Axis, Planes, copy_tap
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declines import supported
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.runtime.operands import Int64, Multiple, Opaque, Shape, TensorSpec
-from flag_gems.runtime.variants import constant
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.variants import constant
 
 STRIDED_RESULT = "an `out=` or indices with other strides than the result"
 

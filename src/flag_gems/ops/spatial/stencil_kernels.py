@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import indexing, maths
-from flag_gems.runtime.operands import Int64, Multiple, Opaque
-from flag_gems.runtime.variants import Constant
+from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Axis(NamedTuple):

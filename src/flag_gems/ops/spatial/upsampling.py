@@ -20,11 +20,11 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type, suggested_strides
 from flag_gems.ops.spatial import stencil, stencil_kernels
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.dtypes import FLOATS
-from flag_gems.runtime.operands import Int64, Multiple, Number, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.operands import Int64, Multiple, Number, Shape, TensorSpec, contiguous_strides
 
 Scale = Number | None
 

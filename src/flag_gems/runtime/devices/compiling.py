@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flag_gems.runtime import triton_private
+from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.devices.math_library import MathLibrary
-from flag_gems.runtime.dtypes import ANY_FP8, TRITON_NAMES, dtype_name
-from flag_gems.runtime.variants import Constant, Variant
+from flag_gems.runtime.planning.dtypes import ANY_FP8, TRITON_NAMES, dtype_name
+from flag_gems.runtime.planning.variants import Constant, Variant
 from flag_gems.runtime.vendor import Vendor
 
 TENSOR_MEMORY_COLUMNS = 512  # of one Blackwell SM. The compiler does not check it, and a launch that exceeds it faults

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from flag_gems.runtime import notices, torch_private
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.devices import probes, stack
+from flag_gems.runtime.observe import notices
 from flag_gems.runtime.vendor import VENDORS_PACKAGE, Detection, Vendor, known_vendors, optional_module
 
 VENDOR_VARIABLES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flag_gems.runtime.driver import Driver, LoadedKernel
-from flag_gems.runtime.variants import Variant
+from flag_gems.runtime.devices.driver import Driver, LoadedKernel
+from flag_gems.runtime.planning.variants import Variant
 
 
 class DryDriver(Driver):

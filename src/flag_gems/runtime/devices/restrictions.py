@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime import plan
-from flag_gems.runtime.builder import Call
 from flag_gems.runtime.declines import Unsupported, supported
-from flag_gems.runtime.driver import Driver, Hardware, LoadedKernel
-from flag_gems.runtime.dtypes import TRITON_NAMES, dtype_name
-from flag_gems.runtime.operands import Number, RandomState, TensorSpec
-from flag_gems.runtime.variants import Constant, Variant, constant, runtime_types, split_type
+from flag_gems.runtime.devices.driver import Driver, Hardware, LoadedKernel
+from flag_gems.runtime.planning import plan
+from flag_gems.runtime.planning.builder import Call
+from flag_gems.runtime.planning.dtypes import TRITON_NAMES, dtype_name
+from flag_gems.runtime.planning.operands import Number, RandomState, TensorSpec
+from flag_gems.runtime.planning.variants import Constant, Variant, constant, runtime_types, split_type
 from flag_gems.runtime.vendor import Limits, Vendor
 
 _INT32 = (-(2**31), 2**31 - 1)

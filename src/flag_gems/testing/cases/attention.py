@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.accuracy import compare
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.attention.backends import CPU_FLASH, CUDNN, DROPOUT, EFFICIENT, FLASH, MASKED_LSE, STRIDED_HEAD
 from flag_gems.ops.attention.own_ops import ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION
 from flag_gems.ops.attention.reference import Rules, attend, gradients
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.testing import compare, hooks
-from flag_gems.testing.calls import AtenCall, call
+from flag_gems.runtime.planning.dtypes import compute_type
+from flag_gems.testing import hooks
 from flag_gems.testing.hooks import Cases, cases, comparison, reference
-from flag_gems.testing.tensors import Tensors
 
 _BACKENDS = (FLASH, EFFICIENT, CUDNN, CPU_FLASH)
 

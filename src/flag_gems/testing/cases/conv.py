@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from flag_gems.testing import compare
-from flag_gems.testing.calls import AtenCall, backward, call
+from flag_gems.accuracy import compare
+from flag_gems.harness.calls import AtenCall, backward, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, comparison
-from flag_gems.testing.tensors import Tensors
 
 EXPECTED_DECLINES["convolution"] = EXPECTED_DECLINES["convolution_backward"] = {"an empty tensor"}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.declare import DECLARATIONS, schema_for
-from flag_gems.runtime.schema import Role
-from flag_gems.testing.calls import AtenCall, call
+from flag_gems.runtime.planning.schema import Role
 from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, reference
-from flag_gems.testing.tensors import Tensors
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from flag_gems.harness.calls import call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.indexing.advanced import FLAG
 from flag_gems.ops.indexing.compaction import RESIZED
 from flag_gems.runtime.declare import overloads
-from flag_gems.testing.calls import call
 from flag_gems.testing.hooks import EXPECTED_DECLINES, NONDETERMINISTIC, Cases, cases, reference
-from flag_gems.testing.tensors import Tensors
 
 EXPECTED_DECLINES["index"] = EXPECTED_DECLINES["index_put"] = {FLAG}
 EXPECTED_DECLINES["nonzero_static"] = {RESIZED}

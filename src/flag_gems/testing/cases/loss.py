@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from flag_gems.testing import compare
-from flag_gems.testing.calls import AtenCall, call
-from flag_gems.testing.cases.softmax import as_functional
+from flag_gems.accuracy import compare
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.harness.tensors import Tensors
+from flag_gems.testing.cases.reduction.softmax import as_functional
 from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, comparison
-from flag_gems.testing.tensors import Tensors
 
 _REDUCTIONS = (0, 1, 2)  # none, mean, sum
 

@@ -7,10 +7,10 @@ import math
 import torch
 
 from flag_gems.engines.random import matches_stock
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.sampling.multinomial import RESTRIDED
-from flag_gems.testing.calls import AtenCall, call
 from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, comparison
-from flag_gems.testing.tensors import Tensors
 
 EXPECTED_DECLINES["multinomial"] = {RESTRIDED}
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from flag_gems.testing.calls import call
+from flag_gems.harness.calls import call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.testing.hooks import Cases, cases
-from flag_gems.testing.tensors import Tensors
 
 
 def _layouts(t: Tensors) -> Iterator[tuple[torch.Tensor, int]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from flag_gems.testing import compare
-from flag_gems.testing.calls import AtenCall, call
+from flag_gems.accuracy import compare
+from flag_gems.harness.calls import AtenCall, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.testing.hooks import Cases, cases, comparison
-from flag_gems.testing.tensors import Tensors
 
 
 def awkward(t: Tensors, *shape: int) -> torch.Tensor:

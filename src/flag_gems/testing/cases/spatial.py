@@ -9,12 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from flag_gems.harness.calls import AtenCall, backward, call
+from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.spatial.antialiasing import SIZES_KEPT
 from flag_gems.ops.spatial.pooling import PADDED_CHANNELS_LAST
 from flag_gems.ops.spatial.stencil import STRIDED_RESULT
 from flag_gems.runtime.declare import overloads
-from flag_gems.runtime.dtypes import compute_type
-from flag_gems.testing.calls import AtenCall, backward, call
+from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.testing.hooks import (
     EXPECTED_DECLINES,
     NONDETERMINISTIC,
@@ -24,7 +25,6 @@ from flag_gems.testing.hooks import (
     comparison,
     reference,
 )
-from flag_gems.testing.tensors import Tensors
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
 _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "fractional_max_pool")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from flag_gems.fused.rope import mrope, rope
-from flag_gems.runtime.builder import PlanBuilder
 from flag_gems.runtime.declare import override
+from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 
 _PLANNERS: dict[str, Callable[..., Any]] = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 import triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from flag_gems.ops.products.gemm import IN_ORDER, Start
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import IN_ORDER, Start
+from flag_gems.runtime.planning.builder import PlanBuilder
 
 
 @triton.jit

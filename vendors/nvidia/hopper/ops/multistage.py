@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import gl, mbarrier, sync_warpgroup
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import gl, mbarrier, sync_warpgroup
 
 WGMMA_M = gl.constexpr(64)  # the rows of one warpgroup's wgmma
 

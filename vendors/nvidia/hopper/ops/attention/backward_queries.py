@@ -9,8 +9,8 @@ TMA loads. It also writes `stats`, a flat (batch, heads, 2, length) of lse and d
 from __future__ import annotations
 
 from flag_gems.ops.attention import online_softmax, tiles
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import multistage
 from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
 from flag_gems.vendors.nvidia.hopper.ops.attention.backward_buffers import (

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flag_gems.ops.attention.schedule import locate
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import fence_async_shared, gl, sync_warpgroup, tma_store, tma_store_wait
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, sync_warpgroup, tma_store, tma_store_wait
 
 _FIRST_PINGPONG_BARRIER = gl.constexpr(10)  # Triton takes the named barriers from 0 up, one for each partition
 

@@ -15,11 +15,11 @@ from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, Gradients
 from flag_gems.ops.attention.schedule import Schedule, schedule
-from flag_gems.runtime import triton_private
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.runtime.adapters import triton_private
+from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.runtime.declare import override
-from flag_gems.runtime.gluon import gl
-from flag_gems.runtime.operands import Descriptor, TensorSpec
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.attention import backward_keys, backward_queries, forward
 from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import Sizes
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
@@ -52,7 +52,7 @@ def _tma(x: TensorSpec, rows: int = _ROWS) -> Descriptor:
 
 
 def _programs(p: PlanBuilder, order: Schedule) -> int:
-    return min(order.tiles * order.total, p.hardware.processors)
+    return min(order.tiles * order.total, p.hardware.sm_count)
 
 
 def _stages(p: PlanBuilder, config: dict[str, Any], streamed_rows: int, resident_rows: int, row_bytes: int) -> int:

@@ -6,12 +6,12 @@ import functools
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.gemm import Gemm, Start
-from flag_gems.ops.products.portable import has_vector, plan_portable
-from flag_gems.ops.products.split_k import Allocate
-from flag_gems.ops.products.tiled import is_tiny, precision_of
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.ops.matmul.gemm import Gemm, Start
+from flag_gems.ops.matmul.portable import has_vector, plan_portable
+from flag_gems.ops.matmul.split_k import Allocate
+from flag_gems.ops.matmul.tiled import is_tiny, precision_of
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.plan import plan_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import MAX_TMA_SIZE, is_tma_readable, transpositions

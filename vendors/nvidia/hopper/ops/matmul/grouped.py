@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.grouped import Groups, portable_groups
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.ops.matmul.grouped import Groups, portable_groups
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import has_tma_layout, is_tma_readable, transpositions
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.cost_model import shape_in

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from flag_gems.ops.conv import convolution
-from flag_gems.ops.products import grouped, mm, quantized, vectors
+from flag_gems.ops.matmul import grouped, mm, quantized, vectors
 from flag_gems.runtime.declare import DECLARED, override
 from flag_gems.vendors.nvidia.hopper.ops.matmul.dispatch import plan_gemm
 from flag_gems.vendors.nvidia.hopper.ops.matmul.grouped import plan_groups

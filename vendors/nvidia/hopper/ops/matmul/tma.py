@@ -5,7 +5,7 @@ TMA needs a contiguous last dim, and a base address and other strides that are m
 
 from __future__ import annotations
 
-from flag_gems.runtime.operands import Descriptor, TensorSpec
+from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
 
 MAX_TMA_SIZE = 2**31 - 2**20  # TMA's coordinates are int32
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.ops.products.epilogue import finish, store
-from flag_gems.ops.products.tiled import accumulate, locate_tile
-from flag_gems.runtime.operands import Opaque
-from flag_gems.runtime.variants import Constant
+from flag_gems.ops.matmul.epilogue import finish, store
+from flag_gems.ops.matmul.tiled import accumulate, locate_tile
+from flag_gems.runtime.planning.operands import Opaque
+from flag_gems.runtime.planning.variants import Constant
 
 
 class Dims(NamedTuple):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.epilogue import epilogue_of
-from flag_gems.ops.products.gemm import Gemm, Start, strides_of
-from flag_gems.ops.products.split_k import Allocate, even_split, split_k
-from flag_gems.ops.products.tiled import precision_of
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.operands import Opaque
-from flag_gems.runtime.variants import constant
+from flag_gems.ops.matmul.epilogue import epilogue_of
+from flag_gems.ops.matmul.gemm import Gemm, Start, strides_of
+from flag_gems.ops.matmul.split_k import Allocate, even_split, split_k
+from flag_gems.ops.matmul.tiled import precision_of
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque
+from flag_gems.runtime.planning.variants import constant
 from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.cost_model import Problem, choose, modelled_rows
 from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.kernel import Dims, gems_matmul_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import describe, has_tma_layout
@@ -36,7 +36,7 @@ def plan_persistent(
     a_transposed, b_transposed = transposed
     precision = precision_of(p, a.dtype, fast=gemm.fast_accumulation)
     aligned_result, adds_matrix, promoted = has_tma_layout(gemm.out), gemm.adds_matrix, precision == "promoted"
-    problem = Problem(batch, modelled_rows(m), n, k, itemsize, p.hardware.processors)
+    problem = Problem(batch, modelled_rows(m), n, k, itemsize, p.hardware.sm_count)
     max_block_n = 128 if adds_matrix or promoted else 256  # these need registers for a second tile
     block_m, block_n, splits, waves, occupancy = choose(problem, max_block_n)
     config = p.config(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import gl
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import gl
 
 
 @gluon.jit

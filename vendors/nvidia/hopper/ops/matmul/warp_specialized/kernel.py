@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import (
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import (
     fence_async_shared,
     gl,
     mbarrier,

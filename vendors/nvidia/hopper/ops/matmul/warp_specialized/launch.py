@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.epilogue import epilogue_of
-from flag_gems.ops.products.gemm import Gemm, Start, strides_of
-from flag_gems.ops.products.grouped import Groups
-from flag_gems.ops.products.split_k import Allocate
-from flag_gems.runtime.builder import PlanBuilder
-from flag_gems.runtime.gluon import gl
-from flag_gems.runtime.operands import Descriptor, TensorSpec
+from flag_gems.ops.matmul.epilogue import epilogue_of
+from flag_gems.ops.matmul.gemm import Gemm, Start, strides_of
+from flag_gems.ops.matmul.grouped import Groups
+from flag_gems.ops.matmul.split_k import Allocate
+from flag_gems.runtime.adapters.gluon import gl
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import describe
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized import scheduler
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.cost_model import StreamK, TileShape
@@ -102,7 +102,7 @@ def launch_dense(
     out, a, b = gemm.out, gemm.a, gemm.b
     (planes, m, n), hardware = out.shape, p.hardware
     tiles = planes * cdiv(m, shape.block_m) * cdiv(n, shape.block_n)
-    split_tiles = tiles % hardware.processors if split.peers else 0
+    split_tiles = tiles % hardware.sm_count if split.peers else 0
     tiling = _tiling(
         shape,
         hardware.shared_memory,
@@ -119,7 +119,7 @@ def launch_dense(
     a_blocks, b_blocks = _describe_operands(a, b, tiling)
     p.launch(
         gems_matmul_warp_specialized,
-        min(tiles + split_tiles * split.peers, hardware.processors),
+        min(tiles + split_tiles * split.peers, hardware.sm_count),
         out=_describe_result(out),
         ragged=False,
         partials=partials,
@@ -164,7 +164,7 @@ def launch_grouped(
     a_blocks, b_blocks = _describe_operands(a, b, tiling)
     p.launch(
         gems_matmul_warp_specialized,
-        min(groups.most_tiles(tiling.block_m, tiling.block_n), p.hardware.processors),
+        min(groups.most_tiles(tiling.block_m, tiling.block_n), p.hardware.sm_count),
         out=_describe_result(out.transpose(1, 2) if flipped else out),
         ragged=False if along_k else RaggedOut(pointer=out, strides=strides_of(out)),
         partials=False,

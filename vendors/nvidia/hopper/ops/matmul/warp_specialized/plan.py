@@ -6,10 +6,10 @@ In its config, `TURNS` selects the ping-pong schedule, and `SHARES` allows strea
 from __future__ import annotations
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.products.gemm import Gemm, Start
-from flag_gems.ops.products.split_k import Allocate
-from flag_gems.ops.products.tiled import precision_of
-from flag_gems.runtime.builder import PlanBuilder
+from flag_gems.ops.matmul.gemm import Gemm, Start
+from flag_gems.ops.matmul.split_k import Allocate
+from flag_gems.ops.matmul.tiled import precision_of
+from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import has_tma_layout
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized import cost_model
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.launch import SWIZZLE_BYTES, launch_dense
@@ -27,7 +27,7 @@ def try_warp_specialized(
     p: PlanBuilder, gemm: Gemm, transposed: tuple[bool, bool], start: Start, allocate: Allocate | None
 ) -> bool:
     """Whether it added the launch."""
-    (batch, m, n, k), dtype, sm_count = gemm.sizes, gemm.a.dtype, p.hardware.processors
+    (batch, m, n, k), dtype, sm_count = gemm.sizes, gemm.a.dtype, p.hardware.sm_count
     if _is_small(batch, m, n, k * dtype.itemsize, sm_count) or not p.capabilities.gluon:
         return False
     if not dtype.is_floating_point or dtype.itemsize > 2 or gemm.adds_matrix or not has_tma_layout(gemm.out):

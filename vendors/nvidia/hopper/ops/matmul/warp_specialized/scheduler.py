@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.ops.products.tiled import locate_tile
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import gl
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.ops.matmul.tiled import locate_tile
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import gl
+from flag_gems.runtime.planning.operands import TensorSpec
 
 
 class Tile(NamedTuple):

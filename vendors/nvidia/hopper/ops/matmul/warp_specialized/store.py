@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.ops.products.epilogue import BY_COLUMN, BY_ROW, SINGLE, finish, store
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import fence_async_shared, gl, sync_warpgroup, tma_store, tma_store_wait
-from flag_gems.runtime.operands import Shape, TensorSpec
+from flag_gems.ops.matmul.epilogue import BY_COLUMN, BY_ROW, SINGLE, finish, store
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, sync_warpgroup, tma_store, tma_store_wait
+from flag_gems.runtime.planning.operands import Shape, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized import stream_k
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.blocks import as_matrix, coordinates
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M

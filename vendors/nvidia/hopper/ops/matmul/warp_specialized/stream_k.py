@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.runtime import gluon
-from flag_gems.runtime.gluon import gl, sync_warpgroup
-from flag_gems.runtime.operands import TensorSpec
+from flag_gems.runtime.adapters import gluon
+from flag_gems.runtime.adapters.gluon import gl, sync_warpgroup
+from flag_gems.runtime.planning.operands import TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 # Flags are uninitialised scratch, since zeroing them would take a launch. So a set flag is this unlikely 64-bit

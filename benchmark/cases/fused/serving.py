@@ -1,0 +1,75 @@
+"""The fused ops for serving, against eager formulas, in the suite `fused`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import flag_gems
+from flag_gems.benchmark.case import Case, kind
+from flag_gems.harness.tensors import Tensors
+
+E4M3 = torch.float8_e4m3fn
+
+
+def _near(ours: Tensor, theirs: Tensor) -> bool:
+    return bool((ours.float() - theirs.float()).norm() <= 0.02 * theirs.float().norm())
+
+
+def _eager_quantise(x: Tensor) -> Tensor:
+    groups = x.float().unflatten(1, (-1, 128))
+    return (groups / (groups.abs().amax(2, keepdim=True) / 448)).to(E4M3).flatten(1)
+
+
+@kind("fused per_token_group_quant_fp8", "fused")
+def quantisation(t: Tensors) -> Iterator[Case]:
+    def run(x: Tensor) -> Tensor:
+        return flag_gems.per_token_group_quant_fp8(x, 128)[0]
+
+    yield Case("8192 x 7168", lambda: (t(8192, 7168),), run, check=_near, stock=_eager_quantise)
+
+
+@kind("fused w8a8_block_fp8_matmul", "fused")
+def block_scaled_product(t: Tensors) -> Iterator[Case]:
+    """Stock is the bfloat16 product of the matrices before they were quantised."""
+    for m, n, k in ((4096, 7168, 4096), (16, 7168, 4096)):
+
+        def make(m: int = m, n: int = n, k: int = k) -> Any:
+            a, b = t.of(E4M3)(m, k), t.of(E4M3)(n, k)
+            scales = [torch.ones(rows, k // 128, device=t.device) for rows in (m, n // 128)]
+            return [a, b, *scales], a.to(t.dtype), b.to(t.dtype)
+
+        def run(quantised: Any, a: Tensor, b: Tensor) -> Tensor:
+            return flag_gems.w8a8_block_fp8_matmul(*quantised, [128, 128])
+
+        traffic = (m + n) * k + 2 * m * n
+        yield Case(f"{m} x {n} x {k}", make, run, m * n * k, traffic, _near, lambda quantised, a, b: a @ b.T)
+
+
+@kind("fused reshape_and_cache_flash", "fused")
+def cache_write(t: Tensors) -> Iterator[Case]:
+    def make() -> Any:
+        return t(2, 16384, 8, 128), t(2, 4096, 16, 8, 128), torch.randperm(65536, device=t.device)[:16384]
+
+    def run(new: Tensor, caches: Tensor, slots: Tensor) -> Tensor:
+        flag_gems.reshape_and_cache_flash(*new, *caches, slots, "auto", None, None)
+        return caches
+
+    def eager(new: Tensor, caches: Tensor, slots: Tensor) -> Tensor:
+        caches.flatten(1, 2)[:, slots] = new
+        return caches
+
+    yield Case("16384 x 8 x 128", make, run, bytes=8 * 16384 * 8 * 128, stock=eager)
+
+
+@kind("fused topk_softmax", "fused")
+def router(t: Tensors) -> Iterator[Case]:
+    def run(logits: Tensor) -> Tensor:
+        outs = [logits.new_empty((len(logits), 8), dtype=dtype) for dtype in (torch.float32, torch.int32, torch.int32)]
+        flag_gems.topk_softmax(*outs, logits)
+        return outs[0]
+
+    yield Case("8192 x 128", lambda: (t(8192, 128),), run, stock=lambda x: x.float().softmax(1).topk(8).values)

@@ -1,0 +1,1 @@
+"""What the test suite, `verify`, `tune` and `bench` share: calls as data, random inputs and worker processes."""

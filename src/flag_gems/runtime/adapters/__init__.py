@@ -1,0 +1,1 @@
+"""All use of private and experimental API, one module for each of PyTorch, Triton and Gluon."""

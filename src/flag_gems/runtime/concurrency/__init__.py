@@ -1,0 +1,1 @@
+"""What keeps the library whole under signals, threads and `fork`."""

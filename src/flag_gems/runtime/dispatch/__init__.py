@@ -1,0 +1,1 @@
+"""Which kernel serves a call: switching, selection, the registry, direct calls, and the fallback to stock."""

@@ -1,0 +1,1 @@
+"""What users can see of the calls: counters, the call log, observers and warnings."""

@@ -1,0 +1,1 @@
+"""Runs cached plans: from C++ (`native`), or else from Python."""

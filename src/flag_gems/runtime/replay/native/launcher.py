@@ -1,0 +1,169 @@
+"""The Python side of the native replay: registers ops with it, and plans the calls that it has not seen.
+
+C++ calls back through ops with Python kernels. Unlike a ctypes callback, those let an exception through as itself.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+from array import array
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flag_gems.runtime.adapters import torch_private, triton_private
+from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.locks import LOCK
+from flag_gems.runtime.declare import NAMESPACE
+from flag_gems.runtime.devices.driver import Driver
+from flag_gems.runtime.dispatch.stock import OVERLAP, refusal_message
+from flag_gems.runtime.observe import record
+from flag_gems.runtime.observe.counters import tally, tally_at
+from flag_gems.runtime.planning import ambient, planner
+from flag_gems.runtime.planning.plan import Plan
+from flag_gems.runtime.planning.planner import Planning
+from flag_gems.runtime.replay.native import build, wire
+
+# Apart from `op` and the sizes, the integers are addresses.
+_HOOKS = {
+    "plan": "(int op, int key, int key_size, int numbers, int operand_count, int answer) -> ()",
+    "explain": "(int tally, int has_stock) -> str",
+    "log": "(int tally) -> ()",
+    "defer": "(int task) -> ()",
+}
+
+
+class _Setup(ctypes.Structure):
+    _fields_ = [
+        ("driver", c_void_p),
+        ("dispatch_key", c_char_p),
+        ("most_keys", c_int64),
+        ("most_plans_per_key", c_int64),
+    ]
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
+    "gems_start": (c_char_p, c_void_p),
+    "gems_declare": (c_void_p, c_char_p, c_char_p, c_int64, c_void_p, c_void_p),
+    "gems_install": (c_char_p, c_void_p, c_int64),
+    "gems_remove": (None, c_void_p, c_int64),
+    "gems_configure": (None, ctypes.c_int, ctypes.c_int, ctypes.c_int),
+    "gems_forget_plans": (None,),
+    "gems_answer": (None, c_void_p, c_void_p, ctypes.c_int),
+    "gems_run_task": (None, c_void_p),
+}
+
+
+def native_library(driver: Driver) -> Path:
+    """Builds it if it is not cached. Raises `BuildError` if the native replay cannot be had."""
+    if driver.native_source is None:
+        raise build.BuildError(f"the vendor {driver.vendor and driver.vendor.name} supplies no launch function")
+    if driver.native_table() is None and triton_private.VERSION not in triton_private.KNOWN_CONVENTIONS:
+        raise build.BuildError("it is not tested with how Triton {}.{} launches".format(*triton_private.VERSION))
+    try:
+        return build.library_for(driver.native_source)
+    except (OSError, ImportError) as error:
+        raise build.BuildError(str(error)) from error
+
+
+class NativeLauncher:
+    """One for a process. Creating it raises `BuildError` if the library does not load."""
+
+    name = "native"
+
+    def __init__(self, state: BackendState, path: Path) -> None:
+        assert state.vendor is not None
+        self.path = path
+        self._state = state
+        self._plannings: list[Planning] = []
+        self._handles: dict[str, int] = {}
+        self._exiting = False
+        try:
+            self._library = ctypes.PyDLL(str(path))  # these calls are short, so they keep the GIL
+        except OSError as error:
+            raise build.BuildError(str(error)) from error
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(self._library, name)
+            function.restype, function.argtypes = result, arguments
+        self._hooks = torch.library.Library(NAMESPACE, "FRAGMENT")
+        for name, schema in _HOOKS.items():
+            self._hooks.define(f"_native_{name}{schema}")
+            self._hooks.impl(f"_native_{name}", getattr(self, f"_{name}"), "CPU")
+        limits = (planner.MOST_KEYS, planner.MOST_PLANS_PER_KEY)
+        table = state.driver.native_table()
+        self._setup = _Setup(table, state.vendor.dispatch_key.encode(), *limits)
+        if error_text := self._library.gems_start(ctypes.addressof(self._setup)):
+            raise build.BuildError(error_text.decode())
+        atexit.register(self._before_exit)
+
+    def install(self, keys: list[str]) -> None:
+        handles = array("Q", [self._handles.get(key) or self._declare(key) for key in keys])
+        if error := self._library.gems_install(*handles.buffer_info()):
+            raise RuntimeError(error.decode())
+
+    def remove(self, keys: list[str]) -> None:
+        handles = array("Q", [self._handles[key] for key in keys if key in self._handles])
+        self._library.gems_remove(*handles.buffer_info())
+
+    def forget_plans(self) -> None:
+        self._library.gems_forget_plans()
+
+    def settings_changed(self) -> None:
+        self._library.gems_configure(ambient.POLICIES.index(ambient.policy), record.active is not None, self._exiting)
+
+    def _before_exit(self) -> None:
+        """From here on a call without a plan goes to stock, since Python may be gone when another thread makes it."""
+        self._exiting = True
+        self.settings_changed()
+
+    def _declare(self, key: str) -> int:
+        self._plannings.append(Planning(key, self._state))
+        schema = self._plannings[-1].schema
+        count = len(schema.roles)
+        words = array("q", [count, *schema.roles, count, *(position in schema.written for position in range(count))])
+        name, _, variant = torch_private.qualified(key).partition(".")
+        self._handles[key] = self._library.gems_declare(
+            name.encode(),
+            variant.encode(),
+            len(self._plannings) - 1,
+            words.buffer_info()[0],
+            tally(key, str(OVERLAP)).address,
+        )
+        return self._handles[key]
+
+    @torch_private.hidden_from_compiler
+    def _plan(self, op: int, key: int, key_size: int, numbers: int, operand_count: int, answer: int) -> None:
+        planned = self._plannings[op]
+        driver = planned.driver
+
+        def deliver(plan: Plan) -> None:
+            words = wire.encode_plan(planned.key, plan, driver)
+            self._library.gems_answer(answer, words.buffer_info()[0], plan.is_transient)
+
+        words = _words_at(key, key_size), _words_at(numbers, operand_count)
+        call = wire.decode_call(planned.schema, *words, driver.device_type)
+        with interrupts.deferred(), LOCK:
+            planned.plan(call, deliver)
+
+    @torch_private.hidden_from_compiler
+    def _explain(self, address: int, has_stock: int) -> str:
+        counted = tally_at(address)
+        return refusal_message(counted.key, counted.reason, bool(has_stock))
+
+    @torch_private.hidden_from_compiler
+    def _log(self, address: int) -> None:
+        if recorder := record.active:
+            recorder.log(tally_at(address))
+
+    @torch_private.hidden_from_compiler
+    def _defer(self, task: int) -> None:
+        with interrupts.deferred():
+            self._library.gems_run_task(task)
+
+
+def _words_at(address: int, count: int) -> list[int]:
+    return array("q", ctypes.string_at(address, 8 * count)).tolist()

@@ -1,0 +1,74 @@
+"""Cases for the fused losses."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from flag_gems.accuracy import compare
+from flag_gems.fused.loss.reference import cross_entropy
+from flag_gems.harness.calls import AtenCall
+from flag_gems.harness.tensors import Tensors
+from flag_gems.testing.cases.fused.layers import own
+from flag_gems.testing.hooks import Cases, cases, comparison
+
+
+def _labels(t: Tensors, classes: int, *shape: int) -> Tensor:
+    labels = t.indices(classes, *shape)
+    labels.view(-1)[1::4] = -100
+    return labels
+
+
+@cases("cross_entropy_loss")
+def losses(t: Tensors) -> Cases:
+    masked = t(3, 2056)
+    masked[:, :2048] = -torch.inf
+    ends = torch.tensor([0, 4098, 1, -100, 4097, 2000, 6], device=t.device)
+    for x, target, weight, reduction, smoothing in (
+        (t(6, 10), _labels(t, 10, 6), None, "mean", 0.0),
+        (t(5, 4104) * 4, _labels(t, 4104, 5), None, "mean", 0.0),
+        (t(7, 4099), ends, None, "none", 0.1),
+        (masked, t.indices(8, 3) + 2048, None, "sum", 0.0),
+        (t(2, 37, 9, 5), _labels(t, 37, 2, 9, 5), t(37).abs(), "mean", 0.2),
+        (t(3, 2500), t(3, 2500).softmax(1), t(2500).abs(), "mean", 0.1),
+        (t(10), t.indices(10), None, "none", 0.0),
+        (t(0, 10), t.indices(10, 0), None, "mean", 0.0),
+    ):
+        operands = (x, target, weight, reduction, -100, smoothing)
+        loss, stats, divisor = cross_entropy(*operands, False)
+        yield own("cross_entropy", *operands, False).but(tolerance=2.0)
+        yield own("cross_entropy_backward", t(*loss.shape), stats, divisor, *operands).but(tolerance=4.0)
+    yield own("cross_entropy", t(33000, 2), _labels(t, 2, 33000), None, "mean", -100, 0.0, True).but(tolerance=4.0)
+    yield own("cross_entropy", t(6, 10), t.indices(10, 6) + 10, None, "mean", -100, 0.0, False).but(faults=True)
+    yield own("cross_entropy", t(6, 10), t.indices(10, 5), None, "mean", -100, 0.0, False)
+    for logits, grad, cap in ((t(5, 2056)[:, :2051] * 3, t(5), 5.0), (t(5, 2056), None, None), (t(9, 50), t(9), 2.0)):
+        target = _labels(t, logits.shape[1], len(logits))
+        yield own("_chunk_cross_entropy", logits, target, grad, -100, 0.0, cap, True).but(tolerance=4.0)
+
+
+@comparison("flag_gems::linear_cross_entropy")
+def _as_the_backward_rounds(call: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
+    """The weight and bias gradients are float32 sums of terms that have only the input's precision."""
+    dtype = call.arguments[0].dtype
+    for position, (a, b, c) in enumerate(zip(ours, stock, exact)):
+        a, b = (a.to(dtype), b.to(dtype)) if position >= 2 else (a, b)
+        inputs, (a, b, c) = compare.fetch([call.tensors, [a, b, c]])
+        compare.assert_accurate(a, b, c, compare.cancellation(inputs, a), call.tolerance)
+
+
+@cases("fused_linear_cross_entropy")
+def linear_losses(t: Tensors) -> Cases:
+    yield own("_scale", t(9, 16), t.of(torch.float32)())
+    yield own("_scale_to", t.of(torch.float32)(9, 16), t.of(torch.float32)(), t.dtype)
+    for tokens, classes, has_bias, cap, chunk in (
+        (21, 50, True, None, 8),
+        (6, 2051, False, 3.0, 4),
+        (0, 50, False, None, None),
+    ):
+        operands = (t(tokens, 16), t(classes, 16) / 4, t(classes) if has_bias else None, _labels(t, classes, tokens))
+        options = (-100, 0.1 * has_bias, cap, chunk)
+        yield own("linear_cross_entropy", *operands, *options, [True, True, has_bias], True).but(tolerance=4.0)
+        yield own("linear_cross_entropy", *operands, *options, [False] * 3, False).but(tolerance=4.0)
+        yield own("linear_cross_entropy_backward", t(tokens), *operands, *options, [True, has_bias, False]).but(
+            tolerance=4.0
+        )
