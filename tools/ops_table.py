@@ -27,6 +27,7 @@ INTRODUCTION = """# Ops
 Many more reach these kernels through PyTorch's decompositions, such as `linear`, `zeros` and `cross_entropy`.
 `python tools/coverage.py` lists what FlagGems has that is missing here.
 
+Under Overloads, `op` stands for each name in the row, and `op_` for its in-place form.
 The dtypes are those of the first tensor. `halves` are float16 and bfloat16, `floats` add float32 and float64,
 `integers` are uint8 and int8 to int64, and `all` adds bool to those. Besides what its row says, every op declines:
 
@@ -46,39 +47,31 @@ def show_dtypes(declared: Sequence[torch.dtype]) -> str:
     return ", ".join(names + [dtypes.dtype_name(each) for each in left])
 
 
-def row(op: Op, keys: list[str]) -> str:
+def cells(op: Op, keys: list[str]) -> str:
+    """The op's row without its name, so that ops which differ in nothing else can share it."""
     variants = collections.defaultdict(list)
     for key in keys:
         base, _, variant = key.partition(".")
-        variants[base].append(variant or "default")
+        variants[{op.name: "op", f"{op.name}_": "op_"}.get(base, base)].append(variant or "default")
     listed = "; ".join(
         f"`{base}`" + ("" if each == ["default"] else f" ({', '.join(each)})") for base, each in variants.items()
     )
     declines = "; ".join(dict.fromkeys(each.declines for each in op.declarations if each.declines))
-    return f"| `{op.name}` | {listed} | {show_dtypes(op.dtypes)} | {declines} |"
+    return f"{listed} | {show_dtypes(op.dtypes)} | {declines}"
 
 
 def page() -> str:
-    families = collections.defaultdict(list)
-    count = 0
+    families: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
+    counts = []
     for op in all_ops().values():
         if keys := [key for key in op.keys if not is_own(key)]:
-            families[op.family].append(row(op, keys))
-            count += len(keys)
-    parts = [INTRODUCTION.format(ops=sum(map(len, families.values())), keys=count)]
+            families[op.family].setdefault(cells(op, keys), []).append(f"`{op.name}`")
+            counts.append(len(keys))
+    lines = [INTRODUCTION.format(ops=len(counts), keys=sum(counts))]
     for family, rows in sorted(families.items()):
-        parts.append(
-            "\n".join(
-                [
-                    f"## {family.capitalize()}\n",
-                    "| Op | Overloads | Dtypes | Declines |",
-                    "|---|---|---|---|",
-                    *rows,
-                    "",
-                ]
-            )
-        )
-    return "\n".join(parts)
+        lines += [f"## {family.capitalize()}\n", "| Ops | Overloads | Dtypes | Declines |", "|---|---|---|---|"]
+        lines += [*(f"| {', '.join(names)} | {rest} |" for rest, names in rows.items()), ""]
+    return "\n".join(lines)
 
 
 def main() -> int:
@@ -87,8 +80,9 @@ def main() -> int:
         return 0
 
     # PyTorch's releases differ in their overloads, so only the ops and what they decline must be current.
-    def essentials(text: str) -> list[list[str]]:
-        return [cells[1:2] + cells[3:] for cells in (line.split("|") for line in text.splitlines()) if len(cells) > 1]
+    def essentials(text: str) -> set[tuple[str, ...]]:
+        rows = [line.split("|") for line in text.splitlines() if line.startswith("| `")]
+        return {(name.strip(), *row[3:]) for row in rows for name in row[1].split(",")}
 
     if essentials(PAGE.read_text()) != essentials(page()):
         print(f"{PAGE} is out of date: run python tools/ops_table.py", file=sys.stderr)
