@@ -10,9 +10,9 @@ from flag_gems.models.kernel import (
     apply_kernel,
     apply_kernels,
     discover_kernels,
-    kernel_report,
     remove_kernels,
 )
+from flag_gems.models.report import kernel_report
 from flag_gems.runtime import device as _device
 
 __all__ = [

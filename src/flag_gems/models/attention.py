@@ -10,8 +10,9 @@ from torch.compiler import is_compiling
 
 from flag_gems.fused.binding import needs_grad
 from flag_gems.fused.rope.rope import model_rotary_pos_emb
-from flag_gems.models.families import are_original, cache_name, recognise
+from flag_gems.models.families import cache_name, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.origins import are_original
 from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 from flag_gems.models.projections import project
 from flag_gems.ops.attention.own_ops import ATTENTION
@@ -110,10 +111,11 @@ def _examine(module: nn.Module, **feature: bool) -> Patch | str:
 
 class RoPEKernel(ModuleKernel):
     type = KernelType.ROPE
-    suffixes = ("Attention",)
 
     @classmethod
-    def examine(cls, module: nn.Module) -> Patch | str:
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("Attention",)):
+            return None
         verdict, home = _examine(module, gems_rotates=True), sys.modules.get(module.__module__)
         if isinstance(verdict, str) or _has_own_rope(home):
             return verdict
@@ -124,8 +126,9 @@ class FlashAttentionKernel(ModuleKernel):
     """For decoding under `sdpa`. It reads GQA's keys and values in place; with a mask, transformers copies them."""
 
     type = KernelType.FLASH_ATTENTION
-    suffixes = ("Attention",)
 
     @classmethod
-    def examine(cls, module: nn.Module) -> Patch | str:
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("Attention",)):
+            return None
         return _examine(module, gems_decodes=True)

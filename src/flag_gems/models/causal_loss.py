@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
-from flag_gems.models.families import are_original, cache_name, recognise
+from flag_gems.models.families import cache_name, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.origins import are_original
 from flag_gems.models.patching import Patch, is_plain_linear
 from flag_gems.runtime.observe import notices
 
@@ -85,10 +86,11 @@ def _forward(self: Any, eager: Any, *args: Any, **kwargs: Any) -> Any:
 
 class LossKernel(ModuleKernel):
     type = KernelType.LOSS
-    suffixes = ("ForCausalLM",)
 
     @classmethod
-    def examine(cls, module: nn.Module) -> Patch | str:
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("ForCausalLM",)):
+            return None
         family = recognise(module, _NAMES)
         if isinstance(family, str):
             return family

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import builtins
 import enum
 import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from flag_gems.models import patching
@@ -27,6 +27,7 @@ class KernelType(enum.Enum):
     ROPE = "rope"
     MOE = "moe"
     LOSS = "loss"
+    GENERATION = "generation"
 
 
 class DeviceType(enum.Enum):
@@ -75,30 +76,27 @@ class MetaKernel:
         """Undo `apply`. The default covers a kernel that assigns to the `forward` of modules."""
 
 
-class Finding(NamedTuple):
-    """What a built-in kernel makes of one module."""
-
-    module: str
-    kernel: KernelType
-    applied: bool
-    reason: str | None  # why the module is left alone, or would be
-
-
 class ModuleKernel(MetaKernel):
     """A kernel that gives other methods to the modules that it recognises."""
 
-    suffixes: ClassVar[tuple[str, ...]]  # of the names of the classes that it looks at
-
     @classmethod
-    def examine(cls, module: nn.Module) -> patching.Patch | str:
-        """The attributes to give the module's class, or the reason for leaving it alone."""
+    def examine(cls, module: nn.Module) -> patching.Patch | str | None:
+        """The patch for the module, the reason for leaving it alone, or None if it is nothing like the kernel."""
         raise NotImplementedError
 
     @classmethod
-    def survey(cls, model: nn.Module) -> Iterator[tuple[str, nn.Module, patching.Patch | str]]:
-        for name, module in model.named_modules():
-            if builtins.type(module).__name__.endswith(cls.suffixes):
-                yield name, module, cls.examine(module)
+    def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, patching.Patch | str]]:
+        for name, module in patching.parts(model):
+            verdict = cls.examine(module) if isinstance(module, nn.Module) else cls.examine_processor(module)
+            if isinstance(verdict, dict) and patching.has_foreign_forward(module):
+                verdict = "something else has replaced its forward"
+            if verdict is not None:
+                yield name, module, verdict
+
+    @classmethod
+    def examine_processor(cls, processor: Any) -> patching.Patch | str | None:
+        """As `examine`, for the object to which an attention module of diffusers hands its work."""
+        return None
 
     @classmethod
     def fits(cls, model: nn.Module) -> bool:
@@ -107,7 +105,7 @@ class ModuleKernel(MetaKernel):
     @classmethod
     def apply(cls, model: Model) -> Model:
         load_kernels()
-        for _, module, verdict in cls.survey(model):
+        for _, module, verdict in list(cls.survey(model)):
             if not isinstance(verdict, str):
                 patching.patch(module, cls.type, verdict)
         return model
@@ -121,14 +119,31 @@ class _Applied(NamedTuple):
 _APPLIED = "_flag_gems_applied"
 
 
-def _devices(model: nn.Module) -> list[DeviceType]:
-    present = {each.device.type for each in model.parameters()} or {"cpu"}
+def _device_names(model: nn.Module) -> set[str]:
+    """Where the model computes. Accelerate keeps offloaded weights elsewhere, and its hooks move them there."""
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()]
+    hooks = [each for hook in hooks if hook is not None for each in getattr(hook, "hooks", [hook])]
+    targets = {getattr(each, "execution_device", None) for each in hooks} - {None}
+    present = {each.device for each in model.parameters()} | set(map(torch.device, targets))
+    return {each.type for each in present} or {"cpu"}
+
+
+def devices_of(model: nn.Module) -> list[DeviceType]:
+    present = _device_names(model)
     return [each for each in DeviceType if each.value in present]
+
+
+def _kernel_type(value: KernelType | str) -> KernelType:
+    try:
+        return KernelType(value.lower() if isinstance(value, str) else value)
+    except ValueError:
+        valid = ", ".join(repr(each.value) for each in KernelType)
+        raise ValueError(f"cannot exclude {value!r}: expected a KernelType, or one of {valid}") from None
 
 
 def discover_kernels(model: nn.Module) -> list[type[MetaKernel]]:
     """The registered kernels that fit the model and the device of its parameters, in the order of `KernelType`."""
-    devices = _devices(model)
+    devices = devices_of(model)
     registered = [KERNEL_REGISTRY.get_kernel(kind, device) for kind in KernelType for device in devices]
     return [kernel for kernel in dict.fromkeys(registered) if kernel is not None and kernel.fits(model)]
 
@@ -139,9 +154,9 @@ def apply_kernel(model: Model, kernel: type[MetaKernel]) -> Model:
         raise TypeError(f"expected a subclass of MetaKernel, not {kernel!r}")
     if not (hasattr(kernel, "type") and hasattr(kernel, "device")):
         raise TypeError(f"{kernel.__name__} has no type or no device: set them, or call register_kernel")
-    devices = _devices(model)
+    devices = devices_of(model)
     if not any(each is kernel.device or KERNEL_REGISTRY.get_kernel(kernel.type, each) is kernel for each in devices):
-        present = ", ".join(sorted({each.device.type for each in model.parameters()})) or "cpu"
+        present = ", ".join(sorted(_device_names(model)))
         raise ValueError(f"{kernel.__name__} is for {kernel.device.value}, but the model is on {present}")
     if issubclass(kernel, ModuleKernel):
         return kernel.apply(model)
@@ -160,7 +175,9 @@ def apply_kernels(model: Model, exclude: KernelType | Iterable[KernelType] = ())
 
     A training step with `labels` then returns no logits, unless `KernelType.LOSS` is excluded.
     """
-    excluded = set(map(KernelType, [exclude] if isinstance(exclude, (KernelType, str)) else exclude))
+    excluded = set(
+        map(_kernel_type, exclude if isinstance(exclude, Iterable) and type(exclude) is not str else [exclude])
+    )
     kernels = discover_kernels(model)
     if not kernels:
         notices.warn("no model kernel fits this model on its present device; kernel_report(model) tells why")
@@ -180,21 +197,6 @@ def remove_kernels(model: Model) -> Model:
                 vars(changed).pop("forward", None)
                 if former is not None:
                     changed.forward = former
-        patching.unpatch(module)
+    for _, part in patching.parts(model):
+        patching.unpatch(part)
     return model
-
-
-def kernel_report(model: nn.Module) -> list[Finding]:
-    """For each module that a built-in kernel looks at: whether the kernel is applied, and if it cannot be, why."""
-    devices = _devices(model)
-    findings = []
-    for kind in KernelType:
-        for device in DeviceType:
-            kernel = KERNEL_REGISTRY.get_kernel(kind, device)
-            for name, module, verdict in kernel.survey(model) if kernel and issubclass(kernel, ModuleKernel) else ():
-                is_inherited = patching.inherits_patches(module) and patching.is_patched(module, kind)
-                reason = verdict if isinstance(verdict, str) and not is_inherited else None
-                if reason is None and device not in devices:
-                    reason = f"the model is not on {device.value}"
-                findings.append(Finding(name, kind, reason is None and patching.is_patched(module, kind), reason))
-    return findings

@@ -26,10 +26,11 @@ def _forward(self: Any, x: Tensor) -> Tensor:
 
 class SwiGLUKernel(ModuleKernel):
     type = KernelType.SWIGLU
-    suffixes = ("MLP",)
 
     @classmethod
-    def examine(cls, module: nn.Module) -> Patch | str:
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("MLP",)):
+            return None
         family = recognise(module, ("gate_proj", "up_proj", "down_proj", "act_fn"))
         if isinstance(family, str):
             return family

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from flag_gems.fused.moe.experts import DTYPES, MOST_EXPERTS, moe_experts
-from flag_gems.models.families import activation_of, is_stock, recognise
+from flag_gems.models.families import activation_of, recognise
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import UNKNOWN_ACTIVATION
+from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 
 _NAMES = """
@@ -38,10 +39,11 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
 
 class MoEKernel(ModuleKernel):
     type = KernelType.MOE
-    suffixes = ("Experts",)
 
     @classmethod
-    def examine(cls, module: Any) -> Patch | str:
+    def examine(cls, module: Any) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("Experts",)):
+            return None
         family = recognise(module, _NAMES)
         if isinstance(family, str):
             return family

@@ -57,10 +57,11 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
 
 class RMSNormKernel(ModuleKernel):
     type = KernelType.RMSNORM
-    suffixes = ("RMSNorm", "DecoderLayer")
 
     @classmethod
-    def examine(cls, module: nn.Module) -> Patch | str:
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        if not module.__class__.__name__.endswith(("RMSNorm", "DecoderLayer")):
+            return None
         is_norm = module.__class__.__name__.endswith("RMSNorm")
         family = recognise(module, _NORM_NAMES if is_norm else _LAYER_NAMES)
         if isinstance(family, str):

@@ -7,13 +7,25 @@ reference cycle that would keep the parameters alive.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
-from types import MethodType
+import inspect
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from flag_gems.models.functions import (
+    Function,
+    can_edit,
+    edited,
+    entry_of,
+    globals_of,
+    methods_used,
+    with_globals,
+    with_own_code,
+)
 from flag_gems.runtime import device
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, is_transforming
 from flag_gems.runtime.configs.unmeasured import UNMEASURED, stays_with_stock
@@ -21,71 +33,149 @@ from flag_gems.runtime.dispatch.slots import load_kernels
 from flag_gems.runtime.observe import record
 from flag_gems.runtime.observe.counters import tally
 
-Patch = dict[str, Any]  # class attributes, which must be hashable and can be pickled
+Patch = dict[str, Any]
 _Patches = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]  # by who made them
 
 _ON_DEVICE = f"is_{device.name}"
 
 
-def original_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("gems_base", type(module))
+@dataclass(frozen=True)
+class Swap:
+    """In a patch, under the name of a global: the module's methods see `make(value)` for it."""
+
+    make: Function
 
 
-def _patches(module: nn.Module) -> _Patches:
-    return vars(type(module)).get("gems_patches", ())
+@dataclass(frozen=True)
+class Rewrite:
+    """In a patch, under the name of a method: the module has `edit(method)` for it, inside the method's decorators."""
+
+    edit: Function
 
 
-def is_patched(module: nn.Module, owner: Hashable) -> bool:
-    return owner in dict(getattr(type(module), "gems_patches", ()))
+def parts(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The named modules, and the attention processors of diffusers."""
+    for name, module in model.named_modules():
+        yield name, module
+        processor = vars(module).get("processor")
+        if callable(processor) and type(type(processor).__call__) is FunctionType:
+            yield f"{name}.processor".lstrip("."), processor
 
 
-def inherits_patches(module: nn.Module) -> bool:
-    """Whether a wrapper such as `fully_shard` has subclassed the class that we gave it."""
-    return not _patches(module) and hasattr(type(module), "gems_patches")
+def original_class(module: Any) -> Any:
+    """The class without our patches. A wrapper such as `fully_shard` may have subclassed the class that we made."""
+    return getattr(type(module), "gems_base", type(module))
 
 
-def patch(module: nn.Module, owner: Hashable, attributes: Patch) -> None:
-    """The former `forward` stays available as `gems_eager`."""
+def _patches(module: Any) -> _Patches:
+    return getattr(type(module), "gems_patches", ())
+
+
+def is_patched(module: Any, owner: Hashable) -> bool:
+    return owner in dict(_patches(module))
+
+
+def globals_used(module: Any) -> dict[str, Any]:
+    """The globals that a `Swap` can reach: those of the module's `forward`, and of the methods that it calls."""
+    methods = filter(can_edit, methods_used(original_class(module)).values())
+    return {name: value for method in methods for name, value in globals_of(method).items()}
+
+
+def has_foreign_forward(module: Any) -> bool:
+    """Whether a call never reaches the `forward` of its class. Accelerate's hooks do reach it."""
+    cls, stored = type(module), vars(module)
+    if "forward" in stored and not any(_is_method(each, module, cls.forward) for each in stored.values()):
+        return True
+    ours = next((each for each in cls.__mro__ if "gems_base" in vars(each)), cls)
+    return getattr(cls, entry_of(cls)) is not getattr(ours, entry_of(cls))
+
+
+def _is_method(value: Any, module: Any, function: Any) -> bool:
+    return type(value) is MethodType and value.__self__ is module and value.__func__ is function
+
+
+def patch(module: Any, owner: Hashable, attributes: Patch) -> None:
+    """Give the module these class attributes, which must be hashable and can be pickled.
+
+    `gems_forward(self, own, *args, **kwargs)` replaces `forward`, where `own(self, ...)` is the former one. See also
+    `Swap` and `Rewrite`.
+    """
     patches = {**dict(_patches(module)), owner: tuple(attributes.items())}
-    module.__class__ = _subclass(original_class(module), tuple(patches.items()))
+    _set_class(module, _subclass(original_class(module), tuple(patches.items())))
 
 
-def unpatch(module: nn.Module) -> None:
-    cls: Any = type(module)
-    if not hasattr(cls, "gems_patches"):
-        return
+def unpatch(module: Any) -> None:
     if _patches(module):
-        module.__class__ = original_class(module)
-    elif any("gems_base" in vars(base) for base in cls.__bases__):  # `fully_shard` has subclassed our class
-        bases = tuple(vars(base).get("gems_base", base) for base in cls.__bases__)
-        module.__class__ = type(cls)(cls.__name__, bases, dict(vars(cls)))
+        _set_class(module, original_class(module))
+
+
+def _replace_ours(cls: Any, new: Any) -> Any:
+    if "gems_base" in vars(cls) or not hasattr(cls, "gems_base"):
+        return new
+    bases = tuple(_replace_ours(each, new) if hasattr(each, "gems_base") else each for each in cls.__bases__)
+    return type(cls)(cls.__name__, bases, dict(vars(cls)))
+
+
+def _set_class(module: Any, new: Any) -> None:
+    former = getattr(type(module), "forward", None)
+    module.__class__ = _replace_ours(type(module), new)
     for name, value in list(vars(module).items()):  # a wrapper such as Accelerate's keeps the method that it found
-        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is cls.forward:
+        if _is_method(value, module, former):
             vars(module)[name] = MethodType(type(module).forward, module)
 
 
-@functools.cache
 def _subclass(base: Any, patches: _Patches) -> Any:
-    def reduce(module: nn.Module, protocol: int) -> Any:
-        return _new_instance, (base, patches), module.__getstate__()
+    methods = methods_used(base)
+    swaps = {name for _, attributes in patches for name, value in attributes if isinstance(value, Swap)}
+    swapped = [id(inspect.unwrap(each).__globals__.get(name)) for each in methods.values() for name in sorted(swaps)]
+    return _make_subclass(base, patches, getattr(base, entry_of(base)), (*methods.values(), *swapped))
 
-    namespace = {name: value for _, attributes in patches for name, value in attributes}
-    namespace.update(gems_base=base, gems_patches=patches, gems_eager=base.forward, __reduce_ex__=reduce)
+
+@functools.cache
+def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Hashable) -> Any:
+    """Once somebody replaces a method or a swapped global, `identities` differ, and later patches build on theirs."""
+
+    def reduce(module: Any, protocol: int) -> Any:
+        return _new_instance, (base, patches), getattr(module, "__getstate__", lambda: vars(module))()
+
+    items = [item for _, attributes in patches for item in attributes]
+    namespace = {name: value for name, value in items if not isinstance(value, (Swap, Rewrite))}
+    makers = {name: value.make for name, value in items if isinstance(value, Swap)}
+    entry = entry_of(base)
+    for name, method in {**methods_used(base), entry: original}.items():
+        ours = method
+        for key, value in items:
+            if key == name and isinstance(value, Rewrite):
+                ours = edited(ours, value.edit)
+        if makers and can_edit(method) and makers.keys() & globals_of(method):
+            ours = edited(ours, functools.partial(with_globals, makers=makers))
+        for key, value in items:
+            if key == "gems_forward" and name == entry:
+                ours = _around(ours, value)
+        if ours is not method:
+            namespace.setdefault(name, _until_replaced(base, name, method, ours))
+    namespace.update(gems_base=base, gems_patches=patches, gems_eager=original, __reduce_ex__=reduce)
     namespace.update(gems_home=base.__module__)  # a further subclass has another `__module__`
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
-    if "gems_forward" in namespace:
-        namespace["forward"] = _with_signature_of(base.forward, namespace["gems_forward"])
     return type(base)(base.__name__, (base,), namespace)
 
 
-def _with_signature_of(original: Any, replacement: Any) -> Any:
-    """For a whole model: `Trainer` and `generate` read from its signature which arguments to pass."""
+def _around(own: Function, replacement: Function) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(self, own, *args, **kwargs)
+
+    return with_own_code(forward)
+
+
+def _until_replaced(base: Any, name: str, original: Function, ours: Function) -> Function:
+    """It has the original's signature, from which `Trainer` and `generate` read which arguments to pass."""
 
     @functools.wraps(original)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return replacement(self, original, *args, **kwargs)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        present = getattr(base, name)
+        return (ours if present is original else present)(self, *args, **kwargs)
 
-    return forward
+    return with_own_code(method)
 
 
 def _new_instance(base: Any, patches: _Patches) -> nn.Module:
