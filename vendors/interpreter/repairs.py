@@ -123,6 +123,13 @@ def _repair_arithmetic(patch: Patch) -> None:
             return TensorHandle(result.data, tl.int1)
         return convert(self, result, a.dtype) if narrow_floats.is_narrow(a.dtype.scalar) else result
 
+    fma = InterpreterBuilder.create_fma
+
+    def narrow_fma(self: Any, a: Any, b: Any, c: Any) -> Any:
+        result = fma(self, widen(a), widen(b), widen(c))
+        return convert(self, result, c.dtype) if narrow_floats.is_narrow(c.dtype.scalar) else result
+
+    patch(InterpreterBuilder, "create_fma", narrow_fma)
     patch(InterpreterBuilder, "cast_impl", convert)
     patch(InterpreterBuilder, "create_fp_to_fp", convert)
     patch(InterpreterBuilder, "binary_op", binary_op)

@@ -7,6 +7,7 @@ may import this module.
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -22,6 +23,7 @@ __all__ = [
     "gl",
     "jit",
     "mbarrier",
+    "mma_v2",
     "sync_warpgroup",
     "tma_load",
     "tma_store",

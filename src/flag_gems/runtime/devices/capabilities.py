@@ -46,6 +46,7 @@ class StockConventions:
     pads_attention_lse: bool = True  # efficient attention's logsumexp, to a multiple of 32 queries
     flash_seed_is_scalar: bool = False  # flash attention's seed and offset are two int64 scalars
     pads_grouped_mm_rows: bool = True  # to a multiple of 16 bytes
+    packs_int4_for_mma: bool = True  # `_convert_weight_to_int4pack` gives the layout of ops/matmul/skinny/formats.py
     conv_nhwc_variable: str | None = None  # if given, convolution returns channels-last only while this variable is 1
 
     # Values
@@ -66,6 +67,7 @@ ROCM_STOCK = replace(
     pads_attention_lse=False,
     flash_seed_is_scalar=True,
     pads_grouped_mm_rows=False,
+    packs_int4_for_mma=False,
     conv_nhwc_variable="PYTORCH_MIOPEN_SUGGEST_NHWC",
 )
 CPU_STOCK = StockConventions(

@@ -1,10 +1,11 @@
-"""On Hopper, the RoPE kernels use programmatic dependent launch."""
+"""On Hopper, the kernels of RoPE and of a decoding step use programmatic dependent launch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from flag_gems.fused.decoding import attention, experts, linear
 from flag_gems.fused.rope import mrope, rope
 from flag_gems.runtime.declare import override
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -14,6 +15,9 @@ _PLANNERS: dict[str, Callable[..., Any]] = {
     "flag_gems::rotary": rope.plan_rotary,
     "flag_gems::rotary_inplace": rope.plan_in_place,
     "flag_gems::mrope": mrope.plan_mrope,
+    "flag_gems::decode_norm": linear.plan_norm,
+    "flag_gems::decode_attention": attention.plan_attention,
+    "flag_gems::decode_experts": experts.plan_experts,
 }
 
 
