@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import flag_gems
-from flag_gems.fused.loss import linear_cross_entropy
+from flag_gems.fused.loss import chunks
 from flag_gems.fused.moe import reference as moe_reference
 from flag_gems.fused.normalization import norm
 from flag_gems.fused.rope.reference import rotated
@@ -178,7 +178,7 @@ OPS = {
     "cross_entropy": lambda: (*leaves((3, 8)), labels(8, 3), None, "mean", -100, 0.0, False),
     "linear_cross_entropy": lambda: (
         *(*leaves((3, 8), (9, 8)), None, labels(9, 3)),
-        *(-100, 0.0, None, None, [True, True, False], True),
+        *(-100, 0.0, 1.0, None, None, [True, True, False], True),
     ),
     "experts": lambda: (*mixture(), "silu"),
 }
@@ -229,7 +229,7 @@ def test_float16_gradients_wait_for_the_loss_scale():
 
 @pytest.mark.parametrize("tokens, classes", [(8192, 128256), (2048, 32000), (10**6, 262144)])
 def test_large_logits_are_never_whole(tokens, classes):
-    assert 1024 <= linear_cross_entropy.chunk_rows(tokens, 2 * classes) <= tokens // 2
+    assert 1024 <= chunks.chunk_rows(tokens, 2 * classes) <= tokens // 2
 
 
 def test_an_expert_of_another_rank_adds_nothing():

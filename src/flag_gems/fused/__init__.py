@@ -14,6 +14,8 @@ _PUBLIC = {
     ),
     "kv_cache.write": ("concat_and_cache_mla", "reshape_and_cache", "reshape_and_cache_flash"),
     "loss.linear_cross_entropy": ("fused_linear_cross_entropy",),
+    "loss.log_probs": ("fused_linear_log_probs",),
+    "loss.divergence": ("fused_linear_divergence",),
     "loss.cross_entropy": ("cross_entropy_loss",),
     "normalization.norm": ("add_rms_norm", "fused_add_rms_norm", "model_rms_norm", "skip_layer_norm"),
     "sampling.penalties": ("apply_repetition_penalties",),

@@ -13,6 +13,7 @@ from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import backward_op, differentiable, forward_only
 from flag_gems.fused.loss import reference
 from flag_gems.fused.loss.kernels import gems_cross_entropy_rows, gems_cross_entropy_tiles, gems_cross_entropy_total
+from flag_gems.fused.loss.logits import Transform, transform_of
 from flag_gems.fused.rows import Shape, as_rows, one_each, writes
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
@@ -35,7 +36,7 @@ class _Problem(NamedTuple):
     weight: Spec | None
     ignore_index: int
     smoothing: Number | None
-    cap: Number | None
+    transform: Transform | None
 
     @property
     def rows(self) -> int:
@@ -47,7 +48,7 @@ def _classes_last(x: Spec) -> Spec:
 
 
 def _problem(
-    x: Spec, target: Spec, weight: Spec | None, ignore_index: int, smoothing: Number, cap: Number | None = None
+    x: Spec, target: Spec, weight: Spec | None, ignore_index: int, smoothing: Number, transform: Transform | None = None
 ) -> _Problem:
     valid(x.ndim, "the input has no class dim")
     valid(smoothing.within(0, 1), "label_smoothing must be between 0 and 1")
@@ -60,9 +61,8 @@ def _problem(
         valid(target.dtype in (*INDICES, torch.uint8), "class indices must be int64, int32 or uint8")
         valid(target.shape == x.shape[:-1], "the target must have the input's shape without the class dim")
     valid(weight is None or weight.shape == x.shape[-1:], "there must be one weight for each class")
-    valid(cap is None or not cap.within(-math.inf, 0), "softcap must be positive")
     nonzero = None if smoothing.equals(0) else smoothing.as_float()
-    return _Problem(x, target, weight, ignore_index, nonzero, None if cap is None else cap.as_float())
+    return _Problem(x, target, weight, ignore_index, nonzero, transform)
 
 
 def _launch(
@@ -74,13 +74,13 @@ def _launch(
     grad: Spec | None = None,
     divisor: Spec | None = None,
 ) -> None:
-    x, target, weight, ignore_index, smoothing, cap = problem
+    x, target, weight, ignore_index, smoothing, transform = problem
     rows, classes, compute = problem.rows, x.shape[-1], compute_type(x.dtype)
     is_soft = target.dtype in FLOATS
     arguments = dict(
         parts=Opaque(parts), stats=Opaque(stats), grad_x=as_rows(grad_x), x=as_rows(x),
         target=as_rows(target) if is_soft else one_each(target), grad=one_each(grad and grad.expand(x.shape[:-1])),
-        divisor=Opaque(divisor), ignore_index=Int64(ignore_index), smoothing=smoothing, cap=cap,
+        divisor=Opaque(divisor), ignore_index=Int64(ignore_index), smoothing=smoothing, transform=transform,
         shape=Shape(Opaque(rows), classes), COMPUTE=compute,
     )  # fmt: skip
     walked = [each for each in (x, grad_x) if each]
@@ -89,7 +89,8 @@ def _launch(
     if is_contiguous and classes >= _SHORTEST_ROW and len(phases) == 1 and not is_soft and weight is None:
         both = parts is not None and grad_x is not None
         # For loss and gradient in one launch, few large programs keep their rows in L2 between the two passes.
-        block = 32768 if both and classes >= 65536 and cap is None else 8192 if classes >= 16384 else 2048
+        is_capped = transform is not None and transform.CAPPED.value
+        block = 32768 if both and classes >= 65536 and not is_capped else 8192 if classes >= 16384 else 2048
         default = dict(BLOCK=block, num_warps=min(block // 512, 1024 // p.hardware.warp_size))
         stage = "both" if both else "forward" if parts else "backward"
         config = p.config("cross_entropy_rows", default, classes=classes, stage=stage, dtype=x.dtype)
@@ -185,7 +186,7 @@ def plan_backward(
 
 @op(
     "flag_gems::_chunk_cross_entropy(Tensor(a!) logits, Tensor target, Tensor? grad, int ignore_index,"
-    " float smoothing, float? cap, bool overwrite) -> Tensor",
+    " float smoothing, float scale, float? cap, bool overwrite) -> Tensor",
     reference=reference.chunk_cross_entropy,
     **_DECLARATION,
 )
@@ -196,12 +197,13 @@ def plan_chunk(
     grad: Spec | None,
     ignore_index: int,
     smoothing: Number,
+    scale: Number,
     cap: Number | None,
     overwrite: bool,
 ) -> Spec:
     """(2, rows): each row's loss, and whether it counts. With `overwrite`, the logits become their own gradient."""
     valid(logits.ndim == 2, "the logits must be a matrix")
-    problem = _problem(logits, target, None, ignore_index, smoothing, cap)
+    problem = _problem(logits, target, None, ignore_index, smoothing, transform_of(scale, cap))
     writes(p, logits)
     parts = p.empty((2, problem.rows), compute_type(logits.dtype))
     _launch(p, problem, parts, None, logits if overwrite else None, grad)

@@ -9,43 +9,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.indexing import offsets
-from flag_gems.engines.maths import libdevice
+from flag_gems.fused.loss.logits import LOWEST, load_label, load_logits, online_softmax_step, through_transform
 from flag_gems.fused.rows import row_start, tile
-
-_LOWEST = tl.constexpr(float("-inf"))
-
-
-@triton.jit
-def _load_logits(pointer, mask, cap, COMPUTE: tl.constexpr):
-    x = tl.load(pointer, mask, _LOWEST).to(COMPUTE)
-    if cap is not None:
-        x = tl.where(mask, libdevice.tanh(x * (1.0 / tl.cast(cap, COMPUTE))) * tl.cast(cap, COMPUTE), _LOWEST)
-    return x
-
-
-@triton.jit
-def _through_cap(gradient, x, cap):
-    if cap is not None:
-        tanh = x * (1.0 / tl.cast(cap, x.dtype))
-        gradient *= 1.0 - tanh * tanh
-    return gradient
-
-
-@triton.jit
-def _online_softmax_step(peak, total, x):
-    """One step of the running maximum and sum of exponentials along the second axis of `x`."""
-    new_peak = tl.maximum(peak, tl.max(x, 1))
-    shift = tl.where(new_peak == _LOWEST, 0.0, new_peak)
-    return new_peak, total * tl.exp(peak - shift) + tl.sum(tl.exp(x - shift[:, None]), 1)
-
-
-@triton.jit
-def _load_label(target, row, mask, ignore_index, classes):
-    label = tl.load(row_start(target, row), mask, 0).to(tl.int64)
-    counted = (label != ignore_index) & mask
-    inside = (label >= 0) & (label < classes)
-    tl.device_assert(inside | (counted == 0), "a target is out of range")
-    return label.to(tl.int32), counted & inside
 
 
 @triton.jit
@@ -59,11 +24,11 @@ def _load_scale(grad, divisor, row, mask, COMPUTE: tl.constexpr):
 
 
 @triton.jit
-def _store_gradient(target, source, col, mask, cap, terms):
+def _store_gradient(target, source, col, mask, transform, terms):
     label, counted, peak, slope, spread, hit = terms
-    x = _load_logits(source, mask & counted, cap, peak.dtype)
+    x = load_logits(source, mask & counted, transform, peak.dtype)
     gradient = tl.exp(x - peak) * slope - tl.where(col == label, hit + spread, spread)
-    tl.store(target, tl.where(counted, _through_cap(gradient, x, cap), 0.0), mask)
+    tl.store(target, tl.where(counted, through_transform(gradient, x, transform), 0.0), mask)
 
 
 @triton.jit(debug=True)
@@ -77,7 +42,7 @@ def gems_cross_entropy_rows(
     divisor,
     ignore_index,
     smoothing,
-    cap,
+    transform,
     shape,
     RAGGED: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -89,7 +54,7 @@ def gems_cross_entropy_rows(
     """
     rows, classes = shape.rows, shape.cols
     row = tl.program_id(0).to(tl.int64)
-    label, counted = _load_label(target, row, row < rows, ignore_index, classes)
+    label, counted = load_label(target, row, row < rows, ignore_index, classes)
     first = offsets(row, x.shape, x.strides)
     if RAGGED:
         source = x.data + (first + 7) // 8 * 8
@@ -104,16 +69,16 @@ def gems_cross_entropy_rows(
     epsilon = 0.0 if smoothing is None else tl.cast(smoothing, COMPUTE)
 
     if parts is not None:
-        picked = _load_logits(x.data + first + label, counted, cap, COMPUTE)
-        peaks = tl.full((BLOCK // 8,), _LOWEST, COMPUTE)
+        picked = load_logits(x.data + first + label, counted, transform, COMPUTE)
+        peaks = tl.full((BLOCK // 8,), LOWEST, COMPUTE)
         totals, sums = tl.zeros_like(peaks), tl.zeros_like(peaks)
         for start in range(0, tl.where(counted, body, 0), BLOCK):
-            values = _load_logits(source + start + lane, start + lane < body, cap, COMPUTE)
-            peaks, totals = _online_softmax_step(peaks, totals, values)
+            values = load_logits(source + start + lane, start + lane < body, transform, COMPUTE)
+            peaks, totals = online_softmax_step(peaks, totals, values)
             sums += tl.sum(tl.where(start + lane < body, values, 0.0), 1)
         peak, logit_sum = tl.max(peaks), tl.sum(sums)
         if RAGGED:
-            ends = _load_logits(x.data + first + edge_col, edge_mask & counted, cap, COMPUTE)
+            ends = load_logits(x.data + first + edge_col, edge_mask & counted, transform, COMPUTE)
             peak = tl.maximum(peak, tl.max(ends))
             total = tl.sum(totals * tl.exp(peaks - peak)) + tl.sum(tl.exp(ends - peak))
             logit_sum += tl.sum(tl.where(edge_mask, ends, 0.0))
@@ -145,13 +110,13 @@ def gems_cross_entropy_rows(
         grad_first = offsets(row, grad_x.shape, grad_x.strides)
         if RAGGED:
             _store_gradient(
-                grad_x.data + grad_first + edge_col, x.data + first + edge_col, edge_col, edge_mask, cap, terms
+                grad_x.data + grad_first + edge_col, x.data + first + edge_col, edge_col, edge_mask, transform, terms
             )
             grad_first = (grad_first + 7) // 8 * 8
         blocks = tl.cdiv(body, BLOCK)
         for block in range(blocks):  # from the end, which is the likeliest to be in the cache still
             col = (blocks - 1 - block) * BLOCK + lane
-            _store_gradient(grad_x.data + grad_first + col, source + col, head + col, col < body, cap, terms)
+            _store_gradient(grad_x.data + grad_first + col, source + col, head + col, col < body, transform, terms)
 
 
 @triton.jit
@@ -178,7 +143,7 @@ def gems_cross_entropy_tiles(
     divisor,
     ignore_index,
     smoothing,
-    cap,
+    transform,
     shape,
     weight,
     COMPUTE: tl.constexpr,
@@ -192,18 +157,18 @@ def gems_cross_entropy_tiles(
     if target.data.dtype.element_ty.is_floating():
         label, counted, count = row, exists, exists.to(COMPUTE)
     else:
-        label, counted = _load_label(target, row, exists, ignore_index, classes)
+        label, counted = load_label(target, row, exists, ignore_index, classes)
         count = counted.to(COMPUTE) if weight is None else tl.load(weight + label, counted, 0.0).to(COMPUTE)
 
     if parts is not None:
-        peak = tl.full((ROWS,), _LOWEST, COMPUTE)
+        peak = tl.full((ROWS,), LOWEST, COMPUTE)
         total, mass, gap = tl.zeros_like(peak), tl.zeros_like(peak), tl.zeros_like(peak)  # gap: sum(q * (peak - x))
         for start in range(0, classes, BLOCK):
             col = start + tl.arange(0, BLOCK)
             mask = counted[:, None] & (col < classes)[None, :]
-            values = _load_logits(tile(x, row, col), mask, cap, COMPUTE)
+            values = load_logits(tile(x, row, col), mask, transform, COMPUTE)
             q = _load_target(target, weight, label, row, col, mask, smoothing, classes, COMPUTE)
-            new_peak, total = _online_softmax_step(peak, total, values)
+            new_peak, total = online_softmax_step(peak, total, values)
             gap += tl.where((mass != 0) & (new_peak != peak), mass * (new_peak - peak), 0.0)
             gap += tl.sum(tl.where(q != 0, q * (new_peak[:, None] - values), 0.0), 1)
             mass += tl.sum(q, 1)
@@ -225,9 +190,12 @@ def gems_cross_entropy_tiles(
         for start in range(0, classes, BLOCK):
             col = start + tl.arange(0, BLOCK)
             mask = counted[:, None] & (col < classes)[None, :]
-            values = _load_logits(tile(x, row, col), mask, cap, COMPUTE)
+            values = load_logits(tile(x, row, col), mask, transform, COMPUTE)
             q = _load_target(target, weight, label, row, col, mask, smoothing, classes, COMPUTE)
-            gradient = _through_cap(tl.exp(values - peak[:, None]) * (mass / total)[:, None] - q, values, cap) * scale
+            gradient = (
+                through_transform(tl.exp(values - peak[:, None]) * (mass / total)[:, None] - q, values, transform)
+                * scale
+            )
             if parts is not None:  # `grad_x` may be `x`
                 tl.debug_barrier()
             tl.store(tile(grad_x, row, col), tl.where(mask, gradient, 0.0), exists[:, None] & (col < classes)[None, :])

@@ -9,7 +9,6 @@ The gradients of the weight and the bias add up over the chunks in float32, and 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,26 +18,20 @@ import triton.language as tl
 from torch import Tensor
 
 from flag_gems.engines.elementwise import map_elements
-from flag_gems.engines.layout import cdiv
 from flag_gems.fused.binding import autocast, backward_op, differentiable, forward_only, needs_grad
 from flag_gems.fused.loss import reference
+from flag_gems.fused.loss.chunks import Head, accumulate, chunk_rows, empty_gradients, slices
 from flag_gems.fused.loss.cross_entropy import REDUCTIONS, chunk_cross_entropy
 from flag_gems.runtime.adapters import torch_private
-from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
 from flag_gems.runtime.planning.operands import TensorSpec
 
-_CHUNK_BYTES = 2**29
-_UNSPLIT_BYTES = 2**25
-_LEAST_ROWS = 1024  # with fewer, reading the weight and its gradient makes the matmuls memory-bound
-_WIDENED_ELEMENTS = 2**24  # of the logits at a time, where a matmul cannot add into float32
-
 _OPERANDS = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, float? cap,"
-    " int? chunk_size, bool[] gradients"
+    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, float scale,"
+    " float? cap, int? chunk_size, bool[] gradients"
 )
 _DECLARATION: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[], composed=True)
 
@@ -46,76 +39,31 @@ _DECLARATION: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FL
 class _Options(NamedTuple):
     ignore_index: int
     smoothing: float
+    scale: float
     cap: float | None
     chunk_size: int | None
     gradients: Sequence[bool]  # which to compute, of x, weight and bias
-
-
-def chunk_rows(tokens: int, row_bytes: int) -> int:
-    if tokens * row_bytes <= _UNSPLIT_BYTES:
-        return max(tokens, 1)
-    chunks = max(cdiv(tokens, max(_CHUNK_BYTES // row_bytes, _LEAST_ROWS)), 2)
-    return cdiv(tokens, chunks * 128) * 128
-
-
-def _empty_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool], accumulator: torch.dtype) -> list[Tensor]:
-    kinds = ((x.shape, x.dtype), (weight.shape, accumulator), (weight.shape[:1], accumulator))
-    return [x.new_empty(shape if want else (0,), dtype=dtype) for (shape, dtype), want in zip(kinds, wanted)]
-
-
-@functools.cache
-def _has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether stock adds a 16-bit matmul into a float32 matrix. CUDA does from torch 2.10, for bfloat16 from sm_80."""
-    vendor = get_backend_state().vendor
-    if vendor is None or not torch_private.has_kernel("addmm.dtype_out", vendor.dispatch_key):
-        return False
-    a, total = (torch.zeros(8, 8, dtype=each, device=device) for each in (dtype, torch.float32))
-    try:
-        torch.addmm(total, a, a, out_dtype=torch.float32, out=total)
-    except RuntimeError:
-        return False
-    return True
-
-
-def _accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """`total = beta * total + a @ b`, without rounding to the operands' dtype."""
-    if total.dtype is a.dtype:
-        total.addmm_(a, b, beta=beta)
-    elif a.numel() and _has_mixed_addmm(a.device, a.dtype):
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
-    else:
-        b, rows = b.to(total.dtype), cdiv(_WIDENED_ELEMENTS, max(len(b), 1))
-        for part, left in zip(total.split(rows), a.split(rows)):
-            part.addmm_(left.to(total.dtype), b, beta=beta)
 
 
 def _by_chunks(
     grad: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: _Options
 ) -> tuple[Tensor, ...]:
     """Each token's loss, and the gradients of their sum, weighted by `grad`."""
-    valid(x.dtype in FLOATS and weight.dtype is x.dtype, "the input and the weight must be floats of one dtype")
-    valid(x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1], "the input does not fit the weight")
+    head, wanted = Head(x, weight, bias), options.gradients
+    head.check(options.chunk_size)
     valid(target.shape == x.shape[:1] and target.dtype in INDICES, "the target must be one class index a token")
-    valid(options.chunk_size is None or options.chunk_size > 0, "chunk_size must be positive")
-    tokens, classes, wanted = len(x), len(weight), options.gradients
-    rows = options.chunk_size or chunk_rows(tokens, classes * x.itemsize)
-    buffer = x.new_empty((min(rows, tokens), cdiv(classes, 8) * 8))[:, :classes]  # aligned rows, whatever the classes
-    grad_x, grad_weight, grad_bias = _empty_gradients(x, weight, wanted, compute_type(x.dtype))
+    rows = options.chunk_size or chunk_rows(len(x), len(weight) * x.itemsize)
+    buffer = head.new_buffer(rows, len(weight))
+    grad_x, grad_weight, grad_bias = empty_gradients(x, weight, wanted, compute_type(x.dtype))
     grad_bias.zero_()
     losses = []
-    for start in range(0, max(tokens, 1), rows):
-        chunk = slice(start, start + rows)
-        inputs, logits = x[chunk], buffer[: tokens - start]
-        if bias is None:
-            torch.mm(inputs, weight.t(), out=logits)
-        else:
-            torch.addmm(bias, inputs, weight.t(), out=logits)
-        scale = None if grad is None else grad[chunk]
-        losses.append(chunk_cross_entropy(logits, target[chunk], scale, *options[:3], any(wanted))[0])
+    for chunk in slices(len(x), rows):
+        logits, factors = head.of_tokens(chunk).logits_in(buffer), None if grad is None else grad[chunk]
+        losses.append(chunk_cross_entropy(logits, target[chunk], factors, *options[:4], any(wanted))[0])
         if wanted[0]:
             torch.mm(logits, weight, out=grad_x[chunk])
         if wanted[1]:
-            _accumulate(grad_weight, logits.t(), inputs, beta=1 if start else 0)
+            accumulate(grad_weight, logits.t(), x[chunk], beta=1 if chunk.start else 0)
         if wanted[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return torch.cat(losses), grad_x, grad_weight, grad_bias
@@ -163,11 +111,11 @@ def plan_scale(p: PlanBuilder, x: TensorSpec, factor: TensorSpec, dtype: torch.d
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Any:
     wanted, sums = rest[-2:]
     compute = compute_type(x.dtype)
-    return x.new_empty(() if sums else x.shape[:1], dtype=compute), *_empty_gradients(x, weight, wanted, compute)
+    return x.new_empty(() if sums else x.shape[:1], dtype=compute), *empty_gradients(x, weight, wanted, compute)
 
 
 def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    return tuple(_empty_gradients(x, weight, rest[-1], x.dtype))
+    return tuple(empty_gradients(x, weight, rest[-1], x.dtype))
 
 
 def _save(ctx: Any, result: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> None:
@@ -180,14 +128,14 @@ def _save(ctx: Any, result: Any, x: Tensor, weight: Tensor, bias: Any, target: T
 
 def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
     if grad is None:
-        return (None,) * 10
+        return (None,) * 11
     needed, (x, weight, bias, target, *done) = ctx.needs_input_grad[:3], ctx.saved_tensors
     if ctx.is_done and not torch.is_grad_enabled():  # the finished gradients cannot be differentiated again
         gradients = [_scale(done[0], grad) if needed[0] else None]
         gradients += [_scale_to(each, grad, x.dtype) if needs else None for each, needs in zip(done[1:], needed[1:])]
     else:
         gradients = _linear_backward(grad, x, weight, bias, target, *ctx.options[:-1], needed)
-    return *[each if needs else None for each, needs in zip(gradients, needed)], *[None] * 7
+    return *[each if needs else None for each, needs in zip(gradients, needed)], *[None] * 8
 
 
 linear_cross_entropy = differentiable("linear_cross_entropy", _fake, _save, _backward)
@@ -206,11 +154,12 @@ def fused_linear_cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     chunk_size: int | None = None,
+    logit_scale: float = 1.0,
 ) -> Tensor:
     """The cross entropy of `linear(inp, weight, bias)`, in float32. `inp` is (*, H), `weight` (V, H), `target` (*).
 
-    With `softcap` the logits become `softcap * tanh(logits / softcap)`. `chunk_size` is the number of tokens whose
-    logits exist at one time; by default those take about 512 MiB.
+    The logits are multiplied by `logit_scale`, and with `softcap` then become `softcap * tanh(logits / softcap)`.
+    `chunk_size` is the number of tokens whose logits exist at one time; by default those take about 512 MiB.
     """
     if reduction not in REDUCTIONS:
         raise ValueError(f"the reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
@@ -221,7 +170,8 @@ def fused_linear_cross_entropy(
     in_forward = sums and inp.dtype is not torch.float16 and not torch_private.is_transforming()
     gradients = [in_forward and needs_grad(each) for each in (inp, weight, bias)]
     operands = (inp.reshape(target.numel(), inp.shape[-1]), weight, bias, target.reshape(-1))
-    loss = linear_cross_entropy(*operands, ignore_index, label_smoothing, softcap, chunk_size, gradients, sums)[0]
+    options = _Options(ignore_index, label_smoothing, float(logit_scale), softcap, chunk_size, gradients)
+    loss = linear_cross_entropy(*operands, *options, sums)[0]
     if reduction == "mean":
         return loss / (target != ignore_index).sum()
     return loss if sums else loss.view(target.shape)

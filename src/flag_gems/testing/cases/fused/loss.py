@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from flag_gems.accuracy import compare
-from flag_gems.fused.loss.reference import cross_entropy
+from flag_gems.fused.loss import reference
 from flag_gems.harness.calls import AtenCall
 from flag_gems.harness.tensors import Tensors
+from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.testing.cases.fused.layers import own
 from flag_gems.testing.hooks import Cases, cases, comparison
 
@@ -35,7 +36,7 @@ def losses(t: Tensors) -> Cases:
         (t(0, 10), t.indices(10, 0), None, "mean", 0.0),
     ):
         operands = (x, target, weight, reduction, -100, smoothing)
-        loss, stats, divisor = cross_entropy(*operands, False)
+        loss, stats, divisor = reference.cross_entropy(*operands, False)
         yield own("cross_entropy", *operands, False).but(tolerance=2.0)
         yield own("cross_entropy_backward", t(*loss.shape), stats, divisor, *operands).but(tolerance=4.0)
     yield own("cross_entropy", t(33000, 2), _labels(t, 2, 33000), None, "mean", -100, 0.0, True).but(tolerance=4.0)
@@ -43,7 +44,9 @@ def losses(t: Tensors) -> Cases:
     yield own("cross_entropy", t(6, 10), t.indices(10, 5), None, "mean", -100, 0.0, False)
     for logits, grad, cap in ((t(5, 2056)[:, :2051] * 3, t(5), 5.0), (t(5, 2056), None, None), (t(9, 50), t(9), 2.0)):
         target = _labels(t, logits.shape[1], len(logits))
-        yield own("_chunk_cross_entropy", logits, target, grad, -100, 0.0, cap, True).but(tolerance=4.0)
+        yield own("_chunk_cross_entropy", logits, target, grad, -100, 0.0, 1.0 if grad is None else 0.7, cap, True).but(
+            tolerance=4.0
+        )
 
 
 @comparison("flag_gems::linear_cross_entropy")
@@ -66,9 +69,51 @@ def linear_losses(t: Tensors) -> Cases:
         (0, 50, False, None, None),
     ):
         operands = (t(tokens, 16), t(classes, 16) / 4, t(classes) if has_bias else None, _labels(t, classes, tokens))
-        options = (-100, 0.1 * has_bias, cap, chunk)
+        options = (-100, 0.1 * has_bias, 1.5, cap, chunk)
         yield own("linear_cross_entropy", *operands, *options, [True, True, has_bias], True).but(tolerance=4.0)
         yield own("linear_cross_entropy", *operands, *options, [False] * 3, False).but(tolerance=4.0)
         yield own("linear_cross_entropy_backward", t(tokens), *operands, *options, [True, has_bias, False]).but(
             tolerance=4.0
         )
+
+
+def _logits(t: Tensors, rows: int, classes: int) -> Tensor:
+    """In a padded buffer. The first half of the classes of one row has probability 0."""
+    logits = (t(rows, classes + -classes % 8) * 3)[:, :classes]
+    logits[0, : classes // 2] = -torch.inf
+    return logits
+
+
+@cases("fused_linear_log_probs")
+def log_probs(t: Tensors) -> Cases:
+    wide = t.of(compute_type(t.dtype))
+    for logits, *transform in ((_logits(t, 3, 8200), 1.0, None), (t(6, 51) * 3, 0.7, 5.0), (t(2, 16), -2.0, None)):
+        rows, classes = logits.shape
+        target = _labels(t, classes, rows).index_fill(0, t.indices(1, 1), classes - 1)
+        yield own("_chunk_statistics", logits, target, -100, *transform).but(tolerance=4.0)
+        stats, grads = reference.chunk_statistics(logits, target, -100, *transform)[0], wide(3, rows) * (target >= 0)
+        yield own("_chunk_statistics_backward", logits[:, 8:], grads, stats, target, 8, *transform).but(tolerance=4.0)
+    yield own("_chunk_statistics", t(2, 16).round(), t.indices(16, 2), None, 1.0, None).but(tolerance=4.0)  # ties
+    yield own("_chunk_statistics", t(2, 16), t.indices(16, 2) - 16, None, 1.0, None).but(faults=True)
+    for tokens, has_bias, cap, chunk in ((11, True, None, 4), (6, False, 3.0, None), (0, False, None, None)):
+        head = (t(tokens, 16), t(50, 16) / 4, t(50) if has_bias else None)
+        operands = (*head, _labels(t, 50, tokens), -100, 1.25, cap, chunk)
+        yield own("linear_log_probs", *operands, not has_bias).but(tolerance=4.0)
+        stats, wanted = reference.linear_log_probs(*operands, False)[4], [True, True, has_bias]
+        yield own("linear_log_probs_backward", wide(3, tokens), stats, *operands, wanted).but(tolerance=8.0)
+
+
+@cases("fused_linear_divergence")
+def divergences(t: Tensors) -> Cases:
+    wide = t.of(compute_type(t.dtype))
+    for beta, classes, cap in ((0.0, 4104, None), (1.0, 51, None), (0.3, 48, 5.0)):
+        operands = (_logits(wide, 3, classes), _logits(wide, 3, classes), beta, 0.7, cap, 1.0, None)
+        yield own("_chunk_divergence", *operands).but(tolerance=4.0)
+        stats = reference.chunk_divergence(*operands)
+        yield own("_chunk_divergence_backward", t(3, classes), wide(3), stats, *operands).but(tolerance=8.0)
+    for tokens, beta, has_bias, chunk in ((7, 0.5, True, 3), (3, 0.0, False, None), (0, 1.0, False, None)):
+        heads = (t(tokens, 16), t(50, 16) / 4, t(50) if has_bias else None, t(tokens, 8), t(50, 8) / 4, None)
+        operands = (*heads, _labels(t, 2, tokens) >= 0 if has_bias else None, beta, 1.25, None, 0.5, 2.0, chunk)
+        yield own("linear_divergence", *operands).but(tolerance=8.0)
+        stats, wanted = reference.linear_divergence(*operands)[1], [True, True, has_bias]
+        yield own("linear_divergence_backward", wide(tokens), stats, *operands, wanted).but(tolerance=8.0)
