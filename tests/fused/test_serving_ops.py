@@ -30,6 +30,8 @@ WITHOUT_GRADIENTS = {
     "moe_sum": "moe_sum",
     "served_experts": "fused_experts_impl",
     "penalise": "apply_repetition_penalties",
+    "sample_tokens": "sample_tokens",
+    "append_tokens": "append_tokens",
     "quantise_groups": "per_token_group_quant_fp8",
     "quantise_groups_into": "per_token_group_quant_fp8",
     "scaled_matmul": "w8a8_block_fp8_matmul",

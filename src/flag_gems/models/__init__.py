@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flag_gems.models import attention, causal_loss, mlp, moe, norms
+from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
     DeviceType,
     KernelType,
@@ -34,5 +35,6 @@ if _device.vendor_name is not None:
         attention.FlashAttentionKernel,
         moe.MoEKernel,
         causal_loss.LossKernel,
+        GenerationKernel,
     ):
         _kernel.register_kernel(_kernel.type, DeviceType(_device.name))

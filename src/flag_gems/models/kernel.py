@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from flag_gems.models import patching
+from flag_gems.models.generation import store
 from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
 from flag_gems.runtime.dispatch.slots import KERNEL_REGISTRY, MODEL_KERNEL, load_kernels
 from flag_gems.runtime.observe import notices
@@ -197,6 +198,7 @@ def remove_kernels(model: Model) -> Model:
                 vars(changed).pop("forward", None)
                 if former is not None:
                     changed.forward = former
+        store.forget(module)
     for _, part in patching.parts(model):
         patching.unpatch(part)
     return model

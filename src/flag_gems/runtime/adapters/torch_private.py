@@ -147,6 +147,10 @@ def is_transforming() -> bool:
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_under_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that prepares it for `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

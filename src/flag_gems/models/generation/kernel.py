@@ -1,0 +1,101 @@
+"""The model kernel that takes over greedy and sampled decoding, and the calls that it leaves to transformers."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from flag_gems.models.generation import store
+from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.patching import Patch, is_ours, original_class
+from flag_gems.runtime.adapters.torch_private import has_hooks, is_under_dispatch_mode
+from flag_gems.runtime.observe import watch
+
+# transformers leaves these on a model. They do nothing in a step that records no outputs and no gradients.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+
+
+def _stock() -> Any:
+    """transformers' `GenerationMixin`, if anything has imported it."""
+    return getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+
+
+def _runs_other_code(module: nn.Module) -> bool:
+    attributes = vars(module)
+    hooks = (*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values())
+    if any(getattr(each, "__name__", None) not in _IDLE_HOOKS for each in hooks):
+        return True
+    forward = attributes.get("forward")
+    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    is_autocast = "_original_forward" in attributes and "_hf_hook" not in attributes  # Accelerate's mixed precision
+    return not (is_own or is_autocast) or attributes.get("_compiled_call_impl") is not None
+
+
+def _obstacle(model: Any, modules: list[nn.Module], input_ids: Tensor, config: Any, synced_gpus: bool) -> str | None:
+    if synced_gpus:
+        return "synced_gpus is set"
+    if not config.use_cache:
+        return "use_cache is off"
+    if config.output_attentions or config.output_hidden_states:
+        return "attentions or hidden states are returned"
+    if config.is_assistant:
+        return "the model is drafting for assisted decoding"
+    if not is_ours(input_ids) or input_ids.device != model.device or not len(input_ids):
+        return f"the prompt is on {input_ids.device} and the model on {model.device}, or the batch is empty"
+    if is_compiling() or is_under_dispatch_mode() or watch.observers or has_hooks(nn.Module()):
+        return "the call is being traced or observed"
+    hooked = next(filter(_runs_other_code, modules), None)
+    if hooked is not None:
+        return f"a {type(hooked).__name__} has hooks, or is offloaded or compiled"
+    return None
+
+
+def _sample(
+    self: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    from flag_gems.models.generation import loop
+
+    modules, call = list(self.modules()), (input_ids, logits_processor, stopping_criteria, generation_config)
+    reason = _obstacle(self, modules, input_ids, generation_config, synced_gpus) or loop.unfit_cache(model_kwargs)
+    if reason is None:
+        return loop.generate(self, modules, *call, streamer, model_kwargs)
+    store.reasons[self] = reason
+    return _stock()._sample(self, *call, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)
+
+
+def _validate_generation_mode(self: Any, generation_mode: Any, *args: Any, **kwargs: Any) -> None:
+    """Every call passes here, and those that go on to `_sample` put their own reason in this one's place."""
+    store.reasons[self] = f"the call uses {generation_mode.value.replace('_', ' ')} in a loop that is not ours"
+    original_class(self)._validate_generation_mode(self, generation_mode, *args, **kwargs)
+
+
+class GenerationKernel(ModuleKernel):
+    type = KernelType.GENERATION
+
+    @classmethod
+    def examine(cls, module: Any) -> Patch | str | None:
+        stock = _stock()
+        if stock is None or not isinstance(module, stock):
+            return None
+        if not hasattr(stock, "_prefill") or "next_sequence_length" not in (
+            inspect.signature(stock.prepare_inputs_for_generation).parameters
+        ):
+            return "this release of transformers is too old"
+        if original_class(module)._sample not in (stock._sample, _sample):
+            return "the model has a decoding loop of its own"
+        if module.config.is_encoder_decoder:
+            return "the model is an encoder-decoder"
+        if not getattr(module, "_can_compile_fullgraph", False):
+            return "the model does not support a cache of fixed size"
+        return store.reasons.get(module) or dict(_sample=_sample, _validate_generation_mode=_validate_generation_mode)

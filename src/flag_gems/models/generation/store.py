@@ -1,0 +1,51 @@
+"""What is kept for a model between calls of `generate`: a few small steps with their graphs, and the last reason."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+KEPT_BYTES = 256 << 20  # of caches and graphs' intermediates. A larger step is captured again in each call.
+KEPT_STEPS = 8
+
+
+@dataclass
+class Kept:
+    fingerprint: Any = None  # of the model, when the rest was made
+    steps: dict[Hashable, Any] = field(default_factory=dict)  # `FixedStep`s, the most recently used last
+    verdicts: dict[Hashable, str | None] = field(default_factory=dict)  # of the trial runs, by signature
+    failures: int = 0  # steps that raised
+    pool: Any = None  # a `GraphPool`
+
+    def trim(self, room: int = 0) -> None:
+        """Drop the oldest steps until `room` more bytes fit, or none is left."""
+        room += self.pool.reserved if self.pool else 0
+        while self.steps and (
+            len(self.steps) > KEPT_STEPS or room + sum(each.size for each in self.steps.values()) > KEPT_BYTES
+        ):
+            del self.steps[next(iter(self.steps))]
+
+
+_kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
+reasons: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()  # for each model's last call
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[Kept]:
+    """For one call alone: a second thread meanwhile starts from nothing. After an exception nothing is kept."""
+    kept = _kept.pop(model, None) or Kept()
+    yield kept
+    kept.trim()
+    if kept.pool and kept.pool.reserved > KEPT_BYTES:
+        kept.pool = None
+    _kept[model] = kept
+
+
+def forget(model: nn.Module) -> None:
+    _kept.pop(model, None)
+    reasons.pop(model, None)
