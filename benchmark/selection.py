@@ -11,17 +11,18 @@ from typing import NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.benchmark import case, cold_start, host, kernels, models, shape_files, soak
+from flag_gems.benchmark import case, cold_start, generation, host, kernels, models, shape_files, soak
 from flag_gems.benchmark.session import Session
 from flag_gems.benchmark.workloads import WORKLOADS
 from flag_gems.runtime.dispatch.overrides import get_overrides
 
 DEFAULT_NAMES = ("memory", "gemm", "host")
 _COLD = {"first-step": cold_start.first_steps, "soak-processes": cold_start.start_together}
-_FURTHER = ("host", *_COLD, *soak.TASKS)
+_FURTHER = ("host", *_COLD, *soak.TASKS, *generation.CASES)
 _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
+    "generate": tuple(each for each in generation.CASES if each != "generate-int4"),
     "soak-models": _SOAK_MODELS,
     "soak": ("soak-processes", "soak-training", "soak-switching", *_SOAK_MODELS),
 }
@@ -36,9 +37,10 @@ class Selection(NamedTuple):
     cases: list[tuple[case.Kind, case.Case, torch.dtype]]
     workloads: dict[str, models.Options]
     further: list[str]
+    against: Sequence[str] = ()
 
     def perform(self, session: Session, options: kernels.Options) -> None:
-        needs_transformers = self.workloads or {"first-step", "soak-training"} & set(self.further)
+        needs_transformers = self.workloads or {"first-step", "soak-training", *generation.CASES} & set(self.further)
         if needs_transformers and not importlib.util.find_spec("transformers"):
             raise ValueError("the whole-model benchmarks need transformers: pip install transformers")
         for name in self.further:
@@ -54,6 +56,8 @@ class Selection(NamedTuple):
             session.perform("host", host.tasks(options.effort))
         for name, wanted in self.workloads.items():
             session.perform(name, [models.task(name, wanted)])
+        if generating := [name for name in self.further if name in generation.CASES]:
+            session.perform("generate", [generation.task(generating, self.against)])
         for name in self.further:
             if name in soak.TASKS:
                 session.perform(name, [soak.TASKS[name]()])
@@ -90,4 +94,4 @@ def select(
     further = [each for each in single if each in _FURTHER]
     if not (cases or workloads or further):
         raise ValueError(f"{', '.join(names)} has no cases here. Those against Liger need liger-kernel")
-    return Selection(cases, workloads, further)
+    return Selection(cases, workloads, further, options.variants)
