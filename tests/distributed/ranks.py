@@ -13,7 +13,6 @@ import flag_gems
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import train_distributed as example
 
-warnings.filterwarnings("ignore", ".*logits=None")
 warnings.simplefilter("error", flag_gems.runtime.observe.notices.KernelFailureWarning)
 STEPS = 2 if flag_gems.device == "cpu" else 10
 
@@ -40,6 +39,33 @@ def train(parallel, kernels):
         return losses, weights(model) - start, ran
 
 
+def shard_the_output_layer(model):
+    for module in (model.lm_head, model):
+        example.fully_shard(module, mesh=example.init_device_mesh(example.DEVICE, (dist.get_world_size(),)))
+    return model
+
+
+WRAPPERS = {
+    "ddp": lambda model: example.DistributedDataParallel(model, find_unused_parameters=True),
+    "fsdp": lambda model: example.parallelise(model, "fsdp", torch.bfloat16),
+    "fsdp of the output layer": shard_the_output_layer,
+}
+
+
+def read_logits(wrap, kernels):
+    """Steps that read them never, in the loss, and after the optimizer. The kernel is applied after the wrapping."""
+    model, tokens = wrap(example.make_model()), example.batch(dist.get_rank())
+    if kernels:
+        flag_gems.apply_kernels(model, exclude=set(flag_gems.KernelType) - {flag_gems.KernelType.LOSS})
+    optimizer, start = torch.optim.SGD(model.parameters(), lr=0.3), weights(model)
+    for step in range(3):
+        outputs = model(input_ids=tokens, labels=tokens)
+        (outputs.loss + (outputs.logits.square().mean() if step == 1 else 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return kernels and outputs.logits.contents.values is None, [outputs.logits.float(), weights(model) - start]
+
+
 example.join_the_others()
 say("start", backend=dist.get_backend(), ranks=dist.get_world_size(), argv=sys.argv[1:])
 with flag_gems.disable():
@@ -52,4 +78,8 @@ for parallel in ("ddp", "fsdp"):
             checksum = change.double().sum().item()
         name = f"{parallel} with kernels" if kernels else parallel
         say(name, losses=losses, stock_losses=stock_losses, error=error, checksum=checksum, ran=ran)
+for name, wrap in WRAPPERS.items():
+    with flag_gems.disable():
+        (lazy, ours), (_, stock) = read_logits(wrap, True), read_logits(wrap, False)
+        say(f"logits, {name}", lazy=lazy, errors=[((a - b).norm() / b.norm()).item() for a, b in zip(ours, stock)])
 example.main(["--parallel", "fsdp", "--steps", "1"])

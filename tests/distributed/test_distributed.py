@@ -40,6 +40,8 @@ def test_ddp_and_fsdp_train_as_stock_does():
         assert first["error"] < 2e-3, name
         fused = {"flag_gems::norm_backward", "flag_gems::rotary", "flag_gems::linear_cross_entropy"}
         assert set(second["ran"]) >= {"embedding", *(fused if "kernels" in name else ["silu_backward"])}, name
+    for name, tolerance in (("ddp", 1e-4), ("fsdp", 0.02), ("fsdp of the output layer", 1e-4)):
+        assert results[f"logits, {name}", 1]["lazy"] and max(results[f"logits, {name}", 1]["errors"]) < tolerance, name
     assert "step 0: loss" in done.stdout  # the example's own
     for rank in range(RANKS):
         assert done.stderr.count(f"flag_gems.stats() [rank {rank}]") == 1

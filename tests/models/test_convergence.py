@@ -6,8 +6,6 @@ import torch
 
 import flag_gems
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
-
 
 def train(model, steps):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)

@@ -16,9 +16,6 @@ import flag_gems
 from flag_gems import KERNEL_REGISTRY, DeviceType, KernelType, MetaKernel
 from flag_gems.models import patching
 from flag_gems.models.norms import RMSNormKernel
-from flag_gems.runtime.observe import notices
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
 
 HERE = DeviceType(flag_gems.device)
 
@@ -112,16 +109,6 @@ def test_generate(family, padded):
     assert ("_attention" in tiny.ops_run()) == (models[0].config._attn_implementation == "sdpa")
 
 
-def test_logits_are_withheld_only_in_training(monkeypatch):
-    ours, eager = pair()
-    monkeypatch.setattr(notices, "_given", set())
-    with pytest.warns(UserWarning, match="returns logits=None"):
-        outputs = ours(**tiny.batch(), output_hidden_states=True)
-    assert outputs.logits is None and len(outputs.hidden_states) == 2
-    assert ours.eval()(**tiny.batch()).logits is not None
-    assert flag_gems.apply_kernels(eager, exclude=KernelType.LOSS)(**tiny.batch()).logits is not None
-
-
 def test_eager_attention_returns_its_weights():
     ours, eager = (
         model.eval()(tiny.batch()["input_ids"], output_attentions=True)
@@ -148,7 +135,7 @@ def test_compiles_in_one_graph():
     ours, eager = pair()
     ours.compile(fullgraph=True, backend="aot_eager")
     assert_same_step(ours, eager, use_cache=False)
-    assert {"sum_and_norm", "rotary", "gated", "linear_cross_entropy"} <= tiny.ops_run()
+    assert {"sum_and_norm", "rotary", "gated"} <= tiny.ops_run()
 
 
 def test_trainer_accumulates_gradients_by_token(tmp_path):
@@ -196,7 +183,7 @@ def test_hooks_that_are_added_later_still_run():
         for module in (layer.post_attention_layernorm, layer.mlp.act_fn, layer.self_attn.k_proj, model.lm_head):
             module.register_forward_hook(lambda module, args, output: output * 1.5)
     assert_same_step(*models)
-    assert reasons(models[0]).keys() == {("model.layers.0.mlp", KernelType.SWIGLU), ("", KernelType.LOSS)}
+    assert reasons(models[0]).keys() == {("model.layers.0.mlp", KernelType.SWIGLU)}
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3"])
@@ -252,7 +239,7 @@ def test_unknown_maths_is_left_alone(monkeypatch):
     ours = flag_gems.apply_kernels(copy.deepcopy(model))
     assert_same_step(ours, model)
     found = " ".join(reasons(ours).values())
-    for reason in ("no family", "replaced its forward", "activation", "apply_rotary_pos_emb", "loss_function"):
+    for reason in ("no family", "replaced its forward", "activation", "apply_rotary_pos_emb"):
         assert reason in found
 
 

@@ -15,8 +15,6 @@ from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.runtime.observe import notices
 from flag_gems.runtime.planning import ambient
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*logits=None")
-
 
 def pair(family="llama", **changes):
     return tiny.pair(family, num_hidden_layers=1, **changes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flag_gems.models import attention, causal_loss, mlp, moe, norms
+from flag_gems.models import attention, mlp, moe, norms
 from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
     DeviceType,
@@ -13,6 +13,7 @@ from flag_gems.models.kernel import (
     discover_kernels,
     remove_kernels,
 )
+from flag_gems.models.loss.kernel import LossKernel
 from flag_gems.models.report import kernel_report
 from flag_gems.runtime import device as _device
 
@@ -34,7 +35,7 @@ if _device.vendor_name is not None:
         attention.RoPEKernel,
         attention.FlashAttentionKernel,
         moe.MoEKernel,
-        causal_loss.LossKernel,
+        LossKernel,
         GenerationKernel,
     ):
         _kernel.register_kernel(_kernel.type, DeviceType(_device.name))

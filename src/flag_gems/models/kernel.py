@@ -172,10 +172,7 @@ def apply_kernel(model: Model, kernel: type[MetaKernel]) -> Model:
 
 
 def apply_kernels(model: Model, exclude: KernelType | Iterable[KernelType] = ()) -> Model:
-    """Apply every kernel that `discover_kernels` finds, and return the model. Move the model to its device first.
-
-    A training step with `labels` then returns no logits, unless `KernelType.LOSS` is excluded.
-    """
+    """Apply every kernel that `discover_kernels` finds, and return the model. Move the model to its device first."""
     excluded = set(
         map(_kernel_type, exclude if isinstance(exclude, Iterable) and type(exclude) is not str else [exclude])
     )

@@ -162,6 +162,26 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(own or "forward" in module.__dict__ or torch.nn.modules.module._has_any_global_hook())
 
 
+def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether it is, or lies inside, a unit of either FSDP."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def tensor_without_storage(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a subclass that has `__torch_dispatch__`, with the dtype and the layout of `like`."""
+    layout = dict(strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=device)
+    return cls._make_wrapper_subclass(cls, like.shape, **layout)
+
+
+def without_subclass_functions() -> Any:
+    """A context in which the `__torch_function__` of tensor subclasses is not called."""
+    return _C.DisableTorchFunctionSubclass()
+
+
+def without_subclass_dispatch() -> Any:
+    return _C._DisableTorchDispatch()
+
+
 def receives_lazy_bits(key: str) -> bool:
     """Whether negative views and zero tensors reach the op's kernel. For most ops the dispatcher resolves them."""
     return any(

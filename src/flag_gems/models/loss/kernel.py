@@ -1,0 +1,136 @@
+"""`LossKernel`: while a model runs with labels, its output layer returns lazy logits.
+
+The model's own `forward` runs, so whatever it does with them stays as it is: a scale, a softcap, a shift, an auxiliary
+loss. Nothing has to be recognised in advance, because the logits see each op that is applied to them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from flag_gems.fused.loss.chunks import is_capturing
+from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.loss import trl
+from flag_gems.models.loss.lazy import lazy_linear
+from flag_gems.models.loss.source import Source
+from flag_gems.models.patching import Patch, is_ours, original_class
+from flag_gems.runtime.planning.dtypes import FLOATS
+
+_LABELS = ("labels", "targets", "target", "y")
+
+
+class _Deferral(TorchFunctionMode):
+    """Active inside the output layer, for one call of the model. Hooks that move or gather the weight have run then."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer, self.thread, self.is_active = layer, threading.get_ident(), False
+        self.sources: list[Source] = []
+
+    def start(self, *unused: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self.thread and not self.is_active:
+            self.__enter__()
+            self.is_active = True
+
+    def stop(self, *unused: Any) -> None:
+        if self.is_active and threading.get_ident() == self.thread:
+            self.is_active = False
+            self.__exit__(None, None, None)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.linear or kwargs or not _can_defer(*args):
+            return function(*args, **kwargs or {})
+        self.sources.append(Source(self.layer, *(*args, None)[:3]))
+        return lazy_linear(self.sources[-1], args[0].shape[:-1])
+
+
+def _can_defer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whatever is invalid gets PyTorch's own error."""
+    operands = [each for each in (x, weight, bias) if each is not None]
+    if not all(is_ours(each) and each.dtype in FLOATS and each.device == x.device for each in operands):
+        return False
+    dtypes = {each.dtype for each in operands}
+    is_cast = torch.is_autocast_enabled(x.device.type) and torch.float64 not in dtypes
+    if not (len(dtypes) == 1 or is_cast) or x.is_nested or weight.ndim != 2 or not (x.numel() and weight.numel()):
+        return False
+    return x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _output_layer(model: Any) -> Any:
+    """As transformers names it, or else the last linear layer that has a class for each row of an embedding."""
+    if hasattr(type(model), "get_output_embeddings"):
+        try:
+            return original_class(model).get_output_embeddings(model)
+        except (AttributeError, NotImplementedError):
+            return None
+    modules = list(model.modules())
+    sizes = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
+    return next(
+        (each for each in reversed(modules) if isinstance(each, nn.Linear) and each.out_features in sizes), None
+    )
+
+
+def _obstacle(layer: Any) -> str | None:
+    if hasattr(layer, "modules_to_save"):  # PEFT trains a copy
+        layer = layer.original_module
+    if not isinstance(layer, nn.Linear):
+        return f"its output layer is no nn.Linear but a {type(layer).__name__}, as with an adapter"
+    if type(layer.weight) not in (nn.Parameter, Tensor) and not layer.weight.is_floating_point():
+        return "its output layer is quantised"
+    return "DeepSpeed partitions its output layer" if hasattr(layer.weight, "ds_id") else None
+
+
+def _forward(self: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    name, position = self.gems_labels
+    labels = args[position] if position is not None and position < len(args) else kwargs.get(name)
+    # Whatever leaves a compiled, traced or captured graph has to be in memory.
+    if labels is None or torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing():
+        return own(self, *args, **kwargs)
+    layer = _output_layer(self)
+    if _obstacle(layer):
+        return own(self, *args, **kwargs)
+    deferral = _Deferral(layer)
+    with layer.register_forward_pre_hook(deferral.start), layer.register_forward_hook(deferral.stop, prepend=True):
+        try:
+            return own(self, *args, **kwargs)
+        finally:
+            deferral.stop()
+            for source in deferral.sources:
+                source.in_forward = False
+
+
+def _get_output_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """TRL's trainers ask for the layer just before they compute their own loss from its weight."""
+    if not torch.compiler.is_compiling():
+        trl.serve(self)
+    return original_class(self).get_output_embeddings(self, *args, **kwargs)
+
+
+def _labels_parameter(module: nn.Module) -> tuple[str, int | None] | None:
+    """Its name, and its position if it has one."""
+    parameters = list(inspect.signature(original_class(module).forward).parameters.values())[1:]
+    for position, each in enumerate(parameters):
+        if each.name in _LABELS:
+            return each.name, None if each.kind is each.KEYWORD_ONLY else position
+    return None
+
+
+class LossKernel(ModuleKernel):
+    type = KernelType.LOSS
+
+    @classmethod
+    def examine(cls, module: nn.Module) -> Patch | str | None:
+        labels = next(module.children(), None) is not None and _labels_parameter(module)
+        layer = _output_layer(module) if labels else None
+        if layer is None:
+            return None
+        patch: Patch = dict(gems_forward=_forward, gems_labels=labels)
+        if hasattr(type(module), "get_output_embeddings"):
+            patch.update(get_output_embeddings=_get_output_embeddings)
+        return _obstacle(layer) or patch
