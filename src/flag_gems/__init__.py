@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from flag_gems import fused, runtime
 from flag_gems.runtime.concurrency import interrupts as _interrupts
+from flag_gems.runtime.dispatch import left_out as _left_out
 from flag_gems.runtime.observe.counters import reset_stats, stats
 from flag_gems.version import __version__
 
@@ -84,9 +85,9 @@ def _load(name: str) -> Any:
         value = getattr(importlib.import_module(f"{__name__}.{_ELSEWHERE[name]}"), name)
     elif name in __all__:
         value = getattr(importlib.import_module(f"{__name__}.runtime.dispatch.switch"), name)
-    elif not name.startswith("__") and name not in _INTERNAL:
+    elif name not in _INTERNAL:
         value = importlib.import_module(f"{__name__}.ops").function(name)
     if value is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _left_out.no_such_name(__name__, name)
     globals()[name] = value
     return value

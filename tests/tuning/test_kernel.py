@@ -47,7 +47,7 @@ def clock(monkeypatch):
         block = AddOne.running["BLOCK"]
         return 0 if block in (3, 5) else 1 / block / AddOne.running["num_warps"]
 
-    monkeypatch.setattr(tunable, "_milliseconds", milliseconds)
+    monkeypatch.setattr(tunable, "milliseconds", milliseconds)
 
 
 def test_a_partial_config_merges_over_the_default():
@@ -145,7 +145,7 @@ def test_an_op_of_ours_shares_its_yaml_and_its_store(install, restart, monkeypat
     with pytest.raises(ValueError, match="not an overload"):
         OpKernel("linear", x)
 
-    monkeypatch.setattr(tunable, "_milliseconds", lambda *_: 1 / kernel.config["BLOCK"])
+    monkeypatch.setattr(tunable, "milliseconds", lambda *_: 1 / kernel.config["BLOCK"])
     assert kernel.autotune()["BLOCK"] == 4096
     restart()
     assert OpKernel("neg", x).config["BLOCK"] == 4096

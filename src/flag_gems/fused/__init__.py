@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from flag_gems.runtime.dispatch.left_out import no_such_name
+
 _PUBLIC = {
     "moe.sort": ("moe_align_block_size", "moe_align_block_size_triton"),
     "moe.experts": ("moe_experts", "moe_sum"),
@@ -32,8 +34,10 @@ __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("instance_norm", "outer", "weight_norm"):  # aten ops that FlagGems keeps here
+        return getattr(importlib.import_module("flag_gems.ops"), name)
     if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise no_such_name(__name__, name)
     from flag_gems.runtime.dispatch.slots import load_kernels
 
     load_kernels()

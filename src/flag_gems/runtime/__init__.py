@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from dataclasses import dataclass
 from typing import Any
@@ -60,13 +61,23 @@ def _device_info(state: backend.BackendState) -> DeviceInfo:
     )
 
 
+class _HostModule:
+    """`torch.cpu`, with the device guard that kernels are launched under."""
+
+    def __getattr__(self, name: str) -> Any:
+        return contextlib.nullcontext if name == "device" else getattr(torch.cpu, name)
+
+
 device = _device_info(backend.get_backend_state())
-torch_device_fn: Any = getattr(torch, device.name, None)
+torch_device_fn: Any = _HostModule() if device.name == "cpu" else getattr(torch, device.name, None)
 torch_backend_device: Any = getattr(torch.backends, device.name, None)
 
 
 def get_tuned_config(name: str) -> list[Any]:
-    """The `triton.Config`s under `name` in the architecture's, the vendor's or else the generic `tune_configs.yaml`."""
+    """The `triton.Config`s under `name` in the first `tune_configs.yaml` that has it, or an empty list.
+
+    The order is `GEMS_CONFIG_DIR`, the architecture, the vendor, our ops, and the names that FlagGems' kernels share.
+    """
     return backend.get_backend_state().tuning.triton_configs(name)
 
 
@@ -76,5 +87,5 @@ def get_expand_config(name: str) -> list[Any]:
 
 
 def get_heuristic_config(name: str) -> dict[str, Any] | None:
-    """`HEURISTICS_CONFIGS[name]` of the architecture or else the vendor, for `triton.heuristics`."""
+    """`HEURISTICS_CONFIGS[name]` for `triton.heuristics`, looked up in `get_tuned_config`'s order."""
     return backend.get_backend_state().tuning.python_heuristics(name)

@@ -40,6 +40,20 @@ def variants_of(name: str) -> list[str]:
     return [key_of_schema(schema) for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")]
 
 
+def aten_keys() -> list[str]:
+    """Every aten overload that the dispatcher knows."""
+    return sorted(name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("aten::"))
+
+
+def takes_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call fits the schema of any overload of the aten op."""
+    try:
+        _C._jit_resolve_packet(f"aten::{name}", *args, **kwargs)
+    except RuntimeError:
+        return False
+    return True
+
+
 def schema_of(overload: OpOverload) -> Any:
     return overload._schema
 

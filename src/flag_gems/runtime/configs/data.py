@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flag_gems.runtime.configs import spaces
+from flag_gems.runtime.configs import for_authors, spaces
 from flag_gems.runtime.configs.rules import Computed, Config, Rule, read_rule
 from flag_gems.runtime.configs.store import Store, folder_for, gpu_name
 from flag_gems.runtime.storage.yaml_files import Table, entries_of, read_lists, read_table
@@ -123,8 +123,10 @@ class Tuning:
     def triton_configs(self, name: str, wide: bool | None = None) -> list[Any]:
         import triton
 
+        own = self._space_in("tune_configs.yaml", name)
+        space = for_authors.users_space(name) or own or for_authors.shared_space(name)
         configs = []
-        for flat in self.search_space(name, wide):
+        for flat in self.widen(name, space) if (spaces.is_widened(name) if wide is None else wide) else space:
             constants = {key: value for key, value in flat.items() if key not in _LAUNCH_DEFAULTS}
             options = {option: flat.get(option, default) for option, default in _LAUNCH_DEFAULTS.items()}
             configs.append(triton.Config(constants, **options))
@@ -132,7 +134,8 @@ class Tuning:
 
     def python_heuristics(self, name: str) -> dict[str, Any] | None:
         """`HEURISTICS_CONFIGS[name]` from the most specific layer that has it."""
-        return self._functions.get(name)
+        found = (for_authors.users_heuristics(), self._functions, for_authors.SHARED_HEURISTICS)
+        return next((each[name] for each in found if name in each), None)
 
 
 def find_file(folder: Path, filename: str) -> Path | None:

@@ -160,7 +160,7 @@ class Kernel(abc.ABC):
                 results = _values_in((returned, inputs))
                 expected = expected or [each.clone() for each in results]
                 if all_close(results, expected):
-                    times[position] = _milliseconds(functools.partial(self.forward, *inputs), warmup, rep)
+                    times[position] = milliseconds(functools.partial(self.forward, *inputs), warmup, rep)
                     outcome = f"{times[position]:.4f} ms"
                 else:
                     outcome = "gives another result than the default config"
@@ -282,7 +282,7 @@ def scratch_copy(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return torch_private.tree_map(lambda x: copy.deepcopy(x, copies) if isinstance(x, torch.Tensor) else x, detached)
 
 
-def _milliseconds(run: Callable[[], Any], warmup: float, rep: float) -> float:
+def milliseconds(run: Callable[[], Any], warmup: float, rep: float) -> float:
     state = get_backend_state()
     if state.device_name != "cpu" and isinstance(state.driver, TritonDriver):
         from triton.testing import do_bench

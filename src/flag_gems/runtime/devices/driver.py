@@ -102,6 +102,10 @@ class Driver:
         """The function to call for `launch`, and the arguments that precede the flat parameters."""
         raise NotImplementedError
 
+    def launch_as_triton(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """A user's `kernel[grid](*args)`, by Triton's own rules. `kwargs` holds the grid."""
+        return kernel.run(*args, **kwargs)
+
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised tensor on the current device."""
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device_type)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
+from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.declare import DECLARED, is_own
 
 # FlagGems' function names that `function_names` cannot derive from the key.
@@ -35,6 +37,18 @@ _IRREGULAR = {
     "xlogy.Scalar_Other": "xlogy_tensor_scalar",
     "xlogy.Scalar_Self": "xlogy_scalar_tensor",
     "xlogy_.Scalar_Other": "xlogy_tensor_scalar_",
+}
+
+# The same for names that are only called, and select nothing.
+_ALIASES = {
+    "_list_to_tensor": "_list_to_tensor",  # one of TorchScript's builtins
+    "fft": "fft_fft",
+    **dict.fromkeys(("float_power_scalar_tensor", "float_power_tensor_tensor"), "float_power"),
+    "float_power_scalar_tensor_out": "float_power",
+    **dict.fromkeys(("float_power_tensor_scalar_", "float_power_tensor_tensor_"), "float_power_"),
+    **dict.fromkeys(("where_scalar_other", "where_scalar_self"), "where"),
+    **dict.fromkeys(("xor", "xor_scalar", "xor_scalar_tensor"), "bitwise_xor"),
+    **dict.fromkeys(("xor_", "xor_scalar_"), "bitwise_xor_"),
 }
 
 
@@ -76,3 +90,12 @@ def keys_by_name() -> dict[str, list[str]]:
             declared.setdefault(declaration.name, []).append(key)
         _index, _indexed = {**declared, **functions, **aten}, len(DECLARED)
     return _index
+
+
+@functools.cache
+def aten_ops_by_name() -> dict[str, str]:
+    """The aten op that each name stands for, whether or not we have a kernel for it. An op's own name comes first."""
+    bases = {key: key.partition(".")[0] for key in torch_private.aten_keys()}
+    derived = {name: base for key, base in bases.items() for name in function_names(key)}
+    derived |= {f"{base}_out": base for key, base in bases.items() if key.endswith("out")}
+    return {**derived, **_ALIASES, **{base: base for base in bases.values()}}

@@ -47,13 +47,13 @@ class Recorder:
                 self._write(outcome)
 
     def _write(self, outcome: Tally) -> None:
-        declaration = DECLARED[outcome.key]
-        name = declaration.name
+        declaration = DECLARED.get(outcome.key)  # a direct call also counts the ops that we lack
+        name = declaration.name if declaration else outcome.key.partition(".")[0]
         if outcome.reason is None:
             message = f"GEMS {name.upper()} ({outcome.key})"
         else:
             message = f"STOCK {name.upper()} ({outcome.key}): {outcome.reason}"
-        source = f"flag_gems.ops.{declaration.family}"
+        source = f"flag_gems.ops.{declaration.family}" if declaration else "flag_gems.ops"
         entry = _logger.makeRecord(source, logging.DEBUG, __file__, 0, message, (), None, name)
         for handler in _logger.handlers:
             handler.handle(entry)

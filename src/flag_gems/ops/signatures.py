@@ -1,0 +1,67 @@
+"""Direct calls to which FlagGems gives other arguments than aten does, or that aten cannot run on a GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops import direct
+from flag_gems.runtime.dispatch.direct import on_our_kernels
+
+Maybe = Tensor | None
+Sizes = int | Sequence[int]
+
+
+def _composite(function: Callable[..., Any]) -> Callable[..., Any]:
+    call = functools.partial(on_our_kernels, function.__name__, function)
+    return direct(function.__name__)(functools.wraps(function)(call))
+
+
+@_composite
+def instance_norm(
+    input: Tensor, weight: Maybe = None, bias: Maybe = None, running_mean: Maybe = None, running_var: Maybe = None,
+    use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5, cudnn_enable: bool = False,
+) -> Tensor:  # fmt: skip
+    statistics = (running_mean, running_var, use_input_stats, momentum)
+    return torch.instance_norm(input, weight, bias, *statistics, eps, False)  # cuDNN's kernel is not ours
+
+
+@_composite
+def alpha_dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
+    return torch.alpha_dropout(input, p, train)
+
+
+@_composite
+def linear_backward(
+    input: Tensor, grad_output: Tensor, weight: Tensor, output_mask: Sequence[bool]
+) -> tuple[Maybe, Maybe, Maybe]:
+    """The gradients of the input, the weight and the bias, or None where `output_mask` is false."""
+    rows = input.shape[:-1].numel()
+    grad = grad_output.reshape(rows, weight.shape[0])
+    return (
+        grad_output @ weight if output_mask[0] else None,
+        grad.t() @ input.reshape(rows, weight.shape[1]) if output_mask[1] else None,
+        grad.sum(0) if output_mask[2] else None,
+    )
+
+
+@_composite
+def max_pool2d_backward(
+    grad_output: Tensor, input: Tensor, indices: Tensor, kernel_size: Sizes, stride: Sizes | None = None,
+    padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False,
+) -> Tensor:  # fmt: skip
+    window = (kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+    return torch.ops.aten.max_pool2d_with_indices_backward(grad_output, input, *window, indices)
+
+
+@_composite
+def max_pool3d_backward(
+    grad_output: Tensor, input: Tensor, indices: Tensor, kernel_size: Sizes, stride: Sizes | None = None,
+    padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False,
+) -> Tensor:  # fmt: skip
+    window = (kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+    return torch.ops.aten.max_pool3d_with_indices_backward(grad_output, input, *window, indices)

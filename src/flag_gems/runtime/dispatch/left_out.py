@@ -1,0 +1,43 @@
+"""FlagGems' names that this library leaves out, and what to use in their place."""
+
+from __future__ import annotations
+
+_BY_ADVICE = {
+    "the op without the last underscore, and `copy_`": """
+        amin_ expand_ special_erfinv_ special_shifted_chebyshev_polynomial_u_""",
+    "`scaled_dot_product_attention`, which has a gradient": """
+        ScaleDotProductAttention scaled_dot_product_attention_forward scaled_dot_product_attention_backward""",
+    "`flash_attn_varlen_func`, which needs no scheduler metadata": "flash_attn_varlen_opt_func get_scheduler_metadata",
+    "`rms_norm`, which has a gradient": """
+        _fused_rms_norm_forward rms_norm_forward te_rmsnorm_fwd te_rmsnorm_bwd fused_q_kv_rmsnorm""",
+    "`nll_loss_nd`, which has a gradient": "nll_loss_nd_forward nll_loss_nd_backward",
+    "`cumsum`, divided by the sum": "normed_cumsum",
+    "`addmm`": "matmuladd",
+    "`add`, with the beams' scores as a column": "beam_search_score beam_search_score_",
+    "`mm`, with `out_dtype=torch.float32`": "router_gemm",
+    "`index_select`, and multiply by the scales": "gather_block_quantized",
+    "the dtype that `per_token_group_quant_fp8` returns": "SUPPORTED_FP8_DTYPE",
+    "`top_k_per_row_prefill`": "bucket_sort_topk",
+    "`fused_experts_impl`": """
+        dispatch_fused_moe_kernel invoke_fused_moe_triton_kernel fp8_fp4_mega_moe fp8_fp4_mega_moe_torch_ref
+        stage_deepseek_v4_mega_moe_inputs""",
+    "`flag_gems.verify`, which compares a fused op with its reference": "hc_head_fused_kernel_ref mhc_bwd_ref",
+    "`chunk_gated_delta_rule`": "chunk_gated_delta_rule_fwd",
+    "`fused_recurrent_gated_delta_rule`": "fused_recurrent_gated_delta_rule_fwd",
+    "the kernels that come with the model or its serving engine: this one serves a single model family": """
+        bf16_paged_mqa_logits combine_topk_swa_indices compute_global_topk_indices_and_lens
+        cp_gather_indexer_k_quant_cache dequantize_and_gather_k_cache flash_mla flash_mla_sparse_fwd
+        flash_mla_with_kvcache fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits fp8_mqa_logits fp8_paged_mqa_logits
+        fused_deepseek_v4_qnorm_rope_kv_rope_insert fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
+        fused_indexer_q_rope_quant fused_inv_rope_fp8_quant get_paged_mqa_logits_metadata indexer_k_quant_and_cache
+        rwkv_ka_fusion rwkv_mm_sparsity sparse_attn_triton triton_sparse_mla_fwd_interface""",
+    "the direct calls, such as `flag_gems.relu`": "experimental_ops",
+    "`all_registered_ops()` and `all_registered_keys()`": "_FULL_CONFIG FULL_CONFIG_BY_FUNC current_work_registrar",
+    "`flag-gems info`: there is no C extension to switch on": "config",
+}
+ADVICE = {name: advice for advice, names in _BY_ADVICE.items() for name in names.split()}
+
+
+def no_such_name(module: str, name: str) -> AttributeError:
+    why = f". FlagGems has it, and this library leaves it out. Use {ADVICE[name]}" if name in ADVICE else ""
+    return AttributeError(f"module {module!r} has no attribute {name!r}{why}")
