@@ -156,6 +156,12 @@ def test_kernel_arguments_have_typed_fields():
     assert not [name for name, annotation in fields if "Any" in annotation.split(" | ")]
 
 
+def test_planners_cannot_tell_a_symbolic_size_from_a_number():
+    pattern = r"type\(.*\) (is|is not|in|not in|==|!=) .*\b(int|float)\b"
+    found = [place for place, node in nodes_of(ast.Compare) if re.fullmatch(pattern + r"\)?", ast.unparse(node))]
+    assert not [place for place in found if "vendors/interpreter" not in place], "use isinstance"
+
+
 def test_planners_ask_for_capabilities_and_not_for_the_device_type():
     layers = ("engines", "ops", "fused")
     comparisons = [(place, ast.unparse(node)) for place, node in nodes_of(ast.Compare, layers)]

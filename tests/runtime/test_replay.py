@@ -48,10 +48,14 @@ def declining(key, kind):
 @contextlib.contextmanager
 def counting_plans(key):
     real, made = get_backend_state().planners(key)[0], []
-    with (
-        planned_by(key, lambda *args: made.append(args) or real(*args)),
-        flag_gems.only_enable(include=[key], policy="strict"),
-    ):
+
+    def planner(p, x, *rest):
+        hash(x.shape)  # so that no template serves another shape
+        if all(type(size) is int for size in x.shape):  # and not symbols
+            made.append(x)
+        return real(p, x, *rest)
+
+    with planned_by(key, planner), flag_gems.only_enable(include=[key], policy="strict"):
         yield made
 
 

@@ -134,16 +134,17 @@ def _own_type(operand: Any, index: torch.dtype) -> torch.dtype:
         return operand.dtype
     if type(operand) is Position:
         return index
-    return torch.float64 if type(operand) is float or (type(operand) is Number and operand.is_float) else torch.int64
+    is_float = operand.is_float if type(operand) is Number else isinstance(operand, float)
+    return torch.float64 if is_float else torch.int64
 
 
 def _uniform(operand: Any) -> tuple[Any, Constant]:
     """The data and mode of an input that is the same for every element."""
     if type(operand) is TensorSpec:
         return Opaque(operand), _SINGLE
-    if type(operand) in (Number, float):
+    if isinstance(operand, (Number, float)):
         return operand, _NUMBER
-    if type(operand) is int:
+    if isinstance(operand, int) and not isinstance(operand, bool):
         return Int64(operand), _NUMBER
     return operand, _CONSTANT
 

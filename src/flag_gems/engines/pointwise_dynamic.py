@@ -37,7 +37,7 @@ def _promotion(method: Any, inputs: int) -> tuple[tuple[int, ...], str]:
     if kind not in _KINDS:
         raise ValueError(f"unknown promotion {kind!r}. Choose from: {', '.join(_KINDS)}")
     positions = tuple(each for part in method[:-1] for each in (part if isinstance(part, (tuple, list)) else [part]))
-    if not positions or not all(type(each) is int and 0 <= each < inputs for each in positions):
+    if not positions or not all(each.__class__ is int and 0 <= each < inputs for each in positions):
         raise ValueError(f"the promotion method {method!r} must name inputs by positions from 0 to {inputs - 1}")
     return positions, kind
 

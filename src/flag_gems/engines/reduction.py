@@ -12,7 +12,7 @@ RMS = Reducer(add, (0,), map=square, finish=root_of_mean)
 
 dims = reduced_dims(x, dim)
 out = p.output(reduced_shape(x.shape, dims, keepdim), x.dtype, any_layout=True)
-reduce(p, RMS, (out,), (x,), dims, label="rms", finish_args=(float(reduced_length(x, dims)),))
+reduce(p, RMS, (out,), (x,), dims, label="rms", finish_args=(1.0 * reduced_length(x, dims),))
 """
 
 from __future__ import annotations

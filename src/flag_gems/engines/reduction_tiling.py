@@ -10,6 +10,7 @@ from flag_gems.engines.layout import cdiv
 from flag_gems.engines.reduction_kernels import Source
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Shape
+from flag_gems.runtime.planning.symbolic import gcd
 
 _TINY = 8192  # elements, up to which a launch takes as long whatever the layout
 _SHORTEST_ROW = 16  # below it, a thread takes a whole row
@@ -41,7 +42,7 @@ class Problem(NamedTuple):
         is_aligned = (len(reduced) == 1 or reduced[-1] % vector == 0) if is_inner else kept[-1] % vector == 0
         for each in sources:
             *across, along = (*each.kept, *each.reduced) if is_inner else (*each.reduced, *each.kept)
-            is_aligned = is_aligned and each.data.aligned and along <= 1 and math.gcd(*across) % vector == 0
+            is_aligned = is_aligned and each.data.aligned and along <= 1 and gcd(*across) % vector == 0
         return Problem(sources, kept, reduced, outputs, length, vector, is_inner, is_aligned)
 
 

@@ -21,6 +21,7 @@ from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.dtypes import INDICES
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.symbolic import gcd
 
 _WIDTHS = (2048, 1024, 256, 64, 16, 4)
 
@@ -146,7 +147,7 @@ def lower(
         total, plain_step, table_step = sizes[across], strides[0][across], strides[1][across]
         sizes = sizes[:across] + sizes[across + 1 :] or (1,)
         strides = [each[:across] + each[across + 1 :] or (0,) for each in strides]
-        layout = Columns(total, table_step, plain_step, math.gcd(*strides[1], *steps) or 8, math.gcd(*strides[0]) or 8)
+        layout = Columns(total, table_step, plain_step, gcd(*strides[1], *steps) or 8, gcd(*strides[0]) or 8)
     lowered = []
     for lookup, index, index_strides, step in zip(access.lookups, indices, strides[2:], steps):
         size = table.shape[lookup.dim]

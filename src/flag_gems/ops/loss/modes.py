@@ -42,7 +42,7 @@ def elementwise_loss(
         add, (0,), map=fn, finish=maths.divide if reduction == MEAN else None, asserts=asserts, is_long=asserts
     )
     dims = () if reduction == NONE else tuple(range(x.ndim))
-    count = (float(x.numel),) if reduction == MEAN else ()
+    count = (1.0 * x.numel,) if reduction == MEAN else ()
     options: dict[str, Any] = dict(accumulator=accumulator, map_args=arguments, finish_args=count)
     reduce(p, reducer, (out,), ins, dims, label=label, **options)
     return out

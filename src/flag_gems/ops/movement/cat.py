@@ -23,6 +23,7 @@ from flag_gems.runtime.declines import NotOurs, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FP8, REAL
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.symbolic import gcd
 
 SMALL = 1 << 14  # accesses, below which a launch takes as long whatever the kernel
 _MEDIUM = 1 << 21
@@ -104,7 +105,7 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
     steps = [stride for each in strides for stride in each[sizes[0] == 1 : -1]] + (
         lengths if along_rows else sizes[-1:]
     )
-    if math.gcd(*steps) % lanes or not all(x.aligned and s[-1] == 1 for x, s in zip(tensors, strides)):
+    if gcd(*steps) % lanes or not all(x.aligned and s[-1] == 1 for x, s in zip(tensors, strides)):
         lanes = 1
     else:
         sizes[-1] //= lanes

@@ -9,7 +9,6 @@ A program writes one block of the dense output, in 16-byte vectors where the lay
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import triton
@@ -25,6 +24,7 @@ from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Int64, Number, Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.symbolic import gcd
 
 FLIP, ROLL, PAD = map(tl.constexpr, range(3))
 
@@ -70,7 +70,7 @@ def _shift(
             dims.append([size, length, stride, move])
     *outer, (size, length, stride, move) = dims = dims or [[1, 1, 1, 0]]
     lanes = 16 // x.itemsize
-    divides = math.gcd(size, length, move, *[each[2] for each in outer]) % lanes == 0
+    divides = gcd(size, length, move, *[each[2] for each in outer]) % lanes == 0
     if divides and stride == 1 and x.aligned and out.aligned and not (mode is FLIP and move):
         dims = [*[[a, b, c // lanes, d] for a, b, c, d in outer], [size // lanes, length // lanes, 1, move // lanes]]
     else:

@@ -83,7 +83,7 @@ def mean_dims(p: PlanBuilder, x: TensorSpec, dim: Shape | None, keepdim: bool, d
     dims = reduced_dims(x, dim)
     out = _result(p, x, dims, keepdim, dtype)
     valid(out.dtype.is_floating_point, "the mean of integers")
-    reduce(p, MEAN, (out,), (x,), dims, label="mean", dtype=out.dtype, finish_args=(float(reduced_length(x, dims)),))
+    reduce(p, MEAN, (out,), (x,), dims, label="mean", dtype=out.dtype, finish_args=(1.0 * reduced_length(x, dims),))
     return out
 
 

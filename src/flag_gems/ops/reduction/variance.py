@@ -87,7 +87,7 @@ def _planner(label: str, finish: Any, results: int) -> Callable[..., Any]:
         dtype = given.dtype if given else x.dtype
         valid(dtype in FLOATS, "out must have a floating-point dtype")
         outs = [p.output(reduced_shape(x.shape, dims, keepdim), dtype, any_layout=True) for _ in range(results)]
-        arguments = (float(length), 1.0 if correction is None else correction.as_float())
+        arguments = (1.0 * length, 1.0 if correction is None else correction.as_float())
         reduce(p, reducer, outs, (x,), dims, label=label, dtype=dtype, finish_args=arguments)
         return outs if results > 1 else outs[0]
 

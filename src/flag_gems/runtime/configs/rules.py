@@ -23,7 +23,7 @@ class Rule:
 
     def __init__(self, when: Mapping[str, Any], use: Config, line: int = 0) -> None:
         """Each test in `when` is a list of values, or a mapping with `min` or `max`."""
-        self.among = tuple((name, frozenset(test)) for name, test in when.items() if not isinstance(test, Mapping))
+        self.among = tuple((name, tuple(test)) for name, test in when.items() if not isinstance(test, Mapping))
         self.ranges = tuple(
             (name, test.get("min", -math.inf), test.get("max", math.inf))
             for name, test in when.items()

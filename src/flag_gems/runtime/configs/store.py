@@ -49,7 +49,7 @@ def _class_of(value: Any) -> str:
         return f"<{_rounded(len(value))} {_rounded(total)} {call_class(value[:2])}>"
     if type(value) is tuple:
         return f"({call_class(value)})"
-    if type(value) is int:
+    if isinstance(value, int) and not isinstance(value, bool):
         return _rounded(value)
     return str(value) if value is None or isinstance(value, (bool, str, torch.dtype, torch.memory_format)) else "_"
 

@@ -45,7 +45,7 @@ _new: Any = tuple.__new__  # a third of the time of a NamedTuple's own construct
 
 def lower(value: Any, specialise: bool, parameters: list[plan.Parameter]) -> Any:
     """Append the run-time parts of `value` to `parameters`, and return its entry in the signature."""
-    kind = type(value)
+    kind = value.__class__  # a symbolic size gives `int`
     if kind is TensorSpec:
         if value.on_host:
             raise NotOurs("an operand is on the CPU")
@@ -97,7 +97,7 @@ def _descriptor_type(dtype: Any, block: tuple[int, ...], layout: str | None) -> 
 
 def constant(value: Any) -> Constant:
     """Make `value` a compile-time constant where the parameter's annotation cannot: inside a tuple."""
-    return _new(Constant, (value, type(value)))
+    return _new(Constant, (value, value.__class__))
 
 
 def runtime_types(signature: tuple[Any, ...]) -> list[str]:

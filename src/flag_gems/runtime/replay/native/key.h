@@ -5,6 +5,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <bit>
 
 namespace gems {
@@ -25,6 +26,31 @@ struct KeyHash {
     uint64_t hash = 0;
     for (const int64_t word : key) hash = (std::rotl(hash, 23) ^ static_cast<uint64_t>(word)) * 0x9E3779B97F4A7C15ull;
     return hash;
+  }
+};
+
+// A key without its sizes, strides and large integers, which a template takes as its inputs. Equal ones share an input.
+// Sizes of 0 and 1 stay in the key, since every planner asks for them, and so do small integers, such as dims.
+struct Pattern {
+  Key key;
+  Key inputs;  // for each word of the call's key, its input register or -1
+
+  Pattern(const Key& exact, c10::SmallVectorImpl<int64_t>& sizes) : key(exact), inputs(exact.size(), -1) {
+    const auto take = [&](size_t at, int64_t least) {
+      if (exact[at] < least) return;
+      inputs[at] = std::find(sizes.begin(), sizes.end(), exact[at]) - sizes.begin();
+      if (inputs[at] == std::ssize(sizes)) sizes.push_back(exact[at]);
+      key[at] = least + inputs[at];
+    };
+    for (size_t at = 0; at < exact.size(); ++at) {
+      const int64_t word = exact[at];
+      switch (word & 0xFF) {
+        case kTensor: for (int64_t left = 2 * (word >> 40); left > 0; --left) take(++at, 2); break;
+        case kInt: take(++at, 16); break;
+        case kFloat: ++at; break;
+        case kString: at += word >> 8; break;
+      }
+    }
   }
 };
 

@@ -27,10 +27,11 @@ from flag_gems.runtime.planning import ambient, planner
 from flag_gems.runtime.planning.plan import Plan
 from flag_gems.runtime.planning.planner import Planning
 from flag_gems.runtime.replay.native import build, wire
+from flag_gems.runtime.replay.native.templates import make_template
 
 # Apart from `op` and the sizes, the integers are addresses.
 _HOOKS = {
-    "plan": "(int op, int key, int key_size, int numbers, int operand_count, int answer) -> ()",
+    "plan": "(int op, int key, int key_size, int inputs, int numbers, int operand_count, int answer) -> ()",
     "explain": "(int tally, int has_stock) -> str",
     "log": "(int tally) -> ()",
     "defer": "(int task) -> ()",
@@ -54,6 +55,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the argument
     "gems_configure": (None, ctypes.c_int, ctypes.c_int, ctypes.c_int),
     "gems_forget_plans": (None,),
     "gems_answer": (None, c_void_p, c_void_p, ctypes.c_int),
+    "gems_answer_template": (None, c_void_p, c_void_p),
     "gems_run_task": (None, c_void_p),
 }
 
@@ -136,16 +138,22 @@ class NativeLauncher:
         return self._handles[key]
 
     @torch_private.hidden_from_compiler
-    def _plan(self, op: int, key: int, key_size: int, numbers: int, operand_count: int, answer: int) -> None:
+    def _plan(
+        self, op: int, key: int, key_size: int, inputs: int, numbers: int, operand_count: int, answer: int
+    ) -> None:
+        """`inputs` is null unless a template is wanted too."""
         planned = self._plannings[op]
         driver = planned.driver
+        key_words, values = _words_at(key, key_size), _words_at(numbers, operand_count)
 
         def deliver(plan: Plan) -> None:
-            words = wire.encode_plan(planned.key, plan, driver)
+            words = array("q", wire.encode_plan(planned.key, plan, driver))
             self._library.gems_answer(answer, words.buffer_info()[0], plan.is_transient)
+            if inputs and not plan.is_transient:
+                if template := make_template(planned, key_words, _words_at(inputs, key_size), values, words):
+                    self._library.gems_answer_template(answer, template.buffer_info()[0])
 
-        words = _words_at(key, key_size), _words_at(numbers, operand_count)
-        call = wire.decode_call(planned.schema, *words, driver.device_type)
+        call = wire.decode_call(planned.schema, key_words, values, driver.device_type)
         with interrupts.deferred(), LOCK:
             planned.plan(call, deliver)
 

@@ -4,6 +4,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <bit>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -29,7 +30,9 @@ class Reader {
   template <class T>
   std::vector<T> each() {
     std::vector<T> items;
-    for (int64_t left = word(); left > 0; --left) items.emplace_back(*this);
+    const auto count = word();
+    items.reserve(count);
+    for (int64_t i = 0; i < count; ++i) items.emplace_back(*this);
     return items;
   }
 
@@ -119,5 +122,7 @@ struct Plan {
         bumps(in.array()),
         results(in.each<Result>()) {}
 };
+
+std::shared_ptr<Plan> read_plan(const int64_t* words);
 
 }  // namespace gems

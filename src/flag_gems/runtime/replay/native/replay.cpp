@@ -14,6 +14,7 @@
 #include "ambient.h"
 #include "overlaps.h"
 #include "run.h"
+#include "templates.h"
 
 namespace gems {
 namespace {
@@ -22,6 +23,7 @@ namespace {
 struct Answer {
   std::shared_ptr<Plan> plan;
   bool is_transient = false;
+  std::unique_ptr<Template> for_other_sizes = {};
 };
 
 // Run by the `defer` hook, through gems_run_task.
@@ -61,14 +63,18 @@ struct Op {
   std::atomic<const c10::KernelFunction*> stock = {};
   std::mutex mutex = {};  // for the plans
   std::unordered_map<Key, std::vector<std::shared_ptr<const Plan>>, KeyHash> plans = {};
+  std::unordered_map<Key, Family, KeyHash> families = {};  // by `Pattern::key`
 };
+
+constexpr int64_t kMostTemplateBytes = 32 << 20;
+constexpr size_t kLongestPattern = 256;  // longer keys are lists of parameters, whose sizes do not change
 
 enum Policy { kFastest, kTriton, kStrict };
 
 Setup setup;
 Hook plan_hook, explain_hook, log_hook, defer_hook;
 std::array<std::atomic<Op*>, 16384> ops;  // open addressing, by the operator's entry in the dispatcher
-std::atomic<int64_t> cached_keys;
+std::atomic<int64_t> cached_keys, template_bytes;
 std::atomic<int> policy;
 std::atomic<bool> is_recording, python_is_gone;
 thread_local int stock_depth;
@@ -99,12 +105,14 @@ bool holds(const Plan& plan, const Call& call) {
   return !plan.ambient_mask || read_ambient(plan.ambient_mask, policy == kFastest) == plan.ambient;
 }
 
-void forget_plans() {
+void forget_plans(bool with_templates) {
   cached_keys = 0;
+  if (with_templates) template_bytes = 0;
   for (const auto& entry : ops) {
     if (Op* op = entry) {
       const std::lock_guard lock(op->mutex);
       op->plans = {};
+      if (with_templates) op->families.clear();
     }
   }
 }
@@ -119,21 +127,46 @@ std::shared_ptr<const Plan> find_plan(Op& op, const Call& call) {
   return nullptr;
 }
 
-std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
+// With `op.mutex` held.
+std::shared_ptr<const Plan> remember(Op& op, const Call& call, std::shared_ptr<const Plan> plan) {
+  auto& plans = op.plans[call.key];
+  if (plans.empty()) cached_keys += 1 + std::ssize(call.key) / 32;
+  if (std::ssize(plans) == setup.most_plans_per_key) plans.pop_back();
+  plans.insert(plans.begin(), plan);
+  return plan;
+}
+
+// From a template if there is one, and else from Python.
+[[gnu::noinline]] std::shared_ptr<const Plan> make_plan(Op& op, const Call& call) {
+  if (const bool is_full = template_bytes >= kMostTemplateBytes; is_full || cached_keys >= setup.most_keys) forget_plans(is_full);
+  Registers registers;
+  std::optional<Pattern> pattern;
+  if (call.key.size() <= kLongestPattern) pattern.emplace(call.key, registers);
+  bool traces = false;
+  if (!registers.empty()) {
+    const std::lock_guard lock(op.mutex);
+    const auto [entry, is_new] = op.families.try_emplace(pattern->key);
+    if (is_new) template_bytes += sizeof(*entry) + 8 * pattern->key.size();
+    if (auto plan = entry->second.instantiate(registers, [&](const Plan& each) { return holds(each, call); })) {
+      return remember(op, call, std::move(plan));
+    }
+    traces = entry->second.is_worth_tracing(registers);
+  }
   if (python_is_gone) return nullptr;
   Key numbers;
   for (const Operand& operand : call.operands) numbers.push_back(operand.number);
   Answer answer;
-  plan_hook(op.number, call.key.data(), std::ssize(call.key), numbers.data(), std::ssize(numbers), &answer);
+  const int64_t* inputs = traces ? pattern->inputs.data() : nullptr;
+  plan_hook(op.number, call.key.data(), std::ssize(call.key), inputs, numbers.data(), std::ssize(numbers), &answer);
   if (answer.is_transient) return answer.plan;
   answer.plan->ambient = read_ambient(answer.plan->ambient_mask, policy == kFastest);
-  if (cached_keys >= setup.most_keys) forget_plans();
   const std::lock_guard lock(op.mutex);
-  auto& plans = op.plans[call.key];
-  if (plans.empty()) cached_keys += 1 + std::ssize(call.key) / 32;
-  if (std::ssize(plans) == setup.most_plans_per_key) plans.pop_back();
-  plans.insert(plans.begin(), answer.plan);
-  return answer.plan;
+  if (auto& made = answer.for_other_sizes) {
+    made->example = answer.plan;
+    template_bytes += made->bytes();
+    op.families[pattern->key].add(std::move(made));
+  }
+  return remember(op, call, answer.plan);
 }
 
 void count(int64_t* tally) {
@@ -276,9 +309,11 @@ void gems_configure(int new_policy, int recording, int exiting) {
   python_is_gone = exiting;
 }
 
-void gems_forget_plans() { forget_plans(); }
+void gems_forget_plans() { forget_plans(true); }
 
 void gems_answer(Answer* answer, const int64_t* words, int is_transient) { *answer = {read_plan(words), is_transient != 0}; }
+
+void gems_answer_template(Answer* answer, const int64_t* words) { answer->for_other_sizes = std::make_unique<Template>(Reader(words)); }
 
 void gems_run_task(Task* task) {
   try {

@@ -56,8 +56,6 @@ c10::IValue result_of(const Result& result, const Call& call) {
 
 }  // namespace
 
-std::shared_ptr<Plan> read_plan(const int64_t* words) { return std::make_shared<Plan>(Reader(words)); }
-
 void run(const Plan& plan, Call& call, Stack* stack, size_t arguments) {
   struct DeviceGuard {
     int wanted, before = driver.exchange_device(wanted);

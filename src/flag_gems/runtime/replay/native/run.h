@@ -16,8 +16,6 @@ inline GemsDriver driver;
 inline c10::DispatchKey dispatch_key;
 inline c10::DeviceType device_type;
 
-std::shared_ptr<Plan> read_plan(const int64_t* words);
-
 // Replaces the last `arguments` values of the stack with the results.
 void run(const Plan& plan, Call& call, Stack* stack, size_t arguments);
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
-from array import array
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from flag_gems.runtime.planning.handover import HandOver
 from flag_gems.runtime.planning.operands import Descriptor, GeneratorSpec, Number, TensorSpec
 from flag_gems.runtime.planning.plan import DESCRIPTOR, FLOAT, INTEGER, POINTER, RANDOM, Launch, Plan
 from flag_gems.runtime.planning.schema import DTYPE_CODES, ENUMS, Role, Schema
+from flag_gems.runtime.planning.symbolic import as_float, as_word
 
 _NONE, _TENSOR, _BOOL_NUMBER, _INT_NUMBER, _FLOAT_NUMBER, _ODD_NUMBER, _GENERATOR = range(7)
 _LIST, _BOOL, _INT, _FLOAT, _STRING, _DEVICE = range(7, 13)
@@ -30,15 +29,6 @@ _MOST_DESCRIPTORS = 16
 
 _CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
 _AMBIENT_BITS = {name: 1 << position for position, name in enumerate(ambient.READERS)}
-_WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
-
-
-def _as_float(word: int) -> float:
-    return _DOUBLE.unpack(_WORD.pack(word))[0]
-
-
-def _as_word(value: float) -> int:
-    return _WORD.unpack(_DOUBLE.pack(value))[0]
 
 
 def decode_call(schema: Schema, key: list[int], numbers: list[int], device_type: str) -> Call:
@@ -87,7 +77,7 @@ def decode_call(schema: Schema, key: list[int], numbers: list[int], device_type:
         value = key[at - 1]
         if type_name in ENUMS:
             return _dtype(call, value) if type_name == "ScalarType" else ENUMS[type_name].get(value, "another")
-        return value if tag == _INT else _as_float(value)
+        return value if tag == _INT else as_float(value)
 
     call.arguments = list(map(argument, schema.roles, schema.types))
     return call
@@ -104,7 +94,7 @@ def _number_or_generator(call: Call, tag: int, payload: int, operand_index: int,
     if tag == _INT_NUMBER:
         return Number(operand_index, torch.int64, number, call.guards)
     if tag == _FLOAT_NUMBER:
-        return Number(operand_index, torch.float64, _as_float(number), call.guards)
+        return Number(operand_index, torch.float64, as_float(number), call.guards)
     if tag == _GENERATOR:
         return GeneratorSpec(operand_index, payload != 0)
     if tag == _ODD_NUMBER:
@@ -118,7 +108,7 @@ def _note_unusual(call: Call, tensor: TensorSpec, word: int, number: int) -> Non
     elif word & _LAZY:
         call.refusal = Unsupported(describe.LAZY_BITS)
     elif not tensor.shape and tensor.dtype in REAL:
-        call.host_values[tensor.operand_index] = _as_float(number) if tensor.dtype.is_floating_point else number
+        call.host_values[tensor.operand_index] = as_float(number) if tensor.dtype.is_floating_point else number
 
 
 @functools.lru_cache(maxsize=256)
@@ -126,10 +116,10 @@ def _bounds(low: float, high: float) -> tuple[int, ...]:
     """For an integer, and for a float."""
     first, last = max(low, -(2**63)), min(high, 2**63 - 1)
     integers = (math.ceil(first), math.floor(last)) if first <= last else (1, 0)
-    return (*integers, _as_word(low), _as_word(high))
+    return (*integers, as_word(float(low)), as_word(float(high)))
 
 
-def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
+def encode_plan(key: str, plan: Plan, driver: Driver) -> list[int]:
     decline, resize = plan.decline, plan.resize
     outcome = _UNSUPPORTED if isinstance(decline, Unsupported) else _DECLINE if decline else _RESIZE if resize else _RUN
     if isinstance(decline, HandOver):
@@ -166,7 +156,7 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> array[int]:
             words += (2, len(result), *[each.operand_index for each in result])
         else:
             words += (0, 0) if result is None else (3, 1, result)
-    return array("q", words)
+    return words
 
 
 def _encode_launch(launch: Launch, driver: Driver, words: list[int]) -> None:
@@ -181,7 +171,7 @@ def _encode_launch(launch: Launch, driver: Driver, words: list[int]) -> None:
         elif source == INTEGER or source == RANDOM:
             parameters += (source, 0, what)
         elif source == FLOAT:
-            parameters += (source, 0, _as_word(what))
+            parameters += (source, 0, as_word(what))
         elif source == DESCRIPTOR:
             descriptors.append(what)
             parameters += (source, what.tensor.operand_index, what.tensor.byte_offset)
