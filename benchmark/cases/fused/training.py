@@ -30,7 +30,7 @@ class _Problem(NamedTuple):
     flops: float = 0
 
 
-def _step(fn: Function, arguments: Sequence[Any], grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def step(fn: Function, arguments: Sequence[Any], grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Kept light, since on tiny tensors it is timed too. Without `grads` there is no backward."""
     with torch.enable_grad():
         results = fn(*arguments)
@@ -39,7 +39,7 @@ def _step(fn: Function, arguments: Sequence[Any], grads: Sequence[Tensor]) -> tu
     return (*results, *torch.autograd.grad(results, leaves, grads)) if grads else results
 
 
-def _agree(tolerance: float, ours: Any, theirs: Any) -> bool:
+def agree(tolerance: float, ours: Any, theirs: Any) -> bool:
     """In norm: the eager formulas round after every step."""
     pairs = [
         (a.detach().float(), b.detach().float()) for a, b in zip(tensors_in(ours), tensors_in(theirs), strict=True)
@@ -60,8 +60,8 @@ def _compare(
     def register(problems: Function) -> None:
         def cases(t: Tensors, other: Function, tiny: bool, **options: Any) -> Iterator[Case]:
             for label, make, flops in problems(t, tiny):
-                run, stock = functools.partial(_step, ours), functools.partial(_step, other)
-                yield Case(label, make, run, flops, check=functools.partial(_agree, tolerance), stock=stock, **options)
+                run, stock = functools.partial(step, ours), functools.partial(step, other)
+                yield Case(label, make, run, flops, check=functools.partial(agree, tolerance), stock=stock, **options)
 
         def against_liger(t: Tensors, on_wall: bool = False) -> Iterator[Case]:
             if importlib.util.find_spec("liger_kernel"):

@@ -20,6 +20,13 @@ _PUBLIC = {
     "loss.divergence": ("fused_linear_divergence",),
     "loss.cross_entropy": ("cross_entropy_loss",),
     "normalization.norm": ("add_rms_norm", "fused_add_rms_norm", "model_rms_norm", "skip_layer_norm"),
+    "normalization.gated": ("gated_rms_norm",),
+    "conv1d.causal": ("causal_conv1d_fn", "causal_conv1d_update"),
+    "recurrence.delta_rule": (
+        *("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"),
+        *("chunk_kda", "fused_recurrent_kda"),
+    ),
+    "recurrence.mamba2": ("mamba_chunk_scan_combined", "selective_state_update"),
     "sampling.penalties": ("apply_repetition_penalties",),
     "quantization.per_token_group": ("act_quant_triton", "per_token_group_quant_fp8"),
     "rope.rope": ("apply_rotary_pos_emb", "model_rotary_pos_emb"),

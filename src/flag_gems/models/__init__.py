@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flag_gems.models import attention, mlp, moe, norms
+from flag_gems.models import attention, mlp, moe, norms, recurrent
 from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
     DeviceType,
@@ -35,6 +35,7 @@ if _device.vendor_name is not None:
         attention.RoPEKernel,
         attention.FlashAttentionKernel,
         moe.MoEKernel,
+        recurrent.LinearAttentionKernel,
         LossKernel,
         GenerationKernel,
     ):

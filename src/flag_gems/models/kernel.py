@@ -27,6 +27,7 @@ class KernelType(enum.Enum):
     SWIGLU = "swiglu"
     ROPE = "rope"
     MOE = "moe"
+    LINEAR_ATTENTION = "linear_attention"
     LOSS = "loss"
     GENERATION = "generation"
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -56,3 +58,24 @@ def norm_backward(
     grad_x, *others = gradients(forward, [total, *parameters], grad)
     grad_x = grad_x if grad_total is None else grad_x + grad_total
     return grad_x.to(total.dtype), *[other.to(each.dtype) for each, other in zip(parameters, others)]
+
+
+GATE_ACTIVATIONS = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Maybe, eps: float, activation: str, norm_before_gate: bool, group_size: int
+) -> Tensor:
+    activated = GATE_ACTIVATIONS[activation](widened(gate))
+    y = widened(x) if norm_before_gate else widened(x) * activated
+    y = F.rms_norm(y.unflatten(-1, (x.shape[-1] // group_size, group_size)), (group_size,), eps=eps).flatten(-2)
+    y = y * activated if norm_before_gate else y
+    return (y if weight is None else y * weight).to(x.dtype)
+
+
+def gated_rms_norm_backward(grad: Tensor, x: Tensor, gate: Tensor, weight: Maybe, *options: Any) -> tuple[Tensor, ...]:
+    def forward(x: Tensor, gate: Tensor, w: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, None if weight is None else w, *options)
+
+    inputs = [x, gate, x.new_empty(0) if weight is None else weight]
+    return tuple(each.to(like.dtype) for each, like in zip(gradients(forward, inputs, grad), inputs))
