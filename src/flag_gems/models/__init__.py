@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flag_gems.models import attention, mlp, moe, norms, recurrent
+from flag_gems.models import attention, block_fp8, mlp, moe, norms, recurrent
 from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
     DeviceType,
@@ -36,6 +36,7 @@ if _device.vendor_name is not None:
         attention.FlashAttentionKernel,
         moe.MoEKernel,
         recurrent.LinearAttentionKernel,
+        block_fp8.BlockFP8Kernel,
         LossKernel,
         GenerationKernel,
     ):

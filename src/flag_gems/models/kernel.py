@@ -30,6 +30,7 @@ class KernelType(enum.Enum):
     LINEAR_ATTENTION = "linear_attention"
     LOSS = "loss"
     GENERATION = "generation"
+    FP8 = "fp8"
 
 
 class DeviceType(enum.Enum):

@@ -8,7 +8,7 @@ One program computes a BLOCK_M x BLOCK_N tile, and accumulates in float32.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -173,7 +173,7 @@ def multiply_scaled(
 )
 def plan_dense(
     p: PlanBuilder, a: Spec, b: Spec, a_scales: Spec, b_scales: Spec, bias: Spec | None, block: tuple[int, ...],
-    result: Spec,
+    result: Spec, *, multiply: Callable[..., None] = multiply_scaled,
 ) -> None:  # fmt: skip
     valid(
         a.ndim == b.ndim == a_scales.ndim == b_scales.ndim == len(block) == 2,
@@ -183,7 +183,7 @@ def plan_dense(
     valid(result.dtype in FLOATS, "the result must be floating point")
     writes(p, result)
     left, right = Scaled(as_batch(a), as_batch(a_scales), (1, block[1])), Scaled(as_batch(b), as_batch(b_scales), block)
-    multiply_scaled(p, result, left, right, bias and bias.unsqueeze(0))
+    multiply(p, result, left, right, bias and bias.unsqueeze(0))
 
 
 _scaled_matmul = forward_only("scaled_matmul")
