@@ -72,7 +72,10 @@ class Form(NamedTuple):
 
 @triton.jit
 def dot(a, b, acc=None):
-    return tl.dot(a, b, acc, input_precision="ieee")
+    if acc is None:  # Triton 3.3 cannot hand None on
+        return tl.dot(a, b, input_precision="ieee")
+    else:
+        return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
