@@ -23,14 +23,16 @@ from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.adapters.torch_private import hidden_from_compiler, tree_leaves, tree_map
 
 aten = torch.ops.aten
-# These reach the memory without the dispatcher, or say that the values are to be kept.
+# These reach the memory without the dispatcher.
 _READERS = frozenset(
     getattr(Tensor, name)
     for name in """
-    __array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ as_subclass clone data_ptr detach is_shared
-    numpy share_memory_ storage tolist untyped_storage
+    __array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ as_subclass data_ptr is_shared numpy
+    share_memory_ storage tolist untyped_storage
     """.split()
-) | {torch.clone, torch.detach}
+)
+# With these a program says that it keeps the values. An autograd function, such as DDP's, only passes them on.
+_KEEPERS = frozenset({Tensor.clone, Tensor.detach, torch.clone, torch.detach})
 _OBSERVERS = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
 
 
@@ -117,7 +119,7 @@ class LazyLogits(Tensor):
         with torch_private.without_subclass_functions():
             if function in _OBSERVERS:
                 _observe(function, args, kwargs)
-            elif isinstance(first, LazyLogits) and function in _READERS:
+            elif isinstance(first, LazyLogits) and _reads(function):
                 first.compute()
                 args = (first.view_as(first), *args[1:])
             elif isinstance(first, LazyLogits) and function is torch.nn.functional.cross_entropy:
@@ -133,6 +135,10 @@ _RESHAPES_IN_PLACE = frozenset(
     for packet in (aten.squeeze_, aten.unsqueeze_, aten.t_, aten.transpose_)
     for name in packet.overloads()
 )
+
+
+def _reads(function: Any) -> bool:
+    return function in _READERS or (function in _KEEPERS and not torch_private.is_in_autograd_function())
 
 
 def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -165,6 +165,11 @@ def is_under_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
+def is_in_autograd_function() -> bool:
+    """Whether this runs in the `forward` of an `autograd.Function`, which turns forward-mode differentiation off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that prepares it for `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
