@@ -204,6 +204,21 @@ def test_images_and_embeddings_as_the_prompt():
     assert_same(*twins(), dict(inputs_embeds=torch.randn(2, 5, 32, device=flag_gems.device)), **EVERYTHING)
 
 
+def test_multimodal_positions_go_on_from_each_prompts_own():
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 3, 3], mrope_interleaved=True)
+    text = {**make("qwen3").config.to_diff_dict(), "rope_parameters": rope}
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, patch_size=2, temporal_patch_size=1)
+    vision |= dict(out_hidden_size=32, num_position_embeddings=16, deepstack_visual_indexes=[])
+    del text["model_type"]
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=60)
+    ours, stock = twins(transformers.Qwen3VLForConditionalGeneration(config).to(flag_gems.device))
+    for rows, columns in ((4, 4), (2, 8)):
+        tokens = torch.tensor([[1, 60, 60, 60, 60, 5]], device=flag_gems.device)
+        inputs = dict(input_ids=tokens, mm_token_type_ids=(tokens == 60).long(), pixel_values=torch.randn(16, 12))
+        inputs["image_grid_thw"] = torch.tensor([[1, rows, columns]])
+        assert_same(ours, stock, {name: each.to(flag_gems.device) for name, each in inputs.items()}, **EVERYTHING)
+
+
 def _replace_weight(model):
     layer = model.model.layers[0].mlp.down_proj
     layer.weight = torch.nn.Parameter(layer.weight.flip(0))

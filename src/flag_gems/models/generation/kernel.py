@@ -17,6 +17,7 @@ from flag_gems.runtime.observe import watch
 
 # transformers leaves these on a model. They do nothing in a step that records no outputs and no gradients.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_RECURRENT = frozenset({"linear_attention", "hybrid"})
 
 
 def _stock() -> Any:
@@ -96,6 +97,8 @@ class GenerationKernel(ModuleKernel):
             return "the model has a decoding loop of its own"
         if module.config.is_encoder_decoder:
             return "the model is an encoder-decoder"
-        if not getattr(module, "_can_compile_fullgraph", False):
+        # Some attention takes its window or its bias from the number of keys. Hybrids only lack a `StaticCache`.
+        layer_types = getattr(module.config.get_text_config(decoder=True), "layer_types", None) or ()
+        if not (getattr(module, "_can_compile_fullgraph", False) or _RECURRENT.intersection(layer_types)):
             return "the model does not support a cache of fixed size"
         return store.reasons.get(module) or dict(_sample=_sample, _validate_generation_mode=_validate_generation_mode)

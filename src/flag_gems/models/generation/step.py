@@ -34,6 +34,7 @@ def signature_of(inputs: dict[str, Any]) -> Signature:
         if isinstance(value, Cache):
             caches.append(name)
         elif name in ("input_ids", "position_ids", *_TOKEN_TYPES) and isinstance(value, Tensor):
+            value = value[..., -1:] if name == "mm_token_type_ids" else value
             require(value.shape[-1] == 1 and not value.is_floating_point(), f"{name} is not one integer for each row")
             tensors.append((name, value.shape, value.dtype))
         elif name != "attention_mask":
@@ -65,7 +66,7 @@ class FixedStep:
     def start(self, inputs: dict[str, Any], length: int, steps_since: int) -> None:
         """Take over from `inputs`, which were prepared `steps_since` steps ago. The cache holds `length` tokens."""
         for name, buffer in self.inputs.items():
-            buffer.copy_(inputs[name])
+            buffer.copy_(inputs[name][..., -1:])
         self._counters.add_(steps_since)
         self.cache.position.fill_(length)
         self.cache.take(inputs[self.signature.cache_name], length, inputs.get("attention_mask"))
