@@ -22,6 +22,7 @@ LAYERS = [
     "models",
     "extern",
     "patches",
+    "integrations",
     "vendors",
     "extend",
     "harness",

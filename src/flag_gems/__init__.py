@@ -68,7 +68,7 @@ backend_info = runtime.device
 device = backend_info.name
 vendor_name = backend_info.vendor_name
 
-_SUBPACKAGES = ("extend", "extern", "logging_utils", "models", "modules", "ops", "testing", "utils")
+_SUBPACKAGES = ("extend", "extern", "integrations", "logging_utils", "models", "modules", "ops", "testing", "utils")
 _INTERNAL = ("accuracy", "benchmark", "cli", "engines", "harness", "patches", "tuner", "vendors", "verification")
 
 

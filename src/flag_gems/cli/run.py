@@ -13,6 +13,7 @@ from typing import Any
 
 import flag_gems
 from flag_gems.cli.options import add_selection_arguments, comma_separated
+from flag_gems.integrations.imports import register_plugins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or the script's own options could be ambiguous
     parser.set_defaults(shows_interruption=True)  # Ctrl-C gives the script's traceback
     add_selection_arguments(parser)
+    parser.add_argument("--kernels", action="store_true", help="also apply_kernels to the models that the script loads")
     parser.add_argument("--stats", action="store_true", help="at exit, print to stderr where each op's calls ran")
     parser.add_argument("-m", action="store_true", dest="is_module", help="the script is a module's name")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -33,11 +35,17 @@ class Switch:
     exclude: str | None
     policy: str | None
     prints_stats: bool = False
+    applies_kernels: bool = False
 
     def turn_on(self) -> None:
         from flag_gems.runtime.dispatch.switch import enable_for_script
 
         enable_for_script(_selector(self.include), _selector(self.exclude), self.policy)
+        if self.applies_kernels:
+            from flag_gems.integrations.loading import apply_to_loaded_models
+
+            apply_to_loaded_models()
+        register_plugins()
         if self.prints_stats:
             atexit.register(_print_stats)
 
@@ -87,6 +95,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("run needs a script: flag-gems run script.py [args ...]")
     if not arguments.is_module:
         check_script(command[0], "run")
-    switch = Switch(arguments.include, arguments.exclude, arguments.policy, arguments.stats)
+    switch = Switch(arguments.include, arguments.exclude, arguments.policy, arguments.stats, arguments.kernels)
     switch.turn_on()
     return switch.run(["-m", *command] if arguments.is_module else command)

@@ -1,0 +1,78 @@
+"""TRL's trainers with the loss kernel and without: the same loss, gradients and logged metrics."""
+
+import pytest
+import torch
+
+import flag_gems
+
+trl = pytest.importorskip("trl")
+datasets, peft, pyarrow, transformers = map(pytest.importorskip, ("datasets", "peft", "pyarrow", "transformers"))
+
+PROMPTS, GOOD, BAD = ["a b c", "d e"], [" f g h", " i j k l"], [" m", " n o p"]
+ONLY_LOSS = set(flag_gems.KernelType) - {flag_gems.KernelType.LOSS}
+
+
+def train(kind, folder, tokenizer, exclude, columns, arguments=None, **options):
+    """The last step's metrics, and what plain SGD has added to the weights."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(flag_gems.device)
+    if exclude is not None:
+        flag_gems.apply_kernels(model, exclude=exclude)
+    options = dict(max_steps=2, per_device_train_batch_size=2, learning_rate=0.1, optim="sgd", bf16=False) | options
+    options.update(logging_steps=1, save_strategy="no", disable_tqdm=True, use_cpu=flag_gems.device == "cpu")
+    config = getattr(trl, f"{kind}Config")(f"{folder}-out", dataloader_pin_memory=False, max_grad_norm=1e9, **options)
+    data = datasets.Dataset(pyarrow.table(dict(prompt=PROMPTS, **columns)), fingerprint=kind)
+    torch.manual_seed(0)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model, args=config, train_dataset=data, processing_class=tokenizer, **arguments or {}
+    )
+    before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    flag_gems.reset_stats()
+    trainer.train()
+    metrics = {name: value for name, value in trainer.state.log_history[-2].items() if "time" not in name}
+    return metrics, torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - before
+
+
+def assert_same_training(op, kind, folder, tokenizer, *args, exclude=ONLY_LOSS, tolerance=1e-4, **options):
+    metrics, change = train(kind, folder, tokenizer, exclude, *args, **options)
+    assert flag_gems.stats()[f"flag_gems::{op}"].triton >= 2
+    expected_metrics, expected = train(kind, folder, tokenizer, None, *args, **options)
+    assert not flag_gems.stats(), "another model must keep TRL's own loss"
+    assert metrics == pytest.approx(expected_metrics, rel=tolerance, abs=tolerance / 10) and "entropy" in metrics
+    assert 0 < expected.norm() and (change - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "family, settings, options",
+    [
+        ("gemma2", dict(final_logit_softcapping=2.0), dict(loss_type="nll")),
+        ("granite", dict(logits_scaling=2.0), dict(loss_type="dft", bf16=True, tolerance=0.02)),
+    ],
+)
+def test_sft(saved, tokenizer, family, settings, options):
+    folder = saved(family, **settings)
+    assert_same_training("linear_log_probs", "SFT", folder, tokenizer, dict(completion=GOOD), **options)
+
+
+def test_sft_with_lora_and_every_kernel(saved, tokenizer):
+    lora = dict(peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"))
+    assert_same_training("linear_log_probs", "SFT", saved(), tokenizer, dict(completion=GOOD), lora, exclude=())
+
+
+def test_dpo(saved, tokenizer):
+    options = dict(loss_type=["sigmoid", "sft"], use_weighting=True)
+    assert_same_training("linear_log_probs", "DPO", saved(), tokenizer, dict(chosen=GOOD, rejected=BAD), **options)
+
+
+def test_grpo(saved, tokenizer):
+    def reward(completion_ids, **unused):
+        return [float(sum(each)) for each in completion_ids]
+
+    options = dict(num_generations=2, max_completion_length=3, temperature=0.8, beta=0.1, top_entropy_quantile=0.5)
+    assert_same_training("linear_log_probs", "GRPO", saved(), tokenizer, {}, dict(reward_funcs=reward), **options)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_distillation(saved, tokenizer, beta):
+    teacher = dict(teacher_model=saved("gemma2", seed=1, hidden_size=8, final_logit_softcapping=2.0))
+    options = dict(beta=beta, temperature=0.8, max_completion_length=3)
+    assert_same_training("linear_divergence", "Distillation", saved(), tokenizer, {}, teacher, **options)
