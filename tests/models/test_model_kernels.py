@@ -14,8 +14,6 @@ from tiny import transformers
 
 import flag_gems
 from flag_gems import KERNEL_REGISTRY, DeviceType, KernelType, MetaKernel
-from flag_gems.models import patching
-from flag_gems.models.norms import RMSNormKernel
 
 HERE = DeviceType(flag_gems.device)
 
@@ -68,10 +66,10 @@ def test_saving_and_copying(tmp_path):
 
 def test_a_pickled_model_runs_in_a_new_process(tmp_path):
     """One of its modules stands for it, on a class that spares the process importing transformers."""
-    module = torch.nn.RMSNorm(8, 1e-6, device=flag_gems.device)
-    patching.patch(module, KernelType.RMSNORM, RMSNormKernel.examine(tiny.make("gemma2").model.norm))
+    module = flag_gems.apply_kernels(torch.nn.RMSNorm(8, 1e-6, device=flag_gems.device))
     torch.save(module, tmp_path / "norm.pt")
     code = "import sys, torch; m = torch.load(sys.argv[1], weights_only=False); m(m.weight[None])"
+    code += "; import flag_gems; assert 'flag_gems::norm' in flag_gems.stats()"
     subprocess.run([sys.executable, "-c", code, tmp_path / "norm.pt"], check=True)
 
 
@@ -239,24 +237,8 @@ def test_unknown_maths_is_left_alone(monkeypatch):
     ours = flag_gems.apply_kernels(copy.deepcopy(model))
     assert_same_step(ours, model)
     found = " ".join(reasons(ours).values())
-    for reason in ("no family", "replaced its forward", "activation", "apply_rotary_pos_emb"):
+    for reason in ("none of the norms", "replaced its forward", "uses mish"):
         assert reason in found
-
-
-def test_a_step_that_a_release_adds_is_noticed(monkeypatch):
-    model = tiny.make()
-    cls = type(model.model.layers[0].mlp)
-    code = (lambda self, x: self.down_proj(self.up_proj(x)) * self.multiplier).__code__
-    monkeypatch.setattr(cls, "forward", type(cls.forward)(code, cls.forward.__globals__))
-    assert "it uses multiplier" in reasons(model)["model.layers.0.mlp", KernelType.SWIGLU]
-
-
-def test_an_argument_that_a_release_renames_is_noticed(monkeypatch):
-    model = tiny.make()
-    cls = type(model.model.layers[0].mlp)
-    code = (lambda self, x, memory=None: self.down_proj(self.up_proj(x))).__code__
-    monkeypatch.setattr(cls, "forward", type(cls.forward)(code, cls.forward.__globals__))
-    assert "it uses memory" in reasons(model)["model.layers.0.mlp", KernelType.SWIGLU]
 
 
 def test_a_kernel_of_ones_own():

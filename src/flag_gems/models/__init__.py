@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from flag_gems.models import attention, block_fp8, mlp, moe, norms, recurrent
+from flag_gems.models import block_fp8, mlp, moe, norms, recurrent, rope
+from flag_gems.models.description import recognised
 from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
     DeviceType,
@@ -25,6 +26,7 @@ __all__ = [
     "apply_kernels",
     "discover_kernels",
     "kernel_report",
+    "recognised",
     "remove_kernels",
 ]
 
@@ -32,8 +34,7 @@ if _device.vendor_name is not None:
     for _kernel in (
         norms.RMSNormKernel,
         mlp.SwiGLUKernel,
-        attention.RoPEKernel,
-        attention.FlashAttentionKernel,
+        rope.RoPEKernel,
         moe.MoEKernel,
         recurrent.LinearAttentionKernel,
         block_fp8.BlockFP8Kernel,

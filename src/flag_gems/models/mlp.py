@@ -1,27 +1,67 @@
-"""The SwiGLU kernel, which serves GeGLU too."""
+"""The SwiGLU kernel, which serves every gated MLP, and activations that are written out in several ops."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from flag_gems.models.families import activation_of, recognise
+from flag_gems.fused.activation import reference
+from flag_gems.fused.activation.gated import gated, packed_gated
+from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours
-from flag_gems.models.projections import project, project_gated
+from flag_gems.models.projections import project, project_gated, project_packed
+from flag_gems.models.recognition.calls import match_call
+from flag_gems.models.recognition.mlps import Activation, GatedMLP, match_activation, match_mlp, mlp_of, unpack
+from flag_gems.models.recognition.specimen import specimen_of
+from flag_gems.runtime.adapters.torch_private import has_hooks
 
-UNKNOWN_ACTIVATION = "its activation has hooks, or is none of SiLU, GELU and ReLU"
+
+def _product(mlp: GatedMLP, operands: list[Tensor], down: nn.Module | None) -> Tensor:
+    """Of gate and up, or of the tensor that holds both, and then `down` of that."""
+    is_fusable = all(is_ours(each) and each.is_floating_point() for each in operands)
+    is_plain = is_fusable and mlp.limit is None
+    if is_plain and mlp.packing == "gate_first" and mlp.gate_scale == 1:
+        return project_packed(operands[0], mlp.activation, down) if down else packed_gated(operands[0], mlp.activation)
+    gate, up = unpack(operands[0], mlp.packing) if mlp.packing else operands
+    gate = gate if mlp.gate_scale == 1 else gate * mlp.gate_scale
+    if is_plain and down and gate.shape == up.shape and gate.dtype == up.dtype:
+        return project_gated(gate, up, mlp.activation, down)
+    product = (gated if is_fusable else reference.gated)(gate, up, mlp.activation, mlp.limit)
+    return down(product) if down else product
 
 
-def _forward(self: Any, x: Tensor) -> Tensor:
-    activation = activation_of(self.act_fn)
-    if activation is None or not is_ours(x):
-        return self.gems_eager(x)
-    gate, up = project(x, self.gate_proj, self.up_proj)
-    if not is_ours(gate):
-        return self.down_proj(self.act_fn(gate) * up)
-    return project_gated(gate, up, activation, self.down_proj)
+def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
+    if mlp.gate is None:
+        operands = [x]
+    elif mlp.packing:
+        operands = [getattr(module, mlp.gate)(x)]
+    else:
+        operands = project(x, *[getattr(module, name) for name in mlp.projections])
+        operands = operands if mlp.projections[0] == mlp.gate else operands[::-1]
+    has_down = bool(mlp.tail) and mlp.tail[0][0] == "child"
+    y = _product(mlp, operands, getattr(module, mlp.tail[0][1]) if has_down else None)
+    for kind, value in mlp.tail[1:] if has_down else mlp.tail:
+        y = getattr(module, value)(y) if kind == "child" else y * value if kind == "scale" else F.dropout(y, value)
+    return y
+
+
+def _mlp_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    mlp, tensors = match_call(match_mlp, self.gems_mlp, self, args, kwargs)
+    return own(self, *args, **kwargs) if mlp is None else run_mlp(self, mlp, tensors[0])
+
+
+def _activation_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    activation, tensors = match_call(match_activation, self.gems_mlp, self, args, kwargs)
+    if activation is None or (activation.heeds_autocast and torch.is_autocast_enabled(tensors[0].device.type)):
+        return own(self, *args, **kwargs)
+    x = tensors[0]
+    if activation.name != "relu_squared":
+        return reference.ACTIVATIONS[activation.name](x)
+    return gated(x, x, "relu", None) if x.is_contiguous() else own(self, *args, **kwargs)
 
 
 class SwiGLUKernel(ModuleKernel):
@@ -29,9 +69,12 @@ class SwiGLUKernel(ModuleKernel):
 
     @classmethod
     def examine(cls, module: nn.Module) -> Patch | str | None:
-        if not module.__class__.__name__.endswith(("MLP",)):
-            return None
-        family = recognise(module, ("gate_proj", "up_proj", "down_proj", "act_fn"))
-        if isinstance(family, str):
-            return family
-        return dict(forward=_forward) if activation_of(module.act_fn) else UNKNOWN_ACTIVATION
+        found = mlp_of(module)
+        if not isinstance(found, (GatedMLP, Activation)):
+            return found
+        specimen = specimen_of(module)
+        if any(has_hooks(module.get_submodule(path)) for path in specimen.inlined):
+            return "its activation has hooks"
+        return dict(
+            gems_forward=_mlp_forward if isinstance(found, GatedMLP) else _activation_forward, gems_mlp=specimen
+        )

@@ -1,58 +1,110 @@
-"""The RMSNorm kernel: each norm becomes one op, and takes in the residual add before it where there is one."""
+"""The norm kernel: each norm becomes one op, which takes in the residual add before it or the modulation after it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from flag_gems.fused.normalization.norm import model_rms_norm
-from flag_gems.models.families import recognise
+from flag_gems.fused.normalization.gated import gated_rms_norm
+from flag_gems.fused.normalization.norm import norm, sum_and_norm
+from flag_gems.models.functions import Function, can_edit
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, is_ours
-from flag_gems.models.projections import recomputable_norm
+from flag_gems.models.patching import Patch, Rewrite, is_ours, original_class
+from flag_gems.models.projections import mark_recomputable, project
+from flag_gems.models.recognition.calls import match_call
+from flag_gems.models.recognition.mlps import GatedMLP, mlp_of
+from flag_gems.models.recognition.norms import Norm, match_norm, norm_of
+from flag_gems.models.recognition.specimen import specimen_of
+from flag_gems.models.rewriting import Fusions
 from flag_gems.runtime.adapters.torch_private import has_hooks
 
-_NORM_NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight _norm float type_as".split()
-_LAYER_NAMES = """
-    input_layernorm self_attn post_attention_layernorm pre_feedforward_layernorm mlp post_feedforward_layernorm
-""".split()
+
+def _match(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    found, tensors = match_call(match_norm, module.gems_norm, module, args, kwargs)
+    if found is None or (found.heeds_autocast and torch.is_autocast_enabled(tensors[0].device.type)):
+        return None, tensors
+    # The code after a norm of channels may count on its result having the input's strides.
+    return found if tensors[0].stride(-1) == 1 and tensors[0].shape == tensors[-1].shape else None, tensors
 
 
-def _norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
-    weight = self.weight
-    if is_ours(hidden_states) and is_ours(weight):
-        return model_rms_norm(hidden_states, weight, getattr(self, self.gems_eps), self.gems_style)
-    return self.gems_eager(hidden_states)
+def _parameters(module: Any, found: Norm) -> tuple[Any, Any]:
+    weight, bias = found.weight and getattr(module, found.weight), found.bias and getattr(module, found.bias)
+    return weight + 1 if found.offset and found.style != "gemma" else weight, bias
 
 
-def _can_bypass(norm: Any, x: Tensor) -> bool:
-    return type(norm).forward is _norm_forward and not has_hooks(norm) and is_ours(x) and is_ours(norm.weight)
+def _run(module: Any, found: Norm, x: Tensor, second: Tensor | None = None) -> Any:
+    weight, bias = _parameters(module, found)
+    if found.gate:
+        options = (found.eps, found.gate, not found.gates_input, found.group_size)
+        return gated_rms_norm(x, second, weight, *options).to(found.dtype)
+    if found.per_head:
+        return norm(x.movedim(-2, 0), None, weight, bias, found.eps, found.style).movedim(0, -2).contiguous()
+    result = (sum_and_norm if found.returns_sum else norm)(x, second, weight, bias, found.eps, found.style)
+    if second is None and not found.transposed and not has_hooks(module):  # a hook may free the weight
+        mark_recomputable(result, x, weight, bias, found.eps, found.style)
+    return result
 
 
-def _input_norm(norm: Any, x: Tensor) -> Tensor:
-    if _can_bypass(norm, x):
-        return recomputable_norm(x, norm.weight, getattr(norm, norm.gems_eps), norm.gems_style)
-    return norm(x)
+def _norm_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    found, tensors = _match(self, args, kwargs)
+    if found is None:
+        return own(self, *args, **kwargs)
+    if found.transposed and len(tensors) == 1 and tensors[0].ndim == 4 and not found.per_head:
+        return _run(self, found, tensors[0].transpose(1, 2)).transpose(1, 2)
+    return _run(self, found, *tensors)
 
 
-def _add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    if _can_bypass(norm, x) and is_ours(residual):
-        return model_rms_norm(x, norm.weight, getattr(norm, norm.gems_eps), norm.gems_style, residual)
-    total = residual + x
-    return norm(total), total
+def _bypass(module: Any, x: Any) -> Norm | None:
+    """What a call of the child would compute, if it would do nothing else."""
+    cls = type(module)
+    if not hasattr(cls, "gems_norm") or cls.forward is not cls.gems_entry or has_hooks(module):
+        return None
+    found = _match(module, (x,), {})[0]
+    return None if found is None or found.per_head or found.transposed else found
 
 
-def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args:  # their order depends on the family, and models pass keywords
-        return self.gems_eager(hidden_states, *args, **kwargs)
-    attended = self.self_attn(hidden_states=_input_norm(self.input_layernorm, hidden_states), **kwargs)[0]
-    if self.gems_sandwich:
-        attended = self.post_attention_layernorm(attended)
-        normed, total = _add_and_norm(self.pre_feedforward_layernorm, attended, hidden_states)
-        return total + self.post_feedforward_layernorm(self.mlp(normed))
-    normed, total = _add_and_norm(self.post_attention_layernorm, attended, hidden_states)
-    return total + self.mlp(normed)
+def add_and_norm(module: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """`module(a + b)` and `a + b`."""
+    if is_ours(a) and is_ours(b) and a.shape == b.shape and b.stride(-1) == 1 == a.stride(-1):
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        is_float = a.is_floating_point() and b.is_floating_point()
+        found = _bypass(module, a if a.dtype == dtype else b) if is_float and dtype in (a.dtype, b.dtype) else None
+        if found is not None:
+            return sum_and_norm(a, b, *_parameters(module, found), found.eps, found.style)
+    total = a + b
+    return module(total), total
+
+
+def _by_sample(factor: Any, x: Tensor) -> bool:
+    if not (is_ours(factor) and factor.is_floating_point() and factor.ndim == x.ndim > 2):
+        return False
+    return factor.shape == (x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]) and factor.dtype == x.dtype
+
+
+def modulate(module: Any, x: Any, scale: Any, shift: Any) -> Any:
+    """`module(x) * scale + shift`, as diffusion transformers condition each sample."""
+    found = _bypass(module, x) if is_ours(x) and _by_sample(scale, x) and _by_sample(shift, x) else None
+    if found is None or found.dtype != x.dtype:
+        return module(x) * scale + shift
+    (weight, bias), scale, shift = _parameters(module, found), scale.flatten(1), shift.flatten(1)
+    if bias is not None:
+        shift = bias.float() * scale + shift
+    if weight is not None:
+        scale = (weight.float() + 1 if found.style == "gemma" else weight.float()) * scale
+    return norm(x, None, scale, shift, found.eps, "layer" if found.style == "layer" else "rms")
+
+
+def _examine_parent(module: nn.Module) -> Patch | None:
+    children = dict(module.named_children())
+    norms = [name for name, child in children.items() if isinstance(norm_of(child), Norm)]
+    linears = [name for name, child in children.items() if hasattr(child, "in_features")]
+    forward = original_class(module).forward
+    if not (norms or len(linears) > 1) or not can_edit(forward) or isinstance(mlp_of(module), GatedMLP):
+        return None
+    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project)
+    return dict(forward=Rewrite(fusions)) if fusions.change(forward) else None
 
 
 class RMSNormKernel(ModuleKernel):
@@ -60,13 +112,7 @@ class RMSNormKernel(ModuleKernel):
 
     @classmethod
     def examine(cls, module: nn.Module) -> Patch | str | None:
-        if not module.__class__.__name__.endswith(("RMSNorm", "DecoderLayer")):
-            return None
-        is_norm = module.__class__.__name__.endswith("RMSNorm")
-        family = recognise(module, _NORM_NAMES if is_norm else _LAYER_NAMES)
-        if isinstance(family, str):
-            return family
-        if not is_norm:
-            return dict(forward=_layer_forward, gems_sandwich=family.sandwich)
-        eps = "eps" if family.norm_style == "gemma" else "variance_epsilon"
-        return dict(forward=_norm_forward, gems_style=family.norm_style, gems_eps=eps)
+        found = norm_of(module)
+        if isinstance(found, Norm):
+            return dict(gems_forward=_norm_forward, gems_norm=specimen_of(module))
+        return found or _examine_parent(module)

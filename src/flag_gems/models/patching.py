@@ -154,8 +154,8 @@ def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Has
                 ours = _around(ours, value)
         if ours is not method:
             namespace.setdefault(name, _until_replaced(base, name, method, ours))
-    namespace.update(gems_base=base, gems_patches=patches, gems_eager=original, __reduce_ex__=reduce)
-    namespace.update(gems_home=base.__module__)  # a further subclass has another `__module__`
+    namespace.update(gems_base=base, gems_patches=patches, __reduce_ex__=reduce)
+    namespace.update(gems_entry=namespace.get(entry, original))
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
     return type(base)(base.__name__, (base,), namespace)
 

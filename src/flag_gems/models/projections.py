@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from flag_gems.fused.activation.gated import gated, gated_backward
+from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
 from flag_gems.fused.binding import autograd_function
-from flag_gems.fused.normalization.norm import model_rms_norm
+from flag_gems.fused.normalization.norm import norm
 from flag_gems.models.patching import is_ours, is_plain_linear
 from flag_gems.runtime.adapters.torch_private import version_of
 
 
 class _Normed(NamedTuple):
-    """How a tensor came from an RMSNorm, whose own backward keeps `x` and `weight` anyway."""
+    """How a tensor came from a norm, whose own backward keeps these tensors anyway."""
 
     x: Tensor
-    weight: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
     eps: float
     style: str
 
@@ -31,12 +32,10 @@ def _trains(x: Tensor) -> bool:
     return is_ours(x) and not torch.is_autocast_enabled(x.device.type)
 
 
-def recomputable_norm(x: Tensor, weight: Tensor, eps: float, style: str) -> Tensor:
-    """`model_rms_norm`, for a result that goes to `project`, whose backward then recomputes it to save memory."""
-    normed = model_rms_norm(x, weight, eps, style)
+def mark_recomputable(normed: Tensor, x: Tensor, weight: Any, bias: Any, eps: float, style: str) -> None:
+    """If the result of this norm goes to `project`, its backward recomputes it, to save memory."""
     if _trains(normed):
-        normed.gems_normed = _Normed(x, weight, eps, style)
-    return normed
+        normed.gems_normed = _Normed(x, weight, bias, eps, style)  # type: ignore[attr-defined]
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -52,15 +51,15 @@ def _shared_forward(ctx: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, .
     needs_input = any(ctx.needs_input_grad[1::2])
     normed = getattr(x, "gems_normed", None) if needs_input and not version_of(x) else None
     ctx.norm_options = normed and (normed.eps, normed.style)
-    ctx.save_for_backward(*((normed.x, normed.weight) if normed else (x if needs_input else None, None)), *weights)
+    ctx.save_for_backward(*(normed[:3] if normed else (x if needs_input else None, None, None)), *weights)
     ctx.shape = x.shape
-    return tuple([linear(x, weight, bias) for weight, bias in zip(weights, parameters[1::2])])
+    return tuple([_own_tensor(linear(x, weight, bias)) for weight, bias in zip(weights, parameters[1::2])])
 
 
 def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    x, norm_weight, *weights = ctx.saved_tensors
+    x, norm_weight, norm_bias, *weights = ctx.saved_tensors
     if ctx.norm_options:
-        x = model_rms_norm(x, norm_weight, *ctx.norm_options)
+        x = norm(x, None, norm_weight, norm_bias, *ctx.norm_options)
     grad_x: Any = None
     results = []
     for i, (grad, weight) in enumerate(zip(map(_as_matrix, grads), weights)):
@@ -85,12 +84,26 @@ def _gated_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_gate, grad_up, *_parameter_gradients(grad, product, needed), None
 
 
+def _packed_forward(ctx: Any, packed: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    ctx.save_for_backward(packed, weight)
+    ctx.activation = activation
+    return _own_tensor(linear(packed_gated(packed, activation), weight, bias))
+
+
+def _packed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (packed, weight), grad = ctx.saved_tensors, _as_matrix(grad)
+    grad_product = (grad @ weight).view(*packed.shape[:-1], weight.shape[1])
+    grad_packed, product = packed_gated_recompute(grad_product, packed, ctx.activation)
+    return grad_packed, *_parameter_gradients(grad, product, ctx.needs_input_grad[1:]), None
+
+
 def _own_tensor(result: Tensor) -> Tensor:
     """With a bias, `linear` returns a view, and autograd forbids writing to a view that a `Function` returns."""
     return result.detach()
 
 
 _shared_linear = autograd_function("shared_linear", _shared_forward, _shared_backward)
+_packed_linear = autograd_function("packed_linear", _packed_forward, _packed_backward)
 _gated_linear = autograd_function("gated_linear", _gated_forward, _gated_backward)
 
 
@@ -106,3 +119,10 @@ def project_gated(gate: Tensor, up: Tensor, activation: str, layer: nn.Module) -
     if _trains(gate) and is_plain_linear(layer):
         return _gated_linear(gate, up, layer.weight, layer.bias, activation)
     return layer(gated(gate, up, activation, None))
+
+
+def project_packed(packed: Tensor, activation: str, layer: nn.Module) -> Tensor:
+    """As `project_gated`, where the halves of one tensor are gate and up."""
+    if _trains(packed) and is_plain_linear(layer):
+        return _packed_linear(packed, layer.weight, layer.bias, activation)
+    return layer(packed_gated(packed, activation))

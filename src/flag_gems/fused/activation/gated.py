@@ -143,6 +143,18 @@ def plan_packed_backward(p: PlanBuilder, grad: Spec, x: Spec, activation: str) -
     return out
 
 
+@op(
+    "flag_gems::packed_gated_recompute(Tensor grad, Tensor x, str activation) -> (Tensor, Tensor)",
+    reference=reference.packed_gated_recompute,
+    **_DECLARATION,
+)
+def plan_packed_recompute(p: PlanBuilder, grad: Spec, x: Spec, activation: str) -> tuple[Spec, Spec]:
+    """The input's gradient, and the forward's result for a caller that did not save it."""
+    out, product = p.empty(x.shape, x.dtype), _like_product(p, *_halves(x))
+    _map(p, [*_halves(out), product], [grad, *_halves(x)], activation, None)
+    return out, product
+
+
 def _fake_product(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
     shape = torch.broadcast_shapes(gate.shape, up.shape)
     return gate.new_empty(shape, dtype=torch.promote_types(gate.dtype, up.dtype))
@@ -179,6 +191,9 @@ gated = differentiable("gated", _fake_product, _save, _backward)
 gated_backward = backward_op("gated_backward", _fake_backward)
 packed_gated = differentiable("packed_gated", _fake_packed, _save_packed, _packed_backward)
 packed_gated_backward = backward_op("packed_gated_backward", lambda grad, x, activation: x.new_empty(x.shape))
+packed_gated_recompute = backward_op(
+    "packed_gated_recompute", lambda grad, x, activation: (x.new_empty(x.shape), _fake_packed(x, activation))
+)
 _gated_into = forward_only("gated_into")
 
 

@@ -47,3 +47,7 @@ def packed_gated(x: Tensor, activation: str) -> Tensor:
 
 def packed_gated_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     return gradients(lambda x: packed_gated(x, activation), [x], grad)[0].to(x.dtype)
+
+
+def packed_gated_recompute(grad: Tensor, x: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    return packed_gated_backward(grad, x, activation), packed_gated(x, activation)

@@ -4,6 +4,7 @@
     dx = (g - y * mean(g * y)) / sqrt(mean(c^2) + eps),  where g = grad * weight, less its mean for a layer norm
 
 A program holds ROWS whole rows in registers, so the backward recomputes their statistics and none are saved.
+The grid's second dim runs over groups of rows, each with its own weight and bias, as in adaptive layer norm.
 """
 
 import triton
@@ -49,7 +50,7 @@ def _load_gain(weight, col, n, STYLE: tl.constexpr, COMPUTE: tl.constexpr):
     if weight is None:
         gain = tl.full(col.shape, 1.0, COMPUTE)
     else:
-        gain = tl.load(weight + col, col < n, 0.0).to(COMPUTE)
+        gain = tl.load(weight + tl.program_id(1) * n + col, col < n, 0.0).to(COMPUTE)
         if STYLE == "gemma":
             gain += 1.0
     return gain[None, :]
@@ -71,8 +72,10 @@ def gems_fused_norm(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    rows, n = shape.rows, shape.cols
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    n, group = shape.cols, tl.program_id(1)
+    first = group.to(tl.int64) * shape.rows
+    rows = first + shape.rows
+    row = first + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     col = tl.arange(0, BLOCK)
     mask = (row < rows)[:, None] & (col < n)[None, :]
     values = _load_sum(x, residual, row, col, mask, SUM, COMPUTE)
@@ -85,7 +88,7 @@ def gems_fused_norm(
         normed = convert(normed, SUM).to(COMPUTE)
     normed *= gain
     if bias is not None:
-        normed += tl.load(bias + col, col < n, 0.0).to(COMPUTE)[None, :]
+        normed += tl.load(bias + group * n + col, col < n, 0.0).to(COMPUTE)[None, :]
     tl.store(tile(out, row, col), normed, mask)
 
 
@@ -109,13 +112,15 @@ def gems_fused_norm_backward(
 ):
     """A persistent program loops over tiles, and writes its partial weight and bias gradients to a row of `*_parts`."""
     SUM: tl.constexpr = grad_x.data.dtype.element_ty
-    rows, n = shape.rows, shape.cols
+    n, group = shape.cols, tl.program_id(1)
+    first = group.to(tl.int64) * shape.rows
+    rows = first + shape.rows
     col = tl.arange(0, BLOCK)
     gain = _load_gain(weight, col, n, STYLE, COMPUTE)
     weight_sum = tl.zeros((ROWS, BLOCK), COMPUTE)
     bias_sum = tl.zeros((ROWS, BLOCK), COMPUTE)
-    for block in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
-        row = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)
+    for block in tl.range(tl.program_id(0), tl.cdiv(shape.rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+        row = first + tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)
         mask = (row < rows)[:, None] & (col < n)[None, :]
         centred = _load_sum(x, residual, row, col, mask, SUM, COMPUTE)
         upstream = tl.load(tile(grad, row, col), mask, 0.0).to(COMPUTE)
@@ -131,7 +136,7 @@ def gems_fused_norm_backward(
         tl.store(tile(grad_x, row, col), result, mask)
         weight_sum += upstream * normed
         bias_sum += upstream
-    part = tl.program_id(0) * n + col
+    part = (tl.program_id(0) * tl.num_programs(1) + group) * n + col
     if weight_parts is not None:
         tl.store(weight_parts + part, tl.sum(weight_sum, 0), col < n)
     if bias_parts is not None:

@@ -6,6 +6,8 @@
 | llama | `weight * y.to(x.dtype)`, in the dtype that this promotes to |
 | gemma | `y * (1 + weight)`, rounded once |
 | layer | as rms, of `x` less its mean |
+
+A weight and a bias of two dims have a row for each index of the input's first dim, such as a sample or a head.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
 from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 
 LONGEST_ROW = 16384  # what one program's registers hold. aten's norms split longer rows among programs
+_MOST_GROUPS = 65535  # a grid's second dim
 
 Spec = TensorSpec
 _PARAMETERS = "Tensor? weight, Tensor? bias, float eps, str style"
@@ -43,13 +46,18 @@ def _dtypes(x: Any, residual: Any, weight: Any, style: str) -> tuple[torch.dtype
     return total, torch.promote_types(total, weight.dtype) if style == "llama" and weight is not None else total
 
 
-def _check(x: Spec, like_x: Sequence[Spec | None], parameters: Sequence[Spec | None], style: str) -> None:
+def _check(x: Spec, like_x: Sequence[Spec | None], parameters: Sequence[Spec | None], style: str) -> int:
+    """Returns the number of groups of rows that have their own parameters."""
     valid(style in STYLES, f"the style must be one of {', '.join(STYLES)}")
     valid(x.ndim, "the input must have at least one dim")
     valid(all(each.shape == x.shape for each in like_x if each), "the inputs differ in shape")
-    valid(all(each.shape == x.shape[-1:] for each in parameters if each), "weight and bias must be as long as a row")
+    is_grouped = x.ndim > 1 and any(each.ndim == 2 for each in parameters if each)
+    shape = (x.shape[0], x.shape[-1]) if is_grouped else x.shape[-1:]
+    valid(all(each.shape == shape for each in parameters if each), "weight and bias must be as long as a row")
     valid(all(each.dtype in FLOATS for each in (*like_x, *parameters) if each), "operands must be floating point")
     supported(x.shape[-1] <= LONGEST_ROW, "rows are too long")
+    supported(not is_grouped or 0 < x.shape[0] <= _MOST_GROUPS, "no weights, or too many")
+    return x.shape[0] if is_grouped else 1
 
 
 def _launch(
@@ -63,16 +71,16 @@ def _launch(
     eps: Number,
     style: str,
 ) -> None:
-    _check(x, [residual], [weight, bias], style)
+    groups = _check(x, [residual], [weight, bias], style)
     if not x.numel:
         return
     n = x.shape[-1]
-    rows, block = x.numel // n, next_power_of_2(n)
+    rows, block = x.numel // n // groups, next_power_of_2(n)
     default = dict(TILE=2048, PER_THREAD=16)
     config = p.config("fused_norm", default, length=n, rows=rows, dtype=x.dtype, adds=residual is not None)
     height, warps = _tiling(p, block, config)
     p.launch(
-        gems_fused_norm, cdiv(rows, height),
+        gems_fused_norm, (cdiv(rows, height), groups),
         out=as_rows(out), total=as_rows(total), x=as_rows(x), residual=as_rows(residual),
         weight=weight and contiguous(p, weight), bias=bias and contiguous(p, bias), eps=eps.as_float(),
         shape=Shape(Opaque(rows), n), STYLE=style, SUM=_dtypes(x, residual, None, style)[0],
@@ -150,25 +158,26 @@ def plan_backward(
     style: str,
 ) -> tuple[Spec, ...]:
     """The gradients of the sum, the weight and the bias. That of a missing parameter is empty."""
-    _check(x, [grad, grad_total, residual], [weight, bias], style)
+    groups = _check(x, [grad, grad_total, residual], [weight, bias], style)
     total, result = _dtypes(x, residual, weight, style)
     n, compute = x.shape[-1], compute_type(result)
     grad_x = p.empty(x.shape, total)
     grads = [p.empty(each.shape, each.dtype) if each else p.empty((0,), total) for each in (weight, bias)]
     if not n:
         return grad_x, *grads
-    rows, block = x.numel // n, next_power_of_2(n)
+    rows, block = x.numel // n // groups, next_power_of_2(n)
     default = dict(TILE=2048, PER_THREAD=16, RESIDENT=min(max(8192 // block, 1), 4), STAGES=3)
     config = p.config("fused_norm_backward", default, length=n, rows=rows, dtype=x.dtype, adds=grad_total is not None)
     height, warps = _tiling(p, block, config)
     tile_bytes = height * block * sum(each.itemsize for each in (grad, grad_total, x, residual) if each)
     stages = min(config["STAGES"], 1 + p.hardware.shared_memory * 7 // 8 // (tile_bytes * config["RESIDENT"]))
-    programs = max(min(cdiv(rows, height), p.hardware.sm_count * config["RESIDENT"]), 1)
+    programs = max(min(cdiv(rows, height), p.hardware.sm_count * config["RESIDENT"] // groups), 1)
     weight_parts, bias_parts = (
-        None if not each.numel else each if programs == 1 else p.empty((programs, n), compute) for each in grads
+        None if not each.numel else each if programs == 1 else p.empty((programs, groups * n), compute)
+        for each in grads
     )
     p.launch(
-        gems_fused_norm_backward, programs,
+        gems_fused_norm_backward, (programs, groups),
         grad_x=as_rows(grad_x), weight_parts=weight_parts, bias_parts=bias_parts, grad=as_rows(grad),
         grad_total=as_rows(grad_total), x=as_rows(x), residual=as_rows(residual),
         weight=weight and contiguous(p, weight), eps=eps.as_float(), shape=Shape(Opaque(rows), n),
@@ -176,9 +185,9 @@ def plan_backward(
     )  # fmt: skip
     if programs > 1:
         p.launch(
-            column_totals, (cdiv(n, 16), (weight is not None) + (bias is not None)),
+            column_totals, (cdiv(groups * n, 16), (weight is not None) + (bias is not None)),
             dweight=weight_parts and grads[0], dbias=bias_parts and grads[1], weight_sums=weight_parts,
-            bias_sums=bias_parts, parts=programs, length=n, PARTS=512, BLOCK=16, label="norm", num_warps=8,
+            bias_sums=bias_parts, parts=programs, length=groups * n, PARTS=512, BLOCK=16, label="norm", num_warps=8,
         )  # fmt: skip
     return grad_x, *grads
 

@@ -21,6 +21,8 @@ def sum_and_norm(
         raise ValueError(f"the style must be one of {', '.join(STYLES)}, not {style!r}")
     total = x if residual is None else x + residual
     y, dtype = widened(total), total.dtype
+    by_group = (len(x), *[1] * (x.ndim - 2), x.shape[-1])
+    weight, bias = (each.reshape(by_group) if each is not None and each.ndim == 2 else each for each in (weight, bias))
     if style == "layer":  # the shift makes a constant row exactly 0
         y = F.layer_norm(y - y[..., :1].detach(), y.shape[-1:], eps=eps)
     else:

@@ -38,6 +38,7 @@ class Pairing(NamedTuple):
     half: int  # the number of pairs
     HALF: Constant  # rounded up to a power of two
     INTERLEAVED: Constant
+    INTERLEAVED_OUT: Constant  # DeepSeek reads interleaved pairs, and writes halves
     PER_FEATURE: Constant  # the tables have a column for each feature, and not for each pair
     REST: Constant  # the number of features after the pairs to copy unchanged
 
@@ -147,11 +148,14 @@ def gems_rotary(
         position = tl.load(positions + batch * position_strides[0] + token * position_strides[1]).to(tl.int64)
         tl.device_assert((position >= 0) & (position < table_rows), "a position is outside the table")
     mask = (pair < half) & (position >= 0) & (position < table_rows)
-    cosines = _factors(cos, batch, position, pair, mask, half, pairing.PER_FEATURE, COMPUTE)
-    sines = _factors(sin, batch, position, pair, mask, half, pairing.PER_FEATURE, COMPUTE)
+    column, gap = pair, half  # of the factors for a pair's first feature, and from there to the second's
+    if pairing.PER_FEATURE and (INTERLEAVED and pairing.INTERLEAVED_OUT):
+        column, gap = 2 * pair, 1
+    cosines = _factors(cos, batch, position, column, mask, gap, pairing.PER_FEATURE, COMPUTE)
+    sines = _factors(sin, batch, position, column, mask, gap, pairing.PER_FEATURE, COMPUTE)
     if INVERSE:
         sines = (-sines[1], -sines[0])
-    _rotate(q, k, loaded, where, cosines, sines, INTERLEAVED, HALF)
+    _rotate(q, k, loaded, where, cosines, sines, pairing.INTERLEAVED_OUT, HALF)
     if pairing.REST > 0:
         _copy_rest(q, where, pairing.REST)
         _copy_rest(k, where, pairing.REST)

@@ -49,6 +49,26 @@ def rotary(
     return rotate(q), rotate(k)
 
 
+def rotate(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairing: str, per_feature: bool, inverse: bool,
+    dtype: torch.dtype, heads_outer: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    width = cos.shape[-1] * (1 if per_feature else 2)
+
+    def reordered(x: Tensor, shape: tuple[int, int]) -> Tensor:
+        if pairing != "deinterleaves":
+            return x
+        return torch.cat((x[..., :width].unflatten(-1, shape).mT.flatten(-2), x[..., width:]), -1)
+
+    def one(x: Tensor) -> Tensor:
+        x = x if inverse else reordered(x, (width // 2, 2))
+        y = rotated(x, cos, sin, pairing == "interleaved", not per_feature, inverse)
+        y = (reordered(y, (2, width // 2)) if inverse else y).to(dtype)
+        return y.transpose(1, 2).contiguous().transpose(1, 2) if heads_outer else y.contiguous()
+
+    return one(q), q.new_empty(0, dtype=dtype) if k is None else one(k)
+
+
 def rotary_inplace(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool) -> None:
     for target, result in zip((q, k), rotary(q, k, cos, sin, positions, interleaved, False, False)):
         target.copy_(result)

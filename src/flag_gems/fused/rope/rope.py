@@ -47,7 +47,7 @@ def _by_token(x: Spec, heads_first: bool) -> Spec:
     return x.unsqueeze(0) if x.ndim == 3 else x.transpose(1, 2) if heads_first else x
 
 
-def _launch(
+def launch_rotary(
     p: PlanBuilder,
     sources: list[Spec],
     targets: list[Spec],
@@ -57,8 +57,10 @@ def _launch(
     start: Start,
     per_feature: bool = False,
     inverse: bool = False,
+    interleaved_out: bool | None = None,
 ) -> None:
-    (q, k), cos = sources, tables[0]
+    """`sources` are q and k, or q alone, as (batch, token, head, feature)."""
+    q, k, cos = sources[0], sources[-1], tables[0]
     batch, tokens, _, size = q.shape
     valid((*k.shape[:2], k.shape[3]) == (batch, tokens, size), "q and k may differ only in their number of heads")
     valid(all(each.dtype in FLOATS for each in (k, *tables)), "operands must be floating point")
@@ -66,7 +68,7 @@ def _launch(
     rows, width = cos.shape[-2:]
     half = width // 2 if per_feature else width
     if per_feature:
-        valid(width % 2 == 0 and not interleaved, "cos must have a column for each feature, in two equal halves")
+        valid(width % 2 == 0, "cos must have a column for each feature of whole pairs")
     valid(2 * half <= size and (half or not size), "cos must cover at least one pair of features, and at most a head")
     if positions is None:
         valid(rows == tokens or (rows > tokens and cos.ndim == 2), "cos does not fit the number of tokens")
@@ -78,7 +80,9 @@ def _launch(
     compute = compute_type(torch.promote_types(torch.promote_types(q.dtype, k.dtype), cos.dtype))
     programs, heads = split_heads(sources, targets, half, config["TILE"])
     rest = 0 if sources is targets else size - 2 * half
-    pairing = Pairing(half, *map(constant, (next_power_of_2(half), interleaved, per_feature, rest)))
+    orders = (interleaved, interleaved if interleaved_out is None else interleaved_out)
+    pairing = Pairing(half, *map(constant, (next_power_of_2(half), *orders, per_feature, rest)))
+    heads.append(heads[0]._replace(num_heads=Opaque(0), BLOCK=constant(1)))  # stands in for a missing k
     p.launch(
         gems_rotary, (batch * tokens if size else 0, programs),
         q=heads[0], k=heads[1], cos=angles[0], sin=angles[1], positions=Opaque(positions),
@@ -115,6 +119,7 @@ def plan_rotary(
 
     Otherwise they have one for each pair. In memory, results always have tokens before heads.
     """
+    valid(not (heads_first and interleaved), "Hugging Face's form has two equal halves")
     sources = [_by_token(each, heads_first) for each in (q, k)]
     outs = []
     for x in (q, k):
@@ -123,7 +128,9 @@ def plan_rotary(
         )
         outs.append(p.empty(x.shape, _result_dtype(x, cos, heads_first and not inverse), strides))
     targets = [_by_token(each, heads_first) for each in outs]
-    _launch(p, sources, targets, (cos, sin), positions, interleaved, start, per_feature=heads_first, inverse=inverse)
+    launch_rotary(
+        p, sources, targets, (cos, sin), positions, interleaved, start, per_feature=heads_first, inverse=inverse
+    )
     return tuple(outs)
 
 
@@ -141,7 +148,7 @@ def plan_in_place(
     writes(p, q, k)
     p.interleaved = () if q.is_dense() else (q, k)
     both = [_by_token(each, False) for each in (q, k)]
-    _launch(p, both, both, (cos, sin), positions, interleaved, start)
+    launch_rotary(p, both, both, (cos, sin), positions, interleaved, start)
 
 
 def _fake(q: Tensor, k: Tensor, cos: Tensor, *rest: Any) -> Any:

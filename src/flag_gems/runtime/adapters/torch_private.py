@@ -201,6 +201,11 @@ def without_subclass_dispatch() -> Any:
     return _C._DisableTorchDispatch()
 
 
+def registered_in(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters, buffers and children. Unlike the public iterators, it keeps None and duplicates."""
+    return {**module._parameters, **module._buffers, **module._modules}
+
+
 def receives_lazy_bits(key: str) -> bool:
     """Whether negative views and zero tensors reach the op's kernel. For most ops the dispatcher resolves them."""
     return any(

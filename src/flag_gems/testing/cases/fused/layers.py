@@ -25,6 +25,8 @@ def norms(t: Tensors) -> Cases:
         (t(70, 1000), t(70, 1000), t(1000), None, "gemma"),
         (t(5, 3, 77).transpose(0, 1), t(3, 5, 80)[..., 3:], t(77), t(77), "layer"),
         (t(9, 64), wide(9, 64), wide(64), None, "llama"),
+        (t(3, 37, 40), None, wide(3, 40), wide(3, 40), "layer"),
+        (t(300, 2, 24).transpose(0, 1), None, t(2, 24), None, "rms"),
         (t(24), None, None, None, "rms"),
         (t(0, 40), None, t(40), None, "llama"),
     ):
@@ -57,6 +59,7 @@ def activations(t: Tensors) -> Cases:
     yield own("packed_gated", t(3, 5, 48), "silu")
     yield own("packed_gated", t(3, 5), "silu")
     yield own("packed_gated_backward", t(3, 5, 24), t(3, 5, 48), "silu")
+    yield own("packed_gated_recompute", t(3, 5, 24), t(3, 5, 48), "silu")
 
 
 @cases("rotary")
@@ -69,6 +72,9 @@ def rotations(t: Tensors) -> Cases:
         yield own("rotary", t(5, 3, 20), t(5, 1, 20), *tables, t.indices(9, 5), True, False, inverse)
         yield own("rotary", t(2, 5, 3, 80), t(2, 1, 3, 80), t(1, 3, 12), t(1, 3, 12), None, False, True, inverse)
         yield own("rotary", t(5, 3, 21), t(5, 1, 21), t(9, 6), t(9, 6), t.indices(9, 5), True, False, inverse)
+        q, k = t(2, 3, 5, 24)[..., 4:], t(2, 1, 3, 20).transpose(1, 2)
+        yield own("rotate", q, k, t(1, 3, 10), t(1, 3, 10), "deinterleaves", False, inverse, t.dtype, False)
+        yield own("rotate", q, None, wide(2, 3, 12), wide(2, 3, 12), "interleaved", True, inverse, t.dtype, True)
     yield own("rotary", t(2, 4, 3, 16), t(2, 2, 3, 16), wide(2, 3, 16), wide(2, 3, 16), None, False, True, False)
     yield own("rotary", t(2, 3, 4, 16), t(2, 3, 2, 16), t(7, 8), t(7, 8), None, False, False, False)
     yield own("rotary", t(2, 0, 4, 16), t(2, 0, 2, 16), t(7, 8), t(7, 8), None, False, False, False)
