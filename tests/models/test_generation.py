@@ -342,3 +342,44 @@ def test_little_is_reserved_and_nothing_outlives_the_kernels_or_the_model():
     del ours
     gc.collect()
     assert step() is None
+
+
+def test_under_autocast():
+    ours, stock = twins()
+    with torch.autocast(flag_gems.device, torch.bfloat16):
+        got, expected = (seeded(each, prompt(), max_new_tokens=6, **EVERYTHING)[0] for each in (ours, stock))
+    assert reason(ours) is None
+    torch.testing.assert_close(got.logits[1], expected.logits[1], atol=0.05, rtol=0)
+
+
+@pytest.mark.gpu
+def test_device_memory_does_not_grow_with_calls_or_models(monkeypatch):
+    def allocated():
+        ours, _ = twins()
+        for size in (store.KEPT_BYTES, 0):
+            with monkeypatch.context() as patches:
+                patches.setattr(store, "KEPT_BYTES", size)
+                ours.generate(**prompt(length=3), max_new_tokens=6)
+        remove_kernels(ours)
+        del ours, _
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert allocated() >= allocated()
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_leaves_the_device_usable():
+    class Waiting(torch.nn.Module):
+        def forward(self, x):
+            torch.cuda.current_stream().synchronize()
+            return x
+
+    ours, stock = twins()
+    ours.model.layers[0].mlp.act_fn = stock.model.layers[0].mlp.act_fn = Waiting()
+    assert_same(ours, stock, prompt(), "the step raised", do_sample=True, top_k=0)
+    torch.empty(1 << 28, dtype=torch.uint8, device=flag_gems.device)
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert reserved - torch.cuda.memory_reserved() >= 1 << 28
+    assert_same(*twins(), prompt(), do_sample=True, top_k=0)

@@ -50,10 +50,10 @@ class Search(NamedTuple):
 
 
 @triton.jit
-def _ordered(x):
-    """An int64 in [0, 2**32) that sorts as the float32 does, with NaN on top."""
+def _key(x, DIGITS: tl.constexpr):
+    """The leading hex digits of a uint32 that sorts as the float32 does."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
-    return tl.where(x != x, 0x7FFFFFFF, bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
+    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True) >> (32 - 4 * DIGITS)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _narrow(search, slot, chunks, share, CHUNKS: tl.constexpr):
     chosen = tl.min(tl.where((bins > 0) & ((above < need) | (above == 0)), digit, _BINS - 1))
     later = tl.sum(tl.where((digit[None, :] == chosen) & (chunk > tl.program_id(1)), parts, 0.0))
     need -= tl.sum(tl.where(digit == chosen, above, 0.0))
-    return tl.load(search.prefixes + slot) * _BINS + chosen, need, later
+    return (tl.load(search.prefixes + slot) * _BINS + chosen).to(tl.uint32), need, later
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def gems_sample_search(
     """Pass `index` of top-p if there are `maxima`, and otherwise of top-k. `by_count` is top-k's finished search."""
     row, _, exists, x = _load_chunk(logits, BLOCK)
     chunks, slot, share = tl.num_programs(1), row * PASSES + index, tl.cast(top_p, tl.float32)
-    key = _ordered(x) >> (32 - 4 * PASSES)
+    key = _key(x, PASSES)
     if maxima is None:
         weight, need = tl.where(exists, 1.0, 0.0), top_k.to(tl.float32)
     else:
@@ -116,14 +116,14 @@ def gems_sample_search(
         if by_count is not None:
             lowest, _, _ = _narrow(by_count, row * PASSES + PASSES - 1, chunks, share, CHUNKS)
             weight = tl.where(key >= lowest, weight, 0.0)
-    prefix = tl.zeros((), tl.int64)
+    prefix = tl.zeros((), tl.uint32)
     if index > 0:
         prefix, need, _later = _narrow(search, slot - 1, chunks, share, CHUNKS)
     if tl.program_id(1) == 0:
-        tl.store(search.prefixes + slot, prefix)
+        tl.store(search.prefixes + slot, prefix.to(tl.int64))
         tl.store(search.needs + slot, need)
-    key >>= 4 * (PASSES - 1 - index)
-    digit = tl.where(key >> 4 == prefix, key & 15, -1).to(tl.int32)
+    # Outside [0, 16) if the key has another prefix.
+    digit = ((key >> (4 * (PASSES - 1 - index)).to(tl.uint32)) ^ (prefix << 4)).to(tl.int32, bitcast=True)
     histogram = search.histograms + (slot * chunks + tl.program_id(1)) * _BINS + tl.arange(0, _BINS)
     tl.store(histogram, tl.sum(tl.where(digit[None, :] == tl.arange(0, _BINS)[:, None], weight[None, :], 0.0), 1))
 
@@ -138,7 +138,7 @@ def gems_sample_race(
     chunks, last, share = tl.num_programs(1), row * PASSES + PASSES - 1, tl.cast(top_p, tl.float32)
     score, value = x, x
     if noise is not None:
-        key, scale = _ordered(x) >> (32 - 4 * PASSES), 1.0 / tl.cast(temperature, tl.float32)
+        key, scale = _key(x, PASSES), 1.0 / tl.cast(temperature, tl.float32)
         shifted = (x - _row_max(maxima, row, chunks, CHUNKS)) * scale
         weight = tl.exp(shifted)
         is_kept = weight >= tl.cast(min_p, tl.float32)
@@ -154,7 +154,8 @@ def gems_sample_race(
         value = tl.where(is_kept, shifted - tl.log(tl.load(_at(noise, row, token), exists, 1.0)), -_INF)
     if scores is not None:
         tl.store(_at(scores, row, token), score, exists)
-    word = (_ordered(value) << 31) + (0x7FFFFFFF - token)
+    rank = tl.where(value != value, 0xFFFFFFFF, _key(value, 8).to(tl.int64))  # `argmax` puts NaN on top
+    word = (rank << 31) + (0x7FFFFFFF - token)
     tl.store(winners + row * chunks + tl.program_id(1), tl.max(tl.where(exists, word, 0)))
 
 

@@ -106,7 +106,9 @@ class _FixedLayer:
     slot: Tensor
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.slot, keys), self.values.index_copy_(2, self.slot, values)
+        self.keys.index_copy_(2, self.slot, keys.to(self.keys.dtype))  # under autocast the dtypes may differ
+        self.values.index_copy_(2, self.slot, values.to(self.values.dtype))
+        return self.keys, self.values
 
     def get_seq_length(self) -> Tensor:
         return self.position

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from flag_gems.models.generation import store
 from flag_gems.models.generation.cache import bytes_for, cached_length, layout_of, recurrent_states
-from flag_gems.models.generation.capture import GraphPool, Trial
 from flag_gems.models.generation.errors import NotCapturable, require
 from flag_gems.models.generation.fingerprint import fingerprint
 from flag_gems.models.generation.step import FixedStep, signature_of
+from flag_gems.models.generation.trial import Trial
 
 HEADROOM = 256  # tokens that a new cache has room for, at least
 _WORTH_CAPTURING = 4  # steps
@@ -24,7 +24,7 @@ _LONG_PROMPT = 16384  # tokens in the batch
 def capacity_for(cache: Any, length: int, final_length: int) -> int:
     """A power of two while the step is small enough to keep, so that other calls share it; then an eighth more."""
     rounded = max(HEADROOM, 1 << (min(length + HEADROOM, final_length) - 1).bit_length())
-    if bytes_for(cache, rounded) <= store.KEPT_BYTES // 2:
+    if store.is_small(bytes_for(cache, rounded)):
         return rounded
     return -(-min(length + max(HEADROOM, length // 8), final_length) // 64) * 64
 
@@ -114,7 +114,7 @@ class Decoder:
         else:
             self.steps_run += 1
             return logits
-        self.kept.steps, self.kept.pool = {}, None
+        self.kept.steps = {}
         self._give_back(self.steps_run, shares_memory=True)
         for _ in range(self.steps_run):
             self._update_kwargs()
@@ -130,8 +130,7 @@ class Decoder:
         is_worth_it = self._steps - self.steps_run >= _WORTH_CAPTURING
         is_tried = self._signature in kept.verdicts
         if not step.graph and step.has_run and is_tried and is_worth_it and self.device.type == "cuda":
-            kept.pool = kept.pool or GraphPool(self.device)
-            step.graph, step.logits = kept.pool.capture(lambda: step.run(self.model))
+            step.graph, step.logits = kept.pool(self.device, step.size).capture(lambda: step.run(self.model))
         if step.graph:
             step.graph.replay()
             assert step.logits is not None
@@ -163,7 +162,7 @@ class Decoder:
         self._key = (self._signature, self._layout, capacity, is_inference)
         self.step = self.kept.steps.pop(self._key, None)
         if self.step is None:
-            size = bytes_for(self.cache, capacity)
+            size = bytes_for(self.cache, capacity) + self._outputs.logits.nbytes
             self.kept.trim(size)
             self.step = FixedStep(self._signature, self._layout, capacity, self.device, size)
         self.step.start(self._inputs, length, self.steps_run)
@@ -176,7 +175,7 @@ class Decoder:
 
     def _put_away(self, steps: int, gives_back: bool) -> None:
         if self.step is not None:
-            is_small = self.step.size <= store.KEPT_BYTES // 2
+            is_small = store.is_small(self.step.size)
             if is_small:
                 self.kept.steps[self._key] = self.step
             if gives_back:

@@ -57,6 +57,7 @@ def _of_value(value: Any, configs: dict[int, Any], depth: int = 0) -> Any:
 def _settings(device_type: str) -> Any:
     cuda = torch.backends.cuda
     return (
+        device_type == "cuda" and torch.cuda.current_stream().cuda_stream,  # the buffers belong to it
         scopes.applied.keys,
         scopes.applied.policy,
         {key: each.name for key, each in REGISTRY.preferences().items()},

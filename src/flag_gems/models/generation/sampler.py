@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import logits_process as stock
 
 from flag_gems.fused.sampling.tokens import sample_tokens
+from flag_gems.models.generation.capture import GENERATOR
 
 # In the order in which `generate` applies them, with the attribute that holds each one's value.
 _WARPERS = {
@@ -60,11 +61,12 @@ class Sampler:
                 if index not in self._banned:
                     vocabulary = torch.arange(scores.shape[1], device=scores.device)
                     self._banned[index] = (vocabulary[:, None] == processor.eos_token_id.view(-1)).any(1)
-                scores = scores.masked_fill(self._banned[index], -math.inf)
+                scores = scores.clone() if self._runs_processors else scores  # a processor may keep what it returned
+                scores.masked_fill_(self._banned[index], -math.inf)
         return scores
 
     def __call__(self, sequences: Tensor, logits: Tensor) -> Tensor:
-        """One token for each row."""
+        """One token for each row. It may overwrite `logits`."""
         scores = logits
         if self._runs_processors or self.logits is not None:
             scores = logits.to(torch.float32, copy=True)
@@ -74,7 +76,10 @@ class Sampler:
             scores = self._processors(sequences if self.is_pure else sequences.clone(), scores)
         scores = self._hold_back_eos(scores, sequences.shape[1])
         # `multinomial` draws just this, and takes the largest probability / noise.
-        noise = scores.new_empty(scores.shape, dtype=torch.float32).exponential_() if self.samples else None
+        noise = scores.new_empty(scores.shape, dtype=torch.float32) if self.samples else None
+        if noise is not None:
+            with GENERATOR:
+                noise.exponential_()
         recorded = None if self.scores is None else scores.new_empty(scores.shape, dtype=torch.float32)
         tokens = sample_tokens(scores, noise, scores=recorded, **self._options)
         if recorded is not None:

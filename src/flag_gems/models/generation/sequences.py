@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import stopping_criteria as stock
 
 from flag_gems.fused.sampling.append import append_tokens
+from flag_gems.models.generation.capture import GENERATOR
 
 _ROOM = 1024  # tokens by which the buffer grows
 
@@ -21,7 +22,7 @@ class _Report(NamedTuple):
     arrived: Any  # an event
     unfinished: Tensor
     tokens: Tensor | None
-    rng_state: Tensor | None
+    rng_state: Any  # after the step's draw, if it samples
 
 
 class Sequences:
@@ -74,8 +75,17 @@ class Sequences:
         is_cpu = self._device.type == "cpu"
         return torch.default_generator if is_cpu else self._module.default_generators[self._device.index]
 
-    def _rng_state(self) -> Tensor | None:
-        return self._generator().get_state() if self._samples else None
+    def _rng_state(self) -> Any:
+        if not self._samples:
+            return None
+        with GENERATOR:
+            return self._generator().get_state()
+
+    def _take_back_draws(self, last: _Report, newest: _Report) -> None:
+        """Unless another thread has drawn since: its numbers would then be handed out again."""
+        with GENERATOR:
+            if self._generator().get_state().tolist() == newest.rng_state.tolist():
+                self._generator().set_state(last.rng_state)
 
     def has_stopped(self, lag: int | None = 0) -> bool:
         """Read the reports that have arrived. If more than `2 * lag` have not, wait until `lag` are left.
@@ -90,9 +100,8 @@ class Sequences:
             if report.tokens is not None:
                 self._streamer.put(report.tokens.clone())
             if not any(report.unfinished.tolist()):
-                # If another thread has drawn since, going back would hand out its numbers again.
-                if reports and self._samples and reports[-1].rng_state.tolist() == self._rng_state().tolist():  # type: ignore[union-attr]
-                    self._generator().set_state(report.rng_state)  # type: ignore[arg-type]
+                if reports and self._samples:
+                    self._take_back_draws(report, reports[-1])
                 self.length = report.length
                 reports.clear()
                 return True

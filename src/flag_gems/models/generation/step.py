@@ -16,6 +16,8 @@ from flag_gems.models.generation.errors import require
 _CONSTANTS = (bool, int, float, str, type(None))
 # `generate` gives every new token the same one of each.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+# The sizes of images and videos. Once a step has position ids and no pixels, nothing reads them.
+_OF_THE_PROMPT = ("_grid_thw", "second_per_grid_ts")
 
 
 class Signature(NamedTuple):
@@ -37,7 +39,7 @@ def signature_of(inputs: dict[str, Any]) -> Signature:
             value = value[..., -1:] if name == "mm_token_type_ids" else value
             require(value.shape[-1] == 1 and not value.is_floating_point(), f"{name} is not one integer for each row")
             tensors.append((name, value.shape, value.dtype))
-        elif name != "attention_mask":
+        elif name != "attention_mask" and not name.endswith(_OF_THE_PROMPT):
             require(isinstance(value, _CONSTANTS) or value == {}, f"each step is passed {name}")
             constants += [(name, value)] if value != {} else []
     require(len(caches) == 1, "the model keeps no transformers Cache")

@@ -8,10 +8,18 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
-KEPT_BYTES = 256 << 20  # of caches and graphs' intermediates. A larger step is captured again in each call.
+from flag_gems.models.generation.capture import GraphPool
+
+KEPT_BYTES = 256 << 20  # of the steps' buffers
 KEPT_STEPS = 8
+
+
+def is_small(size: int) -> bool:
+    """Whether a step is kept. Any other is captured again in each call."""
+    return size <= KEPT_BYTES // 2
 
 
 @dataclass
@@ -20,11 +28,18 @@ class Kept:
     steps: dict[Hashable, Any] = field(default_factory=dict)  # `FixedStep`s, the most recently used last
     verdicts: dict[Hashable, str | None] = field(default_factory=dict)  # of the trial runs, by signature
     failures: int = 0  # steps that raised
-    pool: Any = None  # a `GraphPool`
+    pools: dict[tuple[torch.device, bool], GraphPool] = field(default_factory=dict)
+
+    def pool(self, device: torch.device, size: int) -> GraphPool:
+        """Where to capture a step of that size."""
+        key = device, is_small(size)
+        if key not in self.pools:
+            self.pools[key] = GraphPool.borrow(*key)
+            weakref.finalize(self, self.pools[key].give_back).atexit = False
+        return self.pools[key]
 
     def trim(self, room: int = 0) -> None:
         """Drop the oldest steps until `room` more bytes fit, or none is left."""
-        room += self.pool.reserved if self.pool else 0
         while self.steps and (
             len(self.steps) > KEPT_STEPS or room + sum(each.size for each in self.steps.values()) > KEPT_BYTES
         ):
@@ -41,8 +56,8 @@ def borrowed(model: nn.Module) -> Iterator[Kept]:
     kept = _kept.pop(model, None) or Kept()
     yield kept
     kept.trim()
-    if kept.pool and kept.pool.reserved > KEPT_BYTES:
-        kept.pool = None
+    for pool in kept.pools.values():
+        pool.trim(KEPT_BYTES // 2)
     _kept[model] = kept
 
 

@@ -264,5 +264,9 @@ def uses_cxx11_abi() -> bool:
     return _C._GLIBCXX_USE_CXX11_ABI
 
 
+def stop_allocating_to_pool(device: int, pool: Any) -> None:
+    _C._cuda_endAllocateToPool(device, pool)
+
+
 def spin_device(cycles: int) -> None:
     torch.cuda._sleep(cycles)
