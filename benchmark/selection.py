@@ -11,18 +11,20 @@ from typing import NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.benchmark import case, cold_start, generation, host, kernels, models, shape_files, soak
+from flag_gems.benchmark import case, cold_start, fine_tuning, generation, host, kernels, models, shape_files, soak
 from flag_gems.benchmark.session import Session
 from flag_gems.benchmark.workloads import WORKLOADS
 from flag_gems.runtime.dispatch.overrides import get_overrides
 
 DEFAULT_NAMES = ("memory", "gemm", "host")
 _COLD = {"first-step": cold_start.first_steps, "soak-processes": cold_start.start_together}
-_FURTHER = ("host", *_COLD, *soak.TASKS, *generation.CASES)
+_FURTHER = ("host", *_COLD, *soak.TASKS, *generation.CASES, *fine_tuning.CASES)
 _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
     "generate": tuple(each for each in generation.CASES if each != "generate-int4"),
+    "losses": tuple(fine_tuning.LOSSES),
+    "trl": tuple(fine_tuning.TRAINERS),
     "soak-models": _SOAK_MODELS,
     "soak": ("soak-processes", "soak-training", "soak-switching", *_SOAK_MODELS),
 }
@@ -59,6 +61,8 @@ class Selection(NamedTuple):
         if generating := [name for name in self.further if name in generation.CASES]:
             session.perform("generate", [generation.task(generating, self.against)])
         for name in self.further:
+            if name in fine_tuning.CASES:
+                session.perform(name, [fine_tuning.task(name, self.against)])
             if name in soak.TASKS:
                 session.perform(name, [soak.TASKS[name]()])
 

@@ -61,6 +61,15 @@ def test_log_probs(trains, used):
     assert not any(each.stock for each in flag_gems.stats().values())
 
 
+@pytest.mark.parametrize("kept_tokens", [2, 7, 100])
+def test_kept_logits_survive_a_backward_pass(kept_tokens):
+    (x, w, b), y = head(), targets()
+    ours = flag_gems.fused_linear_log_probs(x, w, y, b, chunk_size=3, kept_tokens=kept_tokens)[:3]
+    expected = with_gradients(eager_statistics(F.linear(x, w, b), y), (x, w, b))
+    for _ in range(2):
+        assert_agree(with_gradients(ours, (x, w, b), retain_graph=True), expected)
+
+
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 def test_divergence(beta):
     (x, w, b), teacher, mask = head(), head(16), targets() != -100
@@ -75,7 +84,7 @@ def test_divergence(beta):
 
 def both(x, w, b, teacher_x, teacher_w, y):
     divergence = flag_gems.fused_linear_divergence(x, w, teacher_x, teacher_w, b, beta=0.5, mask=y >= 0).divergence
-    return [*flag_gems.fused_linear_log_probs(x, w, y, b)[:3], divergence]
+    return [*flag_gems.fused_linear_log_probs(x, w, y, b, kept_tokens=2)[:3], divergence]
 
 
 def eager_both(x, w, b, teacher_x, teacher_w, y):
@@ -90,7 +99,7 @@ def operands():
 def test_compiled_and_under_autocast(device):
     arguments = operands()
     expected = with_gradients(eager_both(*arguments), arguments)
-    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager", dynamic=True)
     assert_agree(with_gradients(compiled(*arguments), arguments), expected)
     with torch.autocast(device, torch.bfloat16):
         results = both(*arguments)

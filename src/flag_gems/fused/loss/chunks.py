@@ -86,7 +86,7 @@ class Head(NamedTuple):
 
     def new_buffer(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for a chunk of the logits. Its rows are aligned, whatever the number of classes."""
-        shape = min(rows, len(self.x)), cdiv(min(columns, len(self.weight)), 8) * 8
+        shape = torch.sym_min(rows, self.x.shape[0]), cdiv(torch.sym_min(columns, self.weight.shape[0]), 8) * 8
         return self.x.new_empty(shape, dtype=dtype)
 
     def logits_in(self, buffer: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def _counted(target: Tensor, ignore_index: int | None) -> Tensor:
 
 
 def _softmax_statistics(logits: Tensor, target: Tensor, ignore_index: int | None) -> Tensor:
-    """The rows of `log_probs.STATISTICS`."""
+    """The rows of `statistics.STATISTICS`."""
     counted = _counted(target, ignore_index)
     log_p, peak = logits.log_softmax(1), logits.amax(1)
     rows = (
@@ -149,19 +149,21 @@ def _overwrite(out: Tensor, logits: Tensor, gradient: Tensor, scale: float, cap:
 
 
 def chunk_statistics_backward(
-    logits: Tensor, grads: Tensor, stats: Tensor, target: Tensor, first_class: int, scale: float, cap: float | None
-) -> None:
+    out: Tensor, logits: Maybe, grads: Tensor, stats: Tensor, target: Tensor, first_class: int, scale: float,
+    cap: float | None,
+) -> None:  # fmt: skip
+    logits = out if logits is None else logits
     of_log_prob, of_entropy, of_logsumexp = grads[..., None]
     log_p = _transformed(widened(logits), scale, cap) - stats[5, :, None] - stats[6, :, None]
     is_target = torch.arange(logits.shape[1], device=logits.device) + first_class == target[:, None]
     gradient = log_p.exp() * (of_logsumexp - of_log_prob - of_entropy * (log_p + stats[1, :, None]))
     gradient = gradient.where((log_p.exp() != 0) & grads.any(0)[:, None], 0) + is_target * of_log_prob
-    _overwrite(logits, logits, gradient, scale, cap)
+    _overwrite(out, logits, gradient, scale, cap)
 
 
 def linear_log_probs_backward(
-    grads: Tensor, stats: Tensor, x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, ignore_index: int | None,
-    scale: float, cap: float | None, chunk_size: int | None, wanted: Sequence[bool],
+    grads: Tensor, stats: Tensor, kept: Tensor, x: Tensor, weight: Tensor, bias: Maybe, target: Tensor,
+    ignore_index: int | None, scale: float, cap: float | None, chunk_size: int | None, wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     def results(logits: Tensor) -> Tensor:
         return _softmax_statistics(_transformed(logits, scale, cap), target, ignore_index)[:3]
@@ -171,14 +173,15 @@ def linear_log_probs_backward(
 
 def linear_log_probs(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, ignore_index: int | None, scale: float, cap: float | None,
-    chunk_size: int | None, with_jacobian: bool,
+    chunk_size: int | None, kept_tokens: int, with_jacobian: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     stats, top = chunk_statistics(F.linear(x, weight, bias), target, ignore_index, scale, cap)
     jacobian = x.new_empty(0)
+    kept = x.new_zeros(min(kept_tokens, len(x)), len(weight) + -len(weight) % 8)  # the backward's reference reads none
     if with_jacobian:
         operands = (x, weight, bias, target, ignore_index, scale, cap, chunk_size, (True, False, False))
-        jacobian = linear_log_probs_backward(torch.eye(3, 1, device=x.device), stats, *operands)[0]
-    return *[each.clone() for each in stats[:3]], top, stats.detach(), jacobian
+        jacobian = linear_log_probs_backward(torch.eye(3, 1, device=x.device), stats, kept, *operands)[0]
+    return *[each.clone() for each in stats[:3]], top, stats.detach(), kept, jacobian
 
 
 def _log_mixture(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:

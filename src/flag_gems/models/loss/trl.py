@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from flag_gems.fused.loss.chunks import Head, at_temperature
 from flag_gems.fused.loss.divergence import fused_linear_divergence
-from flag_gems.fused.loss.log_probs import STATISTICS, linear_log_probs
+from flag_gems.fused.loss.log_probs import linear_log_probs
+from flag_gems.fused.loss.statistics import STATISTICS
 from flag_gems.models.kernel import KernelType
 from flag_gems.models.patching import is_ours, is_patched, original_class
 from flag_gems.runtime.observe import notices
@@ -54,7 +55,8 @@ def _log_probs(
     if head is None:
         return None
     transform = at_temperature(logit_scale, final_logit_softcapping, temperature)
-    log_probs, entropy, _, top, stats = linear_log_probs(head, targets, None, *transform)
+    kept_tokens = 2 * weight.shape[1]  # their logits take the memory of TRL's float32 gradient of the weight
+    log_probs, entropy, _, top, stats = linear_log_probs(head, targets, None, *transform, kept_tokens)
     results = {**dict(zip(STATISTICS, stats)), "entropy": entropy, "is_top1": top == targets}
     names = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
     return log_probs, *[results[name] if name in outputs else None for name in names], None

@@ -92,15 +92,16 @@ def log_probs(t: Tensors) -> Cases:
         target = _labels(t, classes, rows).index_fill(0, t.indices(1, 1), classes - 1)
         yield own("_chunk_statistics", logits, target, -100, *transform).but(tolerance=4.0)
         stats, grads = reference.chunk_statistics(logits, target, -100, *transform)[0], wide(3, rows) * (target >= 0)
-        yield own("_chunk_statistics_backward", logits[:, 8:], grads, stats, target, 8, *transform).but(tolerance=4.0)
+        operands = (t(rows, classes - 8), logits[:, 8:], grads, stats, target, 8, *transform)
+        yield own("_chunk_statistics_backward", *operands).but(tolerance=4.0)
     yield own("_chunk_statistics", t(2, 16).round(), t.indices(16, 2), None, 1.0, None).but(tolerance=4.0)  # ties
     yield own("_chunk_statistics", t(2, 16), t.indices(16, 2) - 16, None, 1.0, None).but(faults=True)
     for tokens, has_bias, cap, chunk in ((11, True, None, 4), (6, False, 3.0, None), (0, False, None, None)):
         head = (t(tokens, 16), t(50, 16) / 4, t(50) if has_bias else None)
         operands = (*head, _labels(t, 50, tokens), -100, 1.25, cap, chunk)
-        yield own("linear_log_probs", *operands, not has_bias).but(tolerance=4.0)
-        stats, wanted = reference.linear_log_probs(*operands, False)[4], [True, True, has_bias]
-        yield own("linear_log_probs_backward", wide(3, tokens), stats, *operands, wanted).but(tolerance=8.0)
+        yield own("linear_log_probs", *operands, 0, not has_bias).but(tolerance=4.0)
+        saved, wanted = reference.linear_log_probs(*operands, 0, False)[4:6], [True, True, has_bias]
+        yield own("linear_log_probs_backward", wide(3, tokens), *saved, *operands, wanted).but(tolerance=8.0)
 
 
 @cases("fused_linear_divergence")
