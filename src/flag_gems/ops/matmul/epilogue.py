@@ -10,7 +10,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.engines import maths
 from flag_gems.engines.maths import libdevice
 from flag_gems.ops.matmul.gemm import Gemm, strides_of
 from flag_gems.runtime.planning.operands import Number, Opaque, Shape, TensorSpec
@@ -103,7 +102,7 @@ def _apply(acc, epilogue, batch, rows, columns, M, N):
             addend *= epilogue.beta.data.to(acc.dtype)
         acc += addend
     if epilogue.activation == RELU:
-        acc = maths.maximum(acc, tl.zeros_like(acc))
+        acc = tl.where(acc <= 0, 0.0, acc)  # keeps NaN. `tl.zeros_like` would not compile inside a Gluon kernel
     elif epilogue.activation == GELU:
         acc = 0.5 * acc * (1 + libdevice.erf(acc * 0.7071067811865476))
     elif epilogue.activation == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
