@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from flag_gems.harness.tensors import Tensors
 E4M3 = torch.float8_e4m3fn
 
 
-def _near(ours: Tensor, theirs: Tensor) -> bool:
+def near(ours: Tensor, theirs: Tensor) -> bool:
     return bool((ours.float() - theirs.float()).norm() <= 0.02 * theirs.float().norm())
 
 
@@ -29,7 +30,7 @@ def quantisation(t: Tensors) -> Iterator[Case]:
     def run(x: Tensor) -> Tensor:
         return flag_gems.per_token_group_quant_fp8(x, 128)[0]
 
-    yield Case("8192 x 7168", lambda: (t(8192, 7168),), run, check=_near, stock=_eager_quantise)
+    yield Case("8192 x 7168", lambda: (t(8192, 7168),), run, check=near, stock=_eager_quantise)
 
 
 @kind("fused w8a8_block_fp8_matmul", "fused")
@@ -46,7 +47,7 @@ def block_scaled_product(t: Tensors) -> Iterator[Case]:
             return flag_gems.w8a8_block_fp8_matmul(*quantised, [128, 128])
 
         traffic = (m + n) * k + 2 * m * n
-        yield Case(f"{m} x {n} x {k}", make, run, m * n * k, traffic, _near, lambda quantised, a, b: a @ b.T)
+        yield Case(f"{m} x {n} x {k}", make, run, m * n * k, traffic, near, lambda quantised, a, b: a @ b.T)
 
 
 @kind("fused reshape_and_cache_flash", "fused")
@@ -73,3 +74,43 @@ def router(t: Tensors) -> Iterator[Case]:
         return outs[0]
 
     yield Case("8192 x 128", lambda: (t(8192, 128),), run, stock=lambda x: x.float().softmax(1).topk(8).values)
+
+
+@kind("fused topk_softplus_sqrt", "fused")
+def softplus_router(t: Tensors) -> Iterator[Case]:
+    def run(logits: Tensor) -> Tensor:
+        outs = [logits.new_empty((len(logits), 6), dtype=dtype) for dtype in (torch.float32, torch.int32, torch.int32)]
+        flag_gems.topk_softplus_sqrt(*outs, logits, True, 1.0)
+        return outs[0]
+
+    def eager(logits: Tensor) -> Tensor:
+        weights = torch.nn.functional.softplus(logits.float()).sqrt().topk(6).values
+        return weights / weights.sum(1, keepdim=True)
+
+    yield Case("8192 x 256", lambda: (t(8192, 256),), run, stock=eager)
+
+
+@kind("fused weight-only experts", "fused")
+def weight_only_experts(t: Tensors) -> Iterator[Case]:
+    """Stock is `moe_experts` on the dequantised weights: 32 experts of 2048 x 1024, 4 a token, in groups of 128."""
+
+    def make(tokens: int, bits: int) -> Any:
+        packed, dense, scales = [], [], []
+        for shape in ((32, 2048, 2048), (32, 2048, 1024)):
+            levels = torch.randint(2**bits, shape, dtype=torch.uint8, device=t.device)
+            scales.append(t(*shape[:2], shape[2] // 128) / 2 ** (bits + 4))
+            dense.append((levels.to(t.dtype) - 2 ** (bits - 1)) * scales[-1].repeat_interleave(128, 2))
+            packed.append(levels if bits == 8 else levels[..., 0::2] | levels[..., 1::2] << 4)
+        return t(tokens, 2048), t(tokens, 32).softmax(1).topk(4), packed, scales, dense
+
+    def run(bits: int, x: Tensor, routing: Any, packed: Any, scales: Any, dense: Any) -> Tensor:
+        options = dict(use_int4_w4a16=bits == 4, use_int8_w8a16=bits == 8, w1_scale=scales[0], w2_scale=scales[1])
+        return flag_gems.fused_experts_impl(x, *packed, *routing, **options)
+
+    def dequantised(x: Tensor, routing: Any, packed: Any, scales: Any, dense: Any) -> Tensor:
+        return flag_gems.moe_experts(x, *dense, *routing)
+
+    for tokens, bits in ((64, 4), (64, 8), (2048, 4)):
+        inputs, traffic = partial(make, tokens, bits), 32 * 2048 * 3072 * bits // 8
+        flops = 2 * tokens * 4 * 2048 * 3072
+        yield Case(f"{tokens} tokens, int{bits}", inputs, partial(run, bits), flops, traffic, near, dequantised)

@@ -33,6 +33,14 @@ _PUBLIC = {
     "rope.mrope": ("mrope",),
     "moe.topk": ("grouped_topk", "topk_softmax"),
     "quantization.scaled_mm": ("cutlass_scaled_mm", "fp8_matmul", "w8a8_block_fp8_matmul"),
+    "moe.softplus_router": ("topk_softplus_sqrt",),
+    "matmul.bias_activation": ("matmul_bias_activation",),
+    "softmax.scaled": ("scaled_softmax_forward", "scaled_softmax_backward"),
+    "hadamard.transform": ("hadamard_transform",),
+    "sequences.packing": ("pack_seq_triton", "unpack_seq_triton"),
+    "sequences.top_k": ("top_k_per_row_decode", "top_k_per_row_prefill"),
+    "mhc.connections": ("hc_head_fused_kernel", "mhc_post", "mhc_pre"),
+    "mhc.sinkhorn": ("mhc_bwd", "sinkhorn_forward"),
     "moe.fused_experts": ("fused_experts_impl", "inplace_fused_experts", "outplace_fused_experts"),
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}

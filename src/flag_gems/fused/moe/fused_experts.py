@@ -12,6 +12,7 @@ from flag_gems.engines.elementwise import map_elements
 from flag_gems.fused.activation.gated import plan_packed
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.moe import experts, reference
+from flag_gems.fused.moe.weight_only import weight_only_gemm
 from flag_gems.fused.quantization.formats import LARGEST, QUANTISED
 from flag_gems.fused.quantization.per_token_group import plan_quantise, quantise
 from flag_gems.fused.quantization.scaled_mm import Scaled, multiply_scaled
@@ -80,7 +81,40 @@ def plan(
     return experts.unpermute(p, y, places, None if weighs_input else weights)
 
 
+@op(
+    f"flag_gems::weight_only_experts({experts.OPERANDS}, bool weighs_input, Tensor? local_ids, Tensor w1_scale,"
+    " Tensor? w1_zeros, Tensor? w1_bias, Tensor w2_scale, Tensor? w2_zeros, Tensor? w2_bias) -> Tensor",
+    reference=reference.weight_only_experts,
+    name="weight_only_experts",
+    dtypes=experts.DTYPES,
+    checks_own_dtypes=True,
+    opinfos=[],
+)
+def plan_weight_only(
+    p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, activation: str, weighs_input: bool,
+    local_ids: Spec | None, w1_scale: Spec, w1_zeros: Spec | None, w1_bias: Spec | None, w2_scale: Spec,
+    w2_zeros: Spec | None, w2_bias: Spec | None,
+) -> Spec:  # fmt: skip
+    valid(w1.dtype is w2.dtype is torch.uint8 and w1.ndim == w2.ndim == 3, "the weights must be 3-d and uint8")
+    per_byte = 1 if w1.shape[2:] == x.shape[1:] else 2
+    first, second = (w.as_strided((*w.shape[:2], per_byte * w.shape[2]), (0, 0, 0)) for w in (w1, w2))
+    experts.check_experts(x, first, second, weights, ids)
+    places, ends = experts.sort_by_expert(p, ids, w1.shape[0], local_ids)
+    rows = experts.permute(p, x, places, weights if weighs_input else None)
+    hidden = plan_packed(p, weight_only_gemm(p, rows, w1, w1_scale, w1_zeros, w1_bias, ends), activation)
+    y = weight_only_gemm(p, hidden, w2, w2_scale, w2_zeros, w2_bias, ends)
+    return experts.unpermute(p, y, places, None if weighs_input else weights)
+
+
 _served_experts = forward_only("served_experts", lambda x, *rest: x.new_empty(x.shape))
+_weight_only_experts = forward_only("weight_only_experts", lambda x, *rest: x.new_empty(x.shape))
+
+
+def _by_group(w: Tensor, scales: Tensor | None, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Scales and zero points for each channel are those of one group."""
+    if scales is None:
+        raise ValueError(f"{w.dtype} weights need scales")
+    return torch.atleast_3d(scales), None if zeros is None else torch.atleast_3d(zeros)
 
 
 def fused_experts_impl(
@@ -94,17 +128,24 @@ def fused_experts_impl(
 ) -> Tensor:  # fmt: skip
     """`moe_experts` with vLLM's options. Weight scales are (E,), (E, N) or with `block_shape` (E, N / bn, K / bk).
 
-    Under `*_w8a8` the activations get a scale for each token, or for each block of it, unless one is given. Weights
-    for `use_int4_w4a16` are held one to an int8. `expert_map` gives each expert's index in w1 and w2, or -1.
+    Under `*_w8a8` the activations get a scale for each token, or for each block of it, unless one is given. Under
+    `*a16`, int8 weights are signed, one to a byte. uint8 ones are GPTQ's and AWQ's, with zero points, and under
+    `use_int4_w4a16` two to a byte: see weight_only.py. `expert_map` gives each expert's index in w1 and w2, or -1.
     """
-    if ocp_mx_scheme is not None or w1_zp is not None or w2_zp is not None:
-        raise NotImplementedError("flag_gems has no kernel for ocp_mx_scheme or for zero points")
-    if (use_int8_w8a8 or use_int8_w8a16 or use_int4_w4a16) != (w1.dtype is torch.int8):
+    is_unsigned = w1.dtype is torch.uint8 and (use_int8_w8a16 or use_int4_w4a16)
+    if ocp_mx_scheme is not None or (not is_unsigned and (w1_zp is not None or w2_zp is not None)):
+        raise NotImplementedError("flag_gems has no kernel for ocp_mx_scheme, or for zero points of signed weights")
+    if not is_unsigned and (use_int8_w8a8 or use_int8_w8a16 or use_int4_w4a16) != (w1.dtype is torch.int8):
         raise ValueError(f"int8 weights and the use_int* options go together, but w1 is {w1.dtype}")
     operands = (hidden_states, w1, w2, topk_weights, topk_ids)
     extras = (w1_scale, a1_scale, w1_bias, w2_scale, a2_scale, w2_bias)
     quantises = use_fp8_w8a8 or use_int8_w8a8
-    if quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, *extras)):
+    if is_unsigned:
+        if w1.shape[-1] * (2 if use_int4_w4a16 else 1) != hidden_states.shape[-1] or quantises:
+            raise ValueError("uint8 weights are two to a byte under use_int4_w4a16, and one under use_int8_w8a16")
+        layers = (*_by_group(w1, w1_scale, w1_zp), w1_bias, *_by_group(w2, w2_scale, w2_zp), w2_bias)
+        out = _weight_only_experts(*operands, activation, apply_router_weight_on_input, expert_map, *layers)
+    elif quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, *extras)):
         block = (1, 0) if block_shape is None else (block_shape[0] or 1, block_shape[1])
         out = _served_experts(
             *operands, activation, apply_router_weight_on_input, expert_map, quantises, block, *extras

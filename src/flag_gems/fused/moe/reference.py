@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -84,18 +85,55 @@ def _quantised_layer(w: Tensor, quantises: bool, block: Sequence[int], *extras: 
     return layer
 
 
+def _unpacked(levels: Tensor, dim: int, size: int, is_packed: bool) -> Tensor:
+    if is_packed:
+        levels = torch.stack([levels & 15, levels >> 4], dim + 1).flatten(dim, dim + 1)
+    return levels.narrow(dim, 0, size)
+
+
+def _weight_only_layer(w: Tensor, scales: Tensor, zeros: Maybe, bias: Maybe) -> Callable[..., Tensor]:
+    if w.dtype is not torch.uint8:
+        raise TypeError(f"expected uint8 weights, not {w.dtype}")
+
+    def layer(expert: int, x: Tensor) -> Tensor:
+        rows, is_packed, groups = widened(x), w.shape[2] != x.shape[1], scales.shape[2]
+        levels = _unpacked(w[expert], 1, x.shape[1], is_packed).to(rows.dtype).unflatten(1, (groups, -1))
+        middle = 8 if is_packed else 128
+        zero = middle if zeros is None else _unpacked(zeros[expert], 0, w.shape[1], is_packed)[..., None]
+        y = F.linear(rows, ((levels - zero) * scales[expert, :, :, None].to(rows.dtype)).flatten(1))
+        return (y if bias is None else y + bias[expert]).to(x.dtype)
+
+    return layer
+
+
 def served_experts(
     x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, weighs_input: bool,
     local_ids: Maybe, quantises: bool, block: Sequence[int], *extras: Maybe,
 ) -> Tensor:  # fmt: skip
+    layers = [_quantised_layer(w, quantises, block, *rest) for w, rest in ((w1, extras[:3]), (w2, extras[3:]))]
+    return _serve(x, len(w1), layers, weights, ids, activation, weighs_input, local_ids)
+
+
+def weight_only_experts(
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, weighs_input: bool,
+    local_ids: Maybe, *extras: Any,
+) -> Tensor:  # fmt: skip
+    layers = [_weight_only_layer(w1, *extras[:3]), _weight_only_layer(w2, *extras[3:])]
+    return _serve(x, len(w1), layers, weights, ids, activation, weighs_input, local_ids)
+
+
+def _serve(
+    x: Tensor, count: int, layers: Sequence[Callable[..., Tensor]], weights: Tensor, ids: Tensor, activation: str,
+    weighs_input: bool, local_ids: Maybe,
+) -> Tensor:  # fmt: skip
     if local_ids is not None:
         ids = F.pad(local_ids.long(), (0, 1), value=-1)[_expert_ids(ids, len(local_ids))].view(ids.shape)
-    routing = _Permutation(ids, len(w1))
+    routing = _Permutation(ids, count)
     rows = routing.permute(x)
     if weighs_input:
         rows = (widened(rows) * weights.flatten()[routing.order, None]).to(x.dtype)
-    gate_up = routing.by_expert(rows, _quantised_layer(w1, quantises, block, *extras[:3]))
-    y = routing.by_expert(packed_gated(gate_up, activation), _quantised_layer(w2, quantises, block, *extras[3:]))
+    gate_up = routing.by_expert(rows, layers[0])
+    y = routing.by_expert(packed_gated(gate_up, activation), layers[1])
     return routing.unpermute(y, None if weighs_input else weights)
 
 
@@ -129,6 +167,22 @@ def topk_softmax(logits: Tensor, renormalise: bool, weights: Tensor, ids: Tensor
     weights.copy_(chosen / chosen.sum(1, keepdim=True) if renormalise else chosen)
     ids.copy_(best)
     sources.copy_(torch.arange(tokens * k, device=ids.device).view(k, tokens).t())
+
+
+def topk_softplus_sqrt(
+    logits: Tensor, renormalise: bool, factor: float, bias: Maybe, words: Maybe, table: Maybe, weights: Tensor,
+    ids: Tensor, sources: Tensor,
+) -> None:  # fmt: skip
+    values = F.softplus(widened(logits)).sqrt()
+    if words is not None and table is not None:
+        best = table.long().index_select(0, words.long())
+    else:
+        best = _top_k(values if bias is None else values + bias, ids.shape[1])
+    chosen = values.gather(1, best)
+    total = chosen.sum(1, keepdim=True)
+    weights.copy_((chosen / total.where(total > 0, 1) if renormalise else chosen) * factor)
+    ids.copy_(best)
+    sources.copy_(torch.arange(ids.numel(), device=ids.device).view(ids.shape))
 
 
 def grouped_topk(

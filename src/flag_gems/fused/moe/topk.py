@@ -36,7 +36,7 @@ def _argmax(scores, free):
 
 
 @triton.jit
-def _top_k(scores, values, free, k, CHOICES: tl.constexpr):
+def top_k(scores, values, free, k, CHOICES: tl.constexpr):
     """The lanes of each row's k best scores, best first, and the values in those lanes."""
     lane, choice = tl.arange(0, scores.shape[1])[None, :], tl.arange(0, CHOICES)[None, :]
     lanes = tl.zeros((scores.shape[0], CHOICES), tl.int32)
@@ -59,7 +59,7 @@ def gems_topk_softmax(
     exists, free = (token < tokens)[:, None], (lane < experts)[None, :]
     scores = tl.load(tile(logits, token, lane), exists & free, _LOWEST).to(COMPUTE)
     exps = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    chosen, picked = _top_k(scores, exps, free, k, CHOICES)
+    chosen, picked = top_k(scores, exps, free, k, CHOICES)
     mask = exists & (choice < k)[None, :]
     tl.store(tile(weights, token, choice), picked / tl.sum(picked if RENORMALISE else exps, 1)[:, None], mask)
     tl.store(tile(ids, token, choice), chosen, mask)
@@ -80,12 +80,12 @@ def gems_grouped_topk(
         values = 1.0 / (1.0 + tl.exp(-values))
     scores = values + tl.load(bias + expert, exists, 0.0).to(COMPUTE)[None, :]
     by_group, members = tl.reshape(scores, (GROUPS, SIZE)), tl.reshape(exists, (GROUPS, SIZE))
-    group_scores = tl.sum(_top_k(by_group, by_group, members, tl.minimum(size, 2), 2)[1], 1)[None, :]
+    group_scores = tl.sum(top_k(by_group, by_group, members, tl.minimum(size, 2), 2)[1], 1)[None, :]
     group = tl.arange(0, GROUPS)
-    winners = _top_k(group_scores, group_scores, (group < groups)[None, :], kept, GROUPS)[0]
+    winners = top_k(group_scores, group_scores, (group < groups)[None, :], kept, GROUPS)[0]
     is_kept = tl.max(((winners == group[:, None]) & (group < kept)[None, :]).to(tl.int32), 1)
     free = tl.reshape(members & (is_kept > 0)[:, None], (1, GROUPS * SIZE))
-    chosen, picked = _top_k(scores, values, free, k, CHOICES)
+    chosen, picked = top_k(scores, values, free, k, CHOICES)
     if RENORMALISE:
         picked /= tl.sum(picked) + 1e-20
     choice = tl.arange(0, CHOICES)
@@ -98,6 +98,21 @@ def _check_logits(logits: Spec) -> tuple[int, ...]:
     return logits.shape
 
 
+def check_router(p: PlanBuilder, logits: Spec, weights: Spec, ids: Spec, sources: Spec) -> tuple[int, int, int]:
+    """For a router that fills three outputs. Returns the numbers of tokens, experts and choices."""
+    tokens, experts = _check_logits(logits)
+    valid(ids.ndim == 2 and weights.shape == sources.shape == (tokens, ids.shape[1]) == ids.shape, "outputs are (T, k)")
+    valid(
+        weights.dtype in FLOATS and ids.dtype in ID_DTYPES and sources.dtype in ID_DTYPES,
+        "weights are floats, and indices integers",
+    )
+    k = ids.shape[1]
+    valid(0 < k <= experts, "k must be between 1 and the number of experts")
+    writes(p, weights, ids, sources)
+    supported(experts <= _MOST_EXPERTS, "too many experts")
+    return tokens, experts, k
+
+
 @op(
     "flag_gems::topk_softmax(Tensor logits, bool renormalise, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources)"
     " -> ()",
@@ -107,16 +122,8 @@ def _check_logits(logits: Spec) -> tuple[int, ...]:
     opinfos=[],
 )
 def plan_softmax(p: PlanBuilder, logits: Spec, renormalise: bool, weights: Spec, ids: Spec, sources: Spec) -> None:
-    tokens, experts = _check_logits(logits)
-    valid(ids.ndim == 2 and weights.shape == sources.shape == (tokens, ids.shape[1]) == ids.shape, "outputs are (T, k)")
-    valid(
-        weights.dtype in FLOATS and ids.dtype in ID_DTYPES and sources.dtype in ID_DTYPES,
-        "weights are floats, and indices integers",
-    )
-    k, lanes = ids.shape[1], next_power_of_2(experts)
-    valid(0 < k <= experts, "k must be between 1 and the number of experts")
-    writes(p, weights, ids, sources)
-    supported(experts <= _MOST_EXPERTS, "too many experts")
+    tokens, experts, k = check_router(p, logits, weights, ids, sources)
+    lanes = next_power_of_2(experts)
     height = max(256 // lanes, 1)  # one warp a program keeps the many reductions free of barriers
     p.launch(
         gems_topk_softmax, cdiv(tokens, height),

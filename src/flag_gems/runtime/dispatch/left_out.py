@@ -17,6 +17,8 @@ _BY_ADVICE = {
     "`mm`, with `out_dtype=torch.float32`": "router_gemm",
     "`index_select`, and multiply by the scales": "gather_block_quantized",
     "the dtype that `per_token_group_quant_fp8` returns": "SUPPORTED_FP8_DTYPE",
+    "`hadamard_transform`, which pads to a power of two. FlagGems' matrices for these sizes are not orthogonal": """
+        hadamard_transform_12N hadamard_transform_20N hadamard_transform_28N hadamard_transform_40N""",
     "`top_k_per_row_prefill`": "bucket_sort_topk",
     "`fused_experts_impl`": """
         dispatch_fused_moe_kernel invoke_fused_moe_triton_kernel fp8_fp4_mega_moe fp8_fp4_mega_moe_torch_ref

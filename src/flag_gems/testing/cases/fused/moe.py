@@ -40,3 +40,43 @@ def alignments(t: Tensors) -> Cases:
     for tokens, k, count, block, labels in ((9, 2, 6, 4, None), (2100, 2, 3, 16, ints(3)), (0, 2, 3, 4, None)):
         ids, most = choices(t, tokens, k, count + 1).to(t.dtype) - 1, tokens * k + count * (block - 1)
         yield own("moe_align", ids, count, block, labels, ints(most), ints(-(most // -block)), ints(1))
+
+
+@cases("topk_softplus_sqrt")
+def softplus_routers(t: Tensors) -> Cases:
+    floats, words = t.of(torch.float32), t.indices(7, 5)
+    for logits, k, renormalise, *rest in (
+        (t(11, 60) * 8, 4, True, floats(60), None, None),
+        (t(3, 300).round(), 9, False, None, None, None),
+        (t(5, 20), 3, True, floats(20), words, choices(t, 7, 3, 20).int()),
+    ):
+        outs = [t.of(dtype)(len(logits), k) for dtype in (torch.float32, torch.int64, torch.int32)]
+        yield own("topk_softplus_sqrt", logits, renormalise, 2.5, *rest, *outs)
+    yield own("topk_softplus_sqrt", logits, True, 2.5, None, words + 7, rest[2], *outs).but(faults=True)
+
+
+@cases("weight_only_experts")
+def weight_only_mixtures(t: Tensors) -> Cases:
+    def levels(*shape: int) -> Tensor:
+        return t.indices(256, *shape).to(torch.uint8)
+
+    sharded = torch.tensor([2, -1, 0, 1], device=t.device)
+    for tokens, hidden, inner, per_byte, group, has_zeros, local_ids in (
+        (0, 32, 32, 2, 0, False, None),
+        (40, 96, 32, 2, 32, True, sharded),
+        (2, 150, 20, 2, 0, False, None),
+        (3, 64, 32, 1, 16, True, None),
+        (3, 33, 7, 1, 0, False, None),
+    ):
+        weights: list[Tensor] = []
+        extras: list[Tensor | None] = []
+        for n, k in ((2 * inner, hidden), (hidden, inner)):
+            groups = k // (group or k)
+            weights.append(levels(3, n, k // per_byte))
+            zeros, bias = (levels(3, n // per_byte, groups), t(3, n)) if has_zeros else (None, None)
+            extras += [t(3, n, groups) / 2 ** (8 // per_byte + 1), zeros, bias]
+        routing = t(tokens, 2).softmax(1), choices(t, tokens, 2, 3 if local_ids is None else 4)
+        call = own(
+            "weight_only_experts", t(tokens, hidden), *weights, *routing, "silu", tokens == 2, local_ids, *extras
+        )
+        yield call.but(tolerance=4.0, declined=not tokens)  # the first case is also tried in float64

@@ -1,0 +1,1 @@
+"""Matmuls with a fused epilogue."""

@@ -1,0 +1,1 @@
+"""Manifold-constrained hyper-connections (mHC): a residual of several streams, mixed around each layer."""

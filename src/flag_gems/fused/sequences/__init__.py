@@ -1,0 +1,1 @@
+"""Ops on rows of different lengths."""
