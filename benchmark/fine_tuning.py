@@ -116,6 +116,7 @@ def _loss_step(
 def _trainer(kind: str, model: Any, columns: dict[str, Any], arguments: dict[str, Any], **options: Any) -> Step:
     """What `train()` does for one batch. The words of the tokenizer are the numbers of the tokens."""
     import datasets
+    import huggingface_hub.constants
     import pyarrow
     import tokenizers
     import transformers
@@ -125,6 +126,7 @@ def _trainer(kind: str, model: Any, columns: dict[str, Any], arguments: dict[str
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
     datasets.disable_progress_bars()
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL's trainers report their use
     with tempfile.TemporaryDirectory() as folder:
         config = getattr(trl, f"{kind}Config")(folder, use_cpu=flag_gems.device == "cpu", **options)
         data = datasets.Dataset(pyarrow.table(columns), fingerprint=kind)

@@ -7,6 +7,14 @@ transformers = pytest.importorskip("transformers")
 WORDS = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuvwxyz"]
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """TRL's trainers report their use to the Hub."""
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "1")
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", True)
+
+
 @pytest.fixture
 def tokenizer():
     import tokenizers

@@ -1,5 +1,8 @@
 """TRL's trainers with the loss kernel and without: the same loss, gradients and logged metrics."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -76,3 +79,12 @@ def test_distillation(saved, tokenizer, beta):
     teacher = dict(teacher_model=saved("gemma2", seed=1, hidden_size=8, final_logit_softcapping=2.0))
     options = dict(beta=beta, temperature=0.8, max_completion_length=3)
     assert_same_training("linear_divergence", "Distillation", saved(), tokenizer, {}, teacher, **options)
+
+
+def test_the_example_runs(saved, tmp_path):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fine_tune.py"))["main"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flag_gems, "enable", lambda: None)  # the interpreter would take minutes
+        main(["--model", saved(), "--steps", "1", "--length", "12", "--output", str(tmp_path / "adapter")])
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+    assert flag_gems.stats()["flag_gems::linear_log_probs"].triton == 1
