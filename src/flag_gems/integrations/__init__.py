@@ -1,1 +1,1 @@
-"""Model kernels for programs that are not edited: scripts under `flag-gems run`, and the configs of trainers."""
+"""Our kernels for programs that are not edited: scripts under `flag-gems run`, the configs of trainers, and vLLM."""

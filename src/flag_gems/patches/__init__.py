@@ -49,10 +49,14 @@ def _patch_ops() -> list[Outcome]:
     return _each(vllm_ops.PATCHES, patch_op)
 
 
+def wants_batch_invariance() -> bool:
+    return os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0")
+
+
 def _obstacle() -> str:
     if get_backend_state().vendor is None:
         return "flag_gems found no accelerator"
-    if os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0"):
+    if wants_batch_invariance():
         return "VLLM_BATCH_INVARIANT is set, and our kernels' order of summation depends on the batch"
     return ""
 
