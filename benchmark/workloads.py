@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
+from flag_gems.benchmark import architectures
 
 Step = Callable[[], torch.Tensor]
 Batch = Callable[[Any], dict[str, Any]]
@@ -68,6 +69,16 @@ class Model(NamedTuple):
             return getattr(transformers, self.head).from_config(config, dtype=self.dtype)
 
 
+class FluxBlock(Model):
+    def load_code(self) -> None:
+        importlib.import_module(self.kind)
+
+    def build(self) -> Any:
+        torch.manual_seed(0)
+        with torch.device(flag_gems.device):
+            return getattr(importlib.import_module(self.kind), self.head)(**self.settings).to(self.dtype)
+
+
 def _integers(below: int, *shape: int) -> torch.Tensor:
     generator = torch.Generator(flag_gems.device).manual_seed(1)
     return torch.randint(below, shape, device=flag_gems.device, generator=generator)
@@ -76,6 +87,32 @@ def _integers(below: int, *shape: int) -> torch.Tensor:
 def _text(model: Any) -> dict[str, Any]:
     tokens = _integers(model.config.vocab_size, 4, 2048)
     return dict(input_ids=tokens, labels=tokens, use_cache=False)
+
+
+def _text_with_images(model: Any) -> dict[str, Any]:
+    """Each row of 2,048 tokens has an image of 32 x 32 patches, which takes 256 of them."""
+    config, tokens = model.config, _integers(100000, 4, 2048)
+    tokens[:, 8], tokens[:, 9:265] = config.vision_start_token_id, config.image_token_id
+    is_image, vision = tokens == config.image_token_id, config.vision_config
+    patches = torch.randn(4 * 1024, 3 * vision.temporal_patch_size * vision.patch_size**2, device=flag_gems.device)
+    images = dict(pixel_values=patches.to(model.dtype), image_grid_thw=tokens.new_tensor([[1, 32, 32]] * 4))
+    labels = tokens.masked_fill(is_image, -100)
+    return dict(input_ids=tokens, labels=labels, mm_token_type_ids=is_image.int(), use_cache=False, **images)
+
+
+def _denoising(block: Any) -> Step:
+    """Forward and backward, for the 4,096 tokens of a 1024 x 1024 image and 512 of text."""
+    like = next(block.parameters())
+    image, text, time = (like.new_empty(shape).normal_() for shape in ((1, 4096, 3072), (1, 512, 3072), (1, 3072)))
+    angles = torch.rand(4608, 64, device=like.device).repeat_interleave(2, -1) * 6.28
+    inputs = (image.requires_grad_(), text.requires_grad_(), time, (angles.cos(), angles.sin()))
+
+    def step() -> torch.Tensor:
+        results = block(*inputs)
+        torch.autograd.grad(results, [image, text, *block.parameters()], [text.detach(), image.detach()])
+        return results[1].detach()
+
+    return step
 
 
 def _images(model: Any) -> dict[str, Any]:
@@ -168,6 +205,8 @@ class Workload(NamedTuple):
 
 _llama = Model("llama", "AutoModelForCausalLM", LLAMA_1B)
 _moe = Model("qwen3_moe", "AutoModelForCausalLM", QWEN3_MOE)
+_flux = FluxBlock("diffusers.models.transformers.transformer_flux", "FluxTransformerBlock", architectures.FLUX_BLOCK)
+_CAUSAL, _VISION = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 _resnet = Model("resnet", "AutoModelForImageClassification", IMAGENET)
 _vit = Model("vit", "AutoModelForImageClassification", IMAGENET)
 _whisper = Model("whisper", "AutoModelForSpeechSeq2Seq", WHISPER_SMALL)
@@ -189,6 +228,17 @@ WORKLOADS = {
     ),
     "bert": Workload("BERT-base inference", Model("bert", "AutoModel", {}), _inference, 10, 1, tolerance=3e-2),
     "moe-train": Workload("Qwen3-MoE training", _moe, _training(_text), has_model_kernels=True),
+    **{
+        f"{name}-train": Workload(f"{title} training", Model(kind, head, settings), _training(batch), 2, 4, True)
+        for name, title, kind, head, settings, batch in (
+            ("phi3", "Phi-3", "phi3", _CAUSAL, architectures.PHI3, _text),
+            ("olmo2", "OLMo-2", "olmo2", _CAUSAL, architectures.OLMO2, _text),
+            ("glm4-moe", "GLM-4-MoE", "glm4_moe", _CAUSAL, architectures.GLM4_MOE, _text),
+            ("deepseek-v3", "DeepSeek-V3", "deepseek_v3", _CAUSAL, architectures.DEEPSEEK_V3, _text),
+            ("qwen3-vl", "Qwen3-VL", "qwen3_vl", _VISION, architectures.QWEN3_VL, _text_with_images),
+        )
+    },
+    "flux-block": Workload("Flux block training", _flux, _denoising, 10, 1, has_model_kernels=True, tolerance=2e-2),
     "resnet-train": Workload("ResNet-50 training", _resnet, _training(_images, _sgd), tolerance=_LOOSE),
     "resnet-fp16": Workload(
         "ResNet-50 training, fp16", _resnet._replace(dtype=torch.float32), _scaled_training, tolerance=_LOOSE
