@@ -28,6 +28,13 @@ def small_buckets(monkeypatch):
     monkeypatch.setattr(decoder, "HEADROOM", 4)
 
 
+@pytest.fixture(autouse=True)
+def unfused_on_a_cpu(monkeypatch):
+    """These tests are about the loop. test_decoding.py interprets the fused steps."""
+    if not IS_CUDA:
+        monkeypatch.setattr(decoder, "fused_twin", lambda model, *others: model)
+
+
 def twins(model=None, **changes):
     """A model with only this kernel, and one with none."""
     stock = (model or make(**changes)).eval()

@@ -43,7 +43,7 @@ def linear(
     return y if residual is None else y + residual
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool) -> Tensor:
     y = widened(x[..., :width])
     if cos.shape[1] != width:
         cos, sin = (each.repeat_interleave(2, 1) if interleaved else each.repeat(1, 2) for each in (cos, sin))
@@ -61,7 +61,7 @@ def attention(
 ) -> Tensor:  # fmt: skip
     def prepare(x: Tensor, weight: Maybe) -> Tensor:
         x = x if weight is None else norm(x, weight, eps, offset)
-        return x if cos is None or sin is None else _rotate(x, cos, sin, rotated, interleaved)
+        return x if cos is None or sin is None else rotate(x, cos, sin, rotated, interleaved)
 
     capacity, position = keys.shape[2], position.reshape(1).long()
     if k is not None and v is not None:

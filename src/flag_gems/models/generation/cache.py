@@ -125,6 +125,16 @@ def _fixed_class(layer_class: type) -> type:
     return type(f"Fixed{layer_class.__name__}", (_FixedLayer, layer_class), {})
 
 
+class LayerCache(NamedTuple):
+    """As `decode_attention` takes them."""
+
+    keys: Tensor
+    values: Tensor
+    position: Tensor
+    padding: Tensor | None
+    window: int
+
+
 class FixedCache(cache_utils.DynamicCache):
     """`position` is a 0-d tensor: the number of tokens cached. The step's owner advances it."""
 
@@ -208,6 +218,13 @@ class FixedCache(cache_utils.DynamicCache):
                 if shares_memory:
                     layer.keys = layer.values = None
         self._taken = 0
+
+    def gems_layer(self, index: int, mask: Any) -> LayerCache | None:
+        """For a fused layer, which does without `update` and the mask. None unless `mask` is this cache's own."""
+        layer = self.layers[index]
+        if not _has_keys(layer) or mask is not self.masks[_window(layer)]:
+            return None
+        return LayerCache(layer.keys, layer.values, self.position, self.padding, _window(layer))
 
     def open_slot(self) -> None:
         """On the device: find the new token's slot, and unmask it."""

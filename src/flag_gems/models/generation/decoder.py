@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flag_gems.models.decoding.twin import fused_twin
 from flag_gems.models.generation import store
 from flag_gems.models.generation.cache import bytes_for, cached_length, layout_of, recurrent_states
 from flag_gems.models.generation.errors import NotCapturable, require
@@ -87,8 +89,13 @@ class Decoder:
         found = fingerprint(self.modules, self.device.type)
         if found != self.kept.fingerprint:
             self.kept.fingerprint, self.kept.steps, self.kept.verdicts, self.kept.failures = found, {}, {}, 0
+            self.kept.forms = {}
         if verdict := self.kept.verdicts.get(self._signature):
             raise NotCapturable(verdict)
+
+    @functools.cached_property
+    def _twin(self) -> nn.Module:
+        return fused_twin(self.model, self.kept.forms, self.device)
 
     def fixed_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, valid until the next step. None if ordinary steps must take over from here."""
@@ -130,13 +137,13 @@ class Decoder:
         is_worth_it = self._steps - self.steps_run >= _WORTH_CAPTURING
         is_tried = self._signature in kept.verdicts
         if not step.graph and step.has_run and is_tried and is_worth_it and self.device.type == "cuda":
-            step.graph, step.logits = kept.pool(self.device, step.size).capture(lambda: step.run(self.model))
+            step.graph, step.logits = kept.pool(self.device, step.size).capture(lambda: step.run(self._twin))
         if step.graph:
             step.graph.replay()
             assert step.logits is not None
             return step.logits
         self._step_is_unfinished = True
-        logits = self._try(step) if not is_tried and is_worth_it and not self.steps_run else step.run(self.model)
+        logits = self._try(step) if not is_tried and is_worth_it and not self.steps_run else step.run(self._twin)
         self._step_is_unfinished, step.has_run = False, True
         return logits
 
@@ -146,11 +153,12 @@ class Decoder:
         def addresses() -> list[int]:
             return [each.data_ptr() for layer in step.cache.layers for each in recurrent_states(layer)]
 
-        before = addresses()
+        modules = list(self._twin.modules())
+        before, attributes = addresses(), fingerprint(modules, self.device.type)
         with Trial(self.device):
-            logits = step.run(self.model)
+            logits = step.run(self._twin)
         require(addresses() == before, "the step replaces its recurrent state, and does not update it in place")
-        is_unchanged = fingerprint(self.modules, self.device.type) == self.kept.fingerprint
+        is_unchanged = fingerprint(modules, self.device.type) == attributes
         require(is_unchanged, "the step changes the model's attributes")
         self.kept.verdicts[self._signature] = None
         return logits

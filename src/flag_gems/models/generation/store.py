@@ -27,6 +27,7 @@ class Kept:
     fingerprint: Any = None  # of the model, when the rest was made
     steps: dict[Hashable, Any] = field(default_factory=dict)  # `FixedStep`s, the most recently used last
     verdicts: dict[Hashable, str | None] = field(default_factory=dict)  # of the trial runs, by signature
+    forms: dict[Hashable, Any] = field(default_factory=dict)  # what `fused_twin` has recognised
     failures: int = 0  # steps that raised
     pools: dict[tuple[torch.device, bool], GraphPool] = field(default_factory=dict)
 

@@ -175,6 +175,15 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def shallow_copy(module: torch.nn.Module, children: dict[str, Any], forward: Any = None) -> Any:
+    """It shares all but `children` with `module`. Given a `forward`, calling it runs just that, without hooks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules={**module._modules, **children}, _compiled_call_impl=None)
+    if forward is not None:
+        vars(copy).update(forward=forward, _call_impl=forward)
+    return copy
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

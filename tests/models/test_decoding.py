@@ -1,0 +1,107 @@
+"""A decoding step on a model's fused twin gives the model's own logits, and look-alikes keep their own code."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+
+import flag_gems
+
+LAYERS = 2
+
+
+def logits(model):
+    inputs = {name: value for name, value in tiny.batch().items() if name != "labels"}
+    options = dict(max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    return dict(enumerate(model.generate(**inputs, **options).logits))
+
+
+def launches(eager, tolerance=2e-5):
+    """Checks two fused steps against `eager`. Returns the calls of the decoding ops in each."""
+    model = flag_gems.apply_kernels(copy.deepcopy(eager.eval()))
+    flag_gems.reset_stats()
+    tiny.assert_agree(logits(model), logits(eager), tolerance)
+    stats = {
+        key.removeprefix("flag_gems::decode_"): each for key, each in flag_gems.stats().items() if "decode_" in key
+    }
+    assert not any(each.reasons for each in stats.values())
+    return {key: each.triton // 2 for key, each in stats.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "norms"),
+    [
+        ("llama", {}, 0),
+        ("qwen2", {}, 0),  # biases, and a window that wraps
+        ("qwen3", {}, 0),  # norms of q and k
+        ("gemma2", {}, 2),  # norms after attention and the MLP
+        ("gemma3_text", {}, 2),
+        ("phi3", dict(partial_rotary_factor=0.5), 0),  # packed projections
+        ("glm4", {}, 2),  # interleaved RoPE
+        ("olmo2", {}, 4),  # norms across the heads, and none before attention
+        ("smollm3", dict(no_rope_layers=[1, 0]), 0),
+    ],
+)
+def test_whole_layers_are_fused(family, changes, norms):
+    expected = dict(linear=4 * LAYERS + 1, attention=LAYERS, norm=norms * LAYERS + 1)
+    assert launches(tiny.make(family, **changes)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "attentions"),
+    [
+        ("granite", dict(residual_multiplier=0.5), LAYERS),
+        ("cohere", dict(use_qk_norm=True), LAYERS),  # attention and the MLP side by side
+        ("olmo", dict(clip_qkv=0.5), 0),
+        ("llama", dict(attn_implementation="eager"), 0),
+    ],
+)
+def test_other_layers_keep_their_own_code(family, changes, attentions):
+    assert launches(tiny.make(family, **changes)).get("attention", 0) == attentions
+
+
+def test_experts_are_not_sorted():
+    assert launches(tiny.make("qwen3_moe", num_experts=8, output_router_logits=False))["experts"] == 1
+
+
+def test_adapters_still_apply():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj", "up_proj"], init_lora_weights=False)
+    assert launches(peft.get_peft_model(tiny.make(), config))["attention"] == LAYERS
+
+
+def _clamps_rare_values(layer):
+    class Clamping(type(layer)):
+        def forward(self, hidden_states, past_key_values=None, **kwargs):
+            return super().forward(hidden_states, past_key_values=past_key_values, **kwargs).clamp(max=0.5)
+
+    layer.__class__ = Clamping
+
+
+def _replaces_a_projection(layer):
+    layer.self_attn.o_proj = torch.nn.Sequential(layer.self_attn.o_proj, torch.nn.Tanh())
+
+
+def _changes_the_scale(layer):
+    layer.self_attn.scaling = 2.0
+
+
+@pytest.mark.parametrize("change", [_clamps_rare_values, _replaces_a_projection, _changes_the_scale])
+def test_a_change_between_calls_is_followed(change):
+    model, eager = (each.eval() for each in tiny.pair(num_hidden_layers=1))
+    logits(model)
+    for each in (model, eager):
+        change(each.model.layers[0])
+    tiny.assert_agree(logits(model), logits(eager))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8])
+def test_torchao_weights_are_read_as_they_are(bits):
+    ao = pytest.importorskip("torchao.quantization")
+    sizes = dict(hidden_size=1024, intermediate_size=1024, num_attention_heads=8, head_dim=128, initializer_range=0.02)
+    eager = tiny.make("qwen2", torch.bfloat16, **sizes)
+    int4 = ao.Int4WeightOnlyConfig(group_size=64, int4_packing_format="tile_packed_to_4d")
+    ao.quantize_(eager.model, int4 if bits == 4 else ao.Int8WeightOnlyConfig())
+    assert launches(eager, 3e-2)["linear"] == 4 * LAYERS + 1
