@@ -11,7 +11,18 @@ from typing import NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.benchmark import case, cold_start, fine_tuning, generation, host, kernels, models, shape_files, soak
+from flag_gems.benchmark import (
+    case,
+    cold_start,
+    fine_tuning,
+    generation,
+    host,
+    kernels,
+    models,
+    shape_files,
+    side_by_side,
+    soak,
+)
 from flag_gems.benchmark.session import Session
 from flag_gems.benchmark.workloads import WORKLOADS
 from flag_gems.runtime.dispatch.overrides import get_overrides
@@ -23,6 +34,7 @@ _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
     "generate": tuple(each for each in generation.CASES if each != "generate-int4"),
+    "architectures": ("phi3-train", "olmo2-train", "glm4-moe-train", "deepseek-v3-train", "qwen3-vl-train"),
     "losses": tuple(fine_tuning.LOSSES),
     "trl": tuple(fine_tuning.TRAINERS),
     "soak-models": _SOAK_MODELS,
@@ -56,8 +68,11 @@ class Selection(NamedTuple):
             kernels.run(session, self.cases, options)
         if "host" in self.further:
             session.perform("host", host.tasks(options.effort))
-        for name, wanted in self.workloads.items():
-            session.perform(name, [models.task(name, wanted)])
+        if len(self.workloads) > 1 and "compile" in self.against:
+            session.perform("models", [side_by_side.task(self.workloads)])
+        else:
+            for name, wanted in self.workloads.items():
+                session.perform(name, [models.task(name, wanted)])
         if generating := [name for name in self.further if name in generation.CASES]:
             session.perform("generate", [generation.task(generating, self.against)])
         for name in self.further:

@@ -1,12 +1,14 @@
-"""The MoE kernel: all of a layer's experts in one op."""
+"""The MoE kernel: all of a layer's experts in one op, and its router's choice in another."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flag_gems.fused.moe.experts import DTYPES, MOST_EXPERTS, moe_experts
+from flag_gems.fused.moe.routing import route
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import run_mlp
@@ -14,6 +16,8 @@ from flag_gems.models.patching import Patch, is_ours, is_unmeasured
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.experts import GATE, Experts, experts_of, follows_interface, gate_specimen
 from flag_gems.models.recognition.mlps import GatedMLP, match_mlp
+from flag_gems.models.recognition.routers import Router, match_router, router_of
+from flag_gems.models.recognition.specimen import specimen_of
 
 
 def _experts_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
@@ -32,12 +36,29 @@ def _gate(self: Any, gate_up: Tensor) -> Tensor:
     return getattr(self.gems_base, GATE)(self, gate_up) if mlp is None else run_mlp(self, mlp, gate_up)
 
 
+def _router_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    """Autocast rounds the scores, which changes the choice. The compiler fuses the model's own code."""
+    if torch.compiler.is_compiling():
+        return own(self, *args, **kwargs)
+    router, tensors = match_call(match_router, self.gems_router, self, args, kwargs)
+    if router is None or torch.is_autocast_enabled(tensors[0].device.type) or router.dtype not in DTYPES:
+        return own(self, *args, **kwargs)
+    weight, bias, correction = (name and getattr(self, name) for name in router[:3])
+    operands = [each.to(router.dtype) for each in (tensors[0].flatten(0, -2), weight, bias) if each is not None]
+    logits = torch.nn.functional.linear(*operands)
+    weights, ids = route(logits, correction, router.routing)
+    values = dict(logits=logits, weights=weights, ids=ids)
+    return tuple([values[name].to(dtype) for name, dtype in router.results])
+
+
 class MoEKernel(ModuleKernel):
     type = KernelType.MOE
 
     @classmethod
     def examine(cls, module: Any) -> Patch | str | None:
-        found = experts_of(module)
+        found = experts_of(module) or router_of(module)
+        if isinstance(found, Router):
+            return dict(gems_forward=_router_forward, gems_router=specimen_of(module))
         if not isinstance(found, Experts):
             return found
         w1 = module.gate_up_proj

@@ -65,9 +65,13 @@ def _bypass(module: Any, x: Any) -> Norm | None:
     return None if found is None or found.per_head or found.transposed else found
 
 
+def _has_rows(x: Any) -> bool:
+    return is_ours(x) and x.layout is torch.strided and not x.is_nested and x.ndim > 0 and x.stride(-1) == 1
+
+
 def add_and_norm(module: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """`module(a + b)` and `a + b`."""
-    if is_ours(a) and is_ours(b) and a.shape == b.shape and b.stride(-1) == 1 == a.stride(-1):
+    if _has_rows(a) and _has_rows(b) and a.shape == b.shape:
         dtype = torch.promote_types(a.dtype, b.dtype)
         is_float = a.is_floating_point() and b.is_floating_point()
         found = _bypass(module, a if a.dtype == dtype else b) if is_float and dtype in (a.dtype, b.dtype) else None
@@ -85,7 +89,7 @@ def _by_sample(factor: Any, x: Tensor) -> bool:
 
 def modulate(module: Any, x: Any, scale: Any, shift: Any) -> Any:
     """`module(x) * scale + shift`, as diffusion transformers condition each sample."""
-    found = _bypass(module, x) if is_ours(x) and _by_sample(scale, x) and _by_sample(shift, x) else None
+    found = _bypass(module, x) if _has_rows(x) and _by_sample(scale, x) and _by_sample(shift, x) else None
     if found is None or found.dtype != x.dtype:
         return module(x) * scale + shift
     (weight, bias), scale, shift = _parameters(module, found), scale.flatten(1), shift.flatten(1)
@@ -96,6 +100,11 @@ def modulate(module: Any, x: Any, scale: Any, shift: Any) -> Any:
     return norm(x, None, scale, shift, found.eps, "layer" if found.style == "layer" else "rms")
 
 
+def keep(x: Any) -> Any:
+    """A norm's backward needs its input. The model's own may have worked on a copy, and the model overwrites `x`."""
+    return x.clone() if isinstance(x, Tensor) and torch.is_grad_enabled() else x
+
+
 def _examine_parent(module: nn.Module) -> Patch | None:
     children = dict(module.named_children())
     norms = [name for name, child in children.items() if isinstance(norm_of(child), Norm)]
@@ -103,7 +112,7 @@ def _examine_parent(module: nn.Module) -> Patch | None:
     forward = original_class(module).forward
     if not (norms or len(linears) > 1) or not can_edit(forward) or isinstance(mlp_of(module), GatedMLP):
         return None
-    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project)
+    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project, keep)
     return dict(forward=Rewrite(fusions)) if fusions.change(forward) else None
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from flag_gems.models import patching
 from flag_gems.models.kernel import DeviceType, KernelType, ModuleKernel, devices_of
+from flag_gems.models.recognition.specimen import Specimen
 from flag_gems.runtime.dispatch.slots import KERNEL_REGISTRY
 
 
@@ -38,6 +39,11 @@ class Report(list[Finding]):
         return "\n".join(f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}  {d}" for a, b, c, d in rows)
 
 
+def _is_outdated(module: Any, patch: Any) -> bool:
+    specimens = {name: each for name, each in patch.items() if isinstance(each, Specimen)}
+    return any(not getattr(module, name, each).holds(module) for name, each in specimens.items())
+
+
 def kernel_report(model: nn.Module) -> Report:
     """For each module that a built-in kernel looks at: whether the kernel is applied, and if it cannot be, why."""
     devices = devices_of(model)
@@ -47,6 +53,8 @@ def kernel_report(model: nn.Module) -> Report:
             kernel = KERNEL_REGISTRY.get_kernel(kind, device)
             for name, module, verdict in kernel.survey(model) if kernel and issubclass(kernel, ModuleKernel) else ():
                 reason = verdict if isinstance(verdict, str) else None
+                if reason is None and _is_outdated(module, verdict):
+                    reason = "it has changed since apply_kernels"
                 if reason is None and device not in devices:
                     reason = f"the model is not on {device.value}"
                 report.append(Finding(name, kind, reason is None and patching.is_patched(module, kind), reason))

@@ -107,17 +107,18 @@ def match_mlp(specimen: Specimen, call: Call) -> GatedMLP:
     heads = [each for each in found.calls[:2] if each.name and not each.kwargs and len(each.args) == 1]
     heads = list(itertools.takewhile(lambda each: agree(each.args[0], found.inputs[0]), heads))
     scales = [1.0, *dict.fromkeys(float(each) for each in found.constants if each != 1)]
-    reason = _NO_MATCH
+    reasons = []
     for (mlp, gate, up), activation, scale in itertools.product(_operands(found, heads), ACTIVATIONS, scales):
         try:
             limit = _limit(found, gate * scale, up, activation)
         except Unrecognised as why:
-            reason = reason if str(why) == _NO_MATCH else str(why)
+            reasons += [str(why)] if str(why) != _NO_MATCH else []
             continue
+        reasons.insert(0, _NO_MATCH)
         tail = _tail(gated(gate * scale, up, activation, limit), found.calls[len(heads) :], found, scales)
         if tail is not None:
             return mlp._replace(activation=activation, limit=limit, gate_scale=scale, tail=tail)
-    raise Unrecognised(reason)
+    raise Unrecognised([*reasons, _NO_MATCH][0])
 
 
 def match_activation(specimen: Specimen, call: Call) -> Activation:

@@ -59,8 +59,6 @@ def _value(norm: Norm, found: Trace) -> Tensor:
 def _candidates(found: Trace) -> Iterator[Norm]:
     x, means = found.inputs[0], [each for each in found.steps if each.name == "mean"]
     epsilons = dict.fromkeys(float(each) for each in found.constants if 0 < each < 0.5)
-    if any(each.name == "rms_norm" for each in found.steps):  # its default
-        epsilons[torch.finfo(found.seen.dtype if found.seen.itemsize > 4 else torch.float32).eps] = None
     names = [name for name, each in found.tensors.items() if each.ndim and each.shape == x.shape[-each.ndim :]]
     pairs = [*itertools.permutations(names, 2), *[(name, None) for name in names], (None, None)]
     seconds: list[dict[str, Any]] = [{}]
@@ -112,7 +110,7 @@ def match_norm(specimen: Specimen, call: Call) -> Norm:
     returns_sum = len(results) == 2 == len(found.inputs) and agree(results[1], found.inputs[0] + found.inputs[1])
     if returns_sum or isinstance(found.result, Tensor):
         seen = found.seen[0] if returns_sum else found.seen
-        for norm in _candidates(found._replace(seen=seen)):
+        for norm in _candidates(found):
             if (norm.adds or not returns_sum) and agree(results[0], _value(norm, found)):
                 return _as_rounded(norm._replace(returns_sum=returns_sum), found, call, seen)
     raise Unrecognised(_NO_MATCH)

@@ -48,6 +48,7 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    dtype: torch.dtype = torch.float32  # that the code gave the first argument of a function
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -69,6 +70,12 @@ def flattened(value: Any) -> Iterator[Any]:
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+
+
+def _default_epsilon(dtype: torch.dtype) -> float:
+    """Releases differ: that of the input's dtype, or of float32."""
+    is_coarse = torch.nn.functional.rms_norm(torch.full((1,), 1e-2, dtype=dtype), (1,)) < 0.9
+    return torch.finfo(dtype if is_coarse or dtype.itemsize > 4 else torch.float32).eps
 
 
 class Recorder(TorchFunctionMode):
@@ -124,6 +131,8 @@ class Recorder(TorchFunctionMode):
             raise Unrecognised(f"it uses {name}")
         if not torch.is_grad_enabled():
             raise Unrecognised("it stops gradients, or has a backward pass of its own")
+        if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
+            kwargs = {**kwargs, "eps": _default_epsilon(args[0].dtype)}
         exact_args, exact_kwargs = mapped(self.exact, args), mapped(self.exact, kwargs)
         self._inspect(name, args, kwargs)
         result = func(*args, **kwargs)
@@ -138,7 +147,7 @@ class Recorder(TorchFunctionMode):
             if isinstance(seen, Tensor):
                 self._exact[id(seen)] = seen, value
         if name not in _MOVES:
-            self.steps.append(step := Step(name, before, exact_kwargs, exact))
+            self.steps.append(step := Step(name, before, exact_kwargs, exact, getattr(args[0], "dtype", torch.float32)))
             self.kinks += [step] if name in _KINKS else []
         return result
 

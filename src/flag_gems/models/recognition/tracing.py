@@ -71,6 +71,8 @@ def _random(example: Example, generator: torch.Generator, spreads: bool = True) 
     values = torch.randn(shape, generator=generator, dtype=torch.complex128 if dtype.is_complex else torch.float64)
     if spreads and len(shape) > 1:
         values *= torch.logspace(-6, 2, math.prod(shape[:-1]), dtype=torch.float64).view(*shape[:-1], 1)
+    elif len(shape) > 1:  # a matmul with it keeps those sizes
+        values /= math.sqrt(shape[-1])
     return values.transpose(1, 2).contiguous().transpose(1, 2) if transposed else values
 
 

@@ -265,6 +265,13 @@ def constant_for_compiler(function: F) -> F:
     return function
 
 
+def compiling_backward_early() -> Any:
+    """A context in which `torch.compile` compiles a backward pass together with its forward pass."""
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
 def generator_address(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
