@@ -46,6 +46,7 @@ WHISPER_SMALL = dict(
 )
 T5_BASE = dict(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
 IMAGENET = dict(num_labels=1000)  # the configs' defaults are ResNet-50 and ViT-B/16
+MIXED_LENGTHS = [3001, 77, 512, 1900, 250, 4100, 33, 980, 1500, 640, 2222, 1169]  # 16,384 tokens
 _PROMPT, _NEW_TOKENS = 128, 32
 
 
@@ -115,6 +116,18 @@ def _denoising(block: Any) -> Step:
     return step
 
 
+def _rows(model: Any) -> dict[str, Any]:
+    tokens = _integers(model.config.vocab_size, 16, 512)
+    return dict(input_ids=tokens, labels=tokens, use_cache=False)
+
+
+def _packed_row(lengths: list[int], model: Any) -> dict[str, Any]:
+    positions = torch.cat([torch.arange(each, device=flag_gems.device) for each in lengths])[None]
+    tokens = _integers(model.config.vocab_size, *positions.shape)
+    labels = tokens.masked_fill(positions == 0, -100)
+    return dict(input_ids=tokens, position_ids=positions, labels=labels, use_cache=False)
+
+
 def _images(model: Any) -> dict[str, Any]:
     pixels = torch.randn(128, 3, 224, 224, device=flag_gems.device, dtype=model.dtype)
     return dict(pixel_values=pixels, labels=_integers(model.config.num_labels, len(pixels)))
@@ -151,6 +164,11 @@ def train(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -
 
 def _training(batch: Batch, optimizer: Callable[[Any], Any] = adamw) -> Callable[[Any], Step]:
     return lambda model: functools.partial(train, model, optimizer(model), batch(model))
+
+
+def _long_row_training(model: Any) -> Step:
+    model.gradient_checkpointing_enable()
+    return _training(functools.partial(_packed_row, MIXED_LENGTHS * 2))(model)
 
 
 def _scaled_training(model: Any) -> Step:
@@ -216,6 +234,21 @@ _LOOSE = 2**-6
 _DECODING = 5e-2  # stock's own logits are 2.7% from those of the same weights in float32
 WORKLOADS = {
     "llama-train": Workload("Llama-1B training", _llama, _training(_text), has_model_kernels=True),
+    "llama-rows": Workload("Llama-1B training, 16 x 512", _llama, _training(_rows), has_model_kernels=True),
+    "llama-packed": Workload(
+        "Llama-1B training, 16 x 512 in one row",
+        _llama,
+        _training(functools.partial(_packed_row, [512] * 16)),
+        has_model_kernels=True,
+    ),
+    "llama-long-row": Workload(  # with the whole vocabulary, stock's logits would not fit in 80 GB
+        "Llama-1B training, 32,768 tokens in one row, vocabulary of 32,000",
+        _llama._replace(settings=LLAMA_1B | dict(vocab_size=32000)),
+        _long_row_training,
+        calls=1,
+        checked_calls=2,
+        has_model_kernels=True,
+    ),
     "llama-decode": Workload(
         "Llama-1B decoding",
         _llama,

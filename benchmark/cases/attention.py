@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flag_gems.benchmark.case import Case, kind
+from flag_gems.benchmark.workloads import MIXED_LENGTHS
 from flag_gems.harness.tensors import Tensors
 
 FLASH, CUDNN, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
@@ -46,21 +48,26 @@ def _under(backend: SDPBackend, run: Callable[..., Any]) -> Callable[..., Any]:
 def _case(
     t: Tensors, batch: int, heads: int, length: int, size: int, *, key_heads: int = 0, queries: int = 0,
     causal: bool = False, backward: bool = False, transposed: bool = False, padded: bool = False,
+    value_size: int = 0,
 ) -> Case:  # fmt: skip
-    queries, key_heads = queries or length, key_heads or heads
+    queries, key_heads, value_size = queries or length, key_heads or heads, value_size or size
 
-    def operand(count: int, tokens: int) -> torch.Tensor:
-        return t(batch, tokens, count, size).transpose(1, 2) if transposed else t(batch, count, tokens, size)
+    def operand(count: int, tokens: int, width: int) -> torch.Tensor:
+        return t(batch, tokens, count, width).transpose(1, 2) if transposed else t(batch, count, tokens, width)
 
     def make() -> list[torch.Tensor]:
-        made = [operand(heads, queries) for _ in range(1 + backward)] + [operand(key_heads, length) for _ in range(2)]
+        made = [operand(heads, queries, value_size)] if backward else []
+        made += [operand(heads, queries, size), *(operand(key_heads, length, each) for each in (size, value_size))]
         if padded:
             past_end = torch.arange(length, device=t.device) >= length - t.indices(length // 2, batch, 1, 1, 1)
             made.append(t(batch, 1, queries, length).zero_().masked_fill_(past_end, -torch.inf))
         return made
 
-    flops = 4 * batch * heads * queries * length * size * (0.5 if causal else 1) * (3.5 if backward else 1)
+    flops = (
+        2 * batch * heads * queries * length * (size + value_size) * (0.5 if causal else 1) * (3.5 if backward else 1)
+    )
     label = f"{batch} x {heads}{f'/{key_heads}' * (key_heads != heads)} x {length} x {size}"
+    label += f"/{value_size}" * (value_size != size)
     label += f", {queries} queries" * (1 < queries != length) + ", causal" * causal + ", padding mask" * padded
     return Case(label, make, functools.partial(_train if backward else _attend, causal=causal), flops)
 
@@ -94,6 +101,45 @@ def decode_against_cudnn(t: Tensors) -> Iterator[Case]:
 @kind("attention for one token, against FlashAttention-2", "attention-decode")
 def decode_against_flash(t: Tensors) -> Iterator[Case]:
     return (replace(case, stock=_under(FLASH, case.run)) for case in _decode_cases(t))
+
+
+@kind("causal attention with backward, other head sizes", "attention-training")
+def head_sizes(t: Tensors) -> Iterator[Case]:
+    for size, value_size in ((80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)):
+        yield _case(t, 2, 16, 4096, size, value_size=value_size, causal=True, backward=True, transposed=True)
+
+
+@kind("attention with backward, padding mask", "attention-training")
+def padded(t: Tensors) -> Iterator[Case]:
+    for shape in ((32, 12, 384, 64), (32, 12, 383, 64), (4, 32, 1024, 128)):
+        yield _case(t, *shape, padded=True, backward=True, transposed=True)
+
+
+def _varlen_case(t: Tensors, lengths: list[int], heads: int, size: int, left: int = -1) -> Case:
+    longest, tokens = max(lengths), sum(lengths)
+
+    def make() -> list[torch.Tensor]:
+        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=t.device)
+        return [*(t(tokens, heads, size) for _ in range(4)), starts]
+
+    @torch.enable_grad()
+    def train(grad: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
+        from torch.nn.attention.varlen import varlen_attn  # new in PyTorch 2.10
+
+        leaves, starts = [each.detach().requires_grad_() for each in operands[:3]], operands[3]
+        out: Any = varlen_attn(*leaves, starts, starts, longest, longest, window_size=(left, 0))
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+    pairs = sum(min(i, longest if left < 0 else left) + 1 for each in lengths for i in range(each))
+    label = f"{len(lengths)} sequences, {tokens} tokens x {heads} x {size}" + f", window {left + 1}" * (left >= 0)
+    return Case(label, make, train, 14 * pairs * heads * size)
+
+
+@kind("varlen_attn with backward", "attention-training")
+def varlen(t: Tensors) -> Iterator[Case]:
+    for lengths in ([512] * 16, MIXED_LENGTHS):
+        yield from (_varlen_case(t, lengths, 32, size) for size in (64, 128))
+    yield _varlen_case(t, MIXED_LENGTHS, 32, 64, left=127)
 
 
 @kind("attention in models", "other")

@@ -181,7 +181,7 @@ def test_varlen_fills_out(t, ragged):
     assert_near((out[None, 5:].transpose(1, 2), lse[None, :, 5:]), expected)
 
 
-@pytest.mark.parametrize("name", ["q_v", "k_descale", "dropout_p", "num_splits", "fa_version", "cp_rank"])
+@pytest.mark.parametrize("name", ["q_v", "k_descale", "num_splits", "fa_version", "cp_rank"])
 def test_varlen_raises_for_what_it_lacks(ragged, name):
     with pytest.raises(NotImplementedError, match=name):
         flag_gems.flash_attn_varlen_func(*ragged, **{name: 3})
@@ -382,7 +382,7 @@ def test_the_reference_serves_a_head_size_without_a_kernel(t):
 def test_the_reference_drops_what_the_kernel_drops(t):
     grad, q, k, v = t(4, 2, 2, 20, 16)
     saved = torch.ops.flag_gems._attention(q, k, v, None, 0.3, None, None, None)
-    arguments = grad, q, k, v, None, *saved, 0.3, None, False, False
+    arguments = grad, q, k, v, None, *saved, 0.3, None, False, False, None, None, False, 0.0, *[None] * 7
     assert_near(torch.ops.flag_gems._attention_backward(*arguments)[:3], reference.attention_backward(*arguments)[:3])
 
 

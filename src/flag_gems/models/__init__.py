@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flag_gems.models import block_fp8, mlp, moe, norms, recurrent, rope
+from flag_gems.models.attention.kernel import FlashAttentionKernel
 from flag_gems.models.description import recognised
 from flag_gems.models.generation.kernel import GenerationKernel
 from flag_gems.models.kernel import (
@@ -32,6 +33,7 @@ __all__ = [
 
 if _device.vendor_name is not None:
     for _kernel in (
+        FlashAttentionKernel,
         norms.RMSNormKernel,
         mlp.SwiGLUKernel,
         rope.RoPEKernel,

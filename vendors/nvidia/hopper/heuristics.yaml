@@ -40,7 +40,7 @@ attention_forward:
   - when: {dtype: [float32]}
     use: {PRECISION: tf32x3, enable_reflect_ftz: true}
     measured: unmeasured
-  - when: {dtype: [float16, bfloat16], head: {min: 65, max: 128}, bias: [vector, matrix], queries: {min: 129}}
+  - when: {dtype: [float16, bfloat16], head: {min: 65, max: 128}, bias: [vector, matrix]}
     use: {BLOCK_M: 128, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 8, num_stages: 3}
     why: gains 1.29x
     measured: '13 cases, 0.39x to 3.01x stock'
@@ -93,13 +93,17 @@ attention_backward_keys:
     use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}
     why: gains 1.10x
     measured: '16 cases, 0.85x to 5.55x stock'
-  - when: {dtype: [float16, bfloat16], head: {max: 64}, keys: {max: 128}}
+  - when: {dtype: [float16, bfloat16], head: {max: 64}, keys: {max: 128}, bias: [none]}
     use: {BLOCK_M: 32, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 3}
     why: gains 1.07x
     measured: '11 cases, 1.02x to 2.79x stock'
   - when: {dtype: [float16, bfloat16], head: {max: 128}}
     use: {BLOCK_M: 64, BLOCK_N: 64, DESCRIPTORS: true, enable_reflect_ftz: true, num_warps: 4, num_stages: 2}
     measured: '32 cases, 0.71x to 2.90x stock'
+
+attention_spans:
+  - use: {BLOCK_M: 1, BLOCK_N: 512, num_warps: 1}
+    why: one warp reduces a row without barriers
 
 attention_packed:
   - when: {dtype: [float32]}

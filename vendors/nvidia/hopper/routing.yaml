@@ -317,68 +317,54 @@ conv_backward:
 
 # --- attention ---
 
-# The rules name their backends, so that they never apply to the library's own attention functions.
+# The rules name their backends, so that they never apply to the library's own attention functions. cuDNN spends about
+# 40 ms on each new shape, so it gets only the calls whose lengths recur, and never a mask that it would not skip.
 attention_forward_specialised:
-  - when: {backend: [cudnn], causal: false}
+  - when: {backend: [cudnn], recurs: true, causal: false}
     measured: '38 cases, 0.60x to 1.40x stock'
-  - when: {backend: [cudnn], head: {min: 65}, keys: {max: 256}}
+  - when: {backend: [cudnn], recurs: true, head: {min: 65}, keys: {max: 256}}
     measured: '4 cases, 0.54x to 1.06x stock'
 
 attention_backward_specialised:
-  - when: {backend: [cudnn], head: {min: 65, max: 127}, keys: {min: 2049}}
-    measured: '5 cases, 0.91x to 1.04x stock'
-  - when: {backend: [cudnn], head: [128], keys: {min: 4097}}
+  - when: {backend: [cudnn], recurs: true, head: [128], keys: {min: 4097}}
     measured: '2 cases, 0.86x to 1.02x stock'
-  - when: {backend: [cudnn], causal: false, keys: {min: 2049}}
+  - when: {backend: [cudnn], recurs: true, causal: false, keys: {min: 2049}}
     measured: '3 cases, 0.98x to 1.05x stock'
-  - when: {backend: [cudnn], causal: false, head: {min: 65}, keys: {min: 1025}}
+  - when: {backend: [cudnn], recurs: true, causal: false, head: {min: 65}, keys: {min: 1025}}
     measured: '1 case, 1.02x stock'
-  - when: {backend: [cudnn], causal: false, head: {min: 65}, rows: {max: 32767}}
+  - when: {backend: [cudnn], recurs: true, causal: false, head: {min: 65}, rows: {max: 32767}}
     measured: '4 cases, 0.52x to 1.48x stock'
   # A program takes a block of keys through all heads of a GQA group, so few keys leave SMs idle.
-  - when: {backend: [cudnn], group: {min: 2}, key_rows: {max: 24575}}
+  - when: {backend: [cudnn], recurs: true, group: {min: 2}, key_rows: {max: 24575}}
     measured: '6 cases, 0.59x to 1.73x stock'
   - when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}
     measured: '3 cases, 1.03x to 1.49x stock'
 
 attention_forward:
-  - when: {backend: [cudnn], bias: [matrix], ragged: true}
-    why: the rows of the bias are misaligned
-    measured: '2 cases, 0.39x to 0.51x stock'
-  - when: {backend: [cudnn], head: {min: 33}, causal: false, bias: [none, vector]}
+  - when: {backend: [cudnn], recurs: true, head: {min: 33}, causal: false, bias: [none]}
     measured: '5 cases, 0.60x to 1.40x stock'
-  - when: {backend: [cudnn], head: {min: 33, max: 128}, bias: [none], rows: {min: 32768}}
+  - when: {backend: [cudnn], recurs: true, head: {min: 33, max: 128}, bias: [none], rows: {min: 32768}}
     measured: '5 cases, 0.54x to 0.88x stock'
-  - when: {backend: [cudnn], head: {min: 65, max: 128}, keys: {max: 512}}
+  - when: {backend: [cudnn], recurs: true, head: {min: 65}, bias: [none], keys: {max: 512}}
     measured: '3 cases, 0.79x to 0.99x stock'
-  - when: {backend: [cudnn], head: {min: 129, max: 255}}
-    measured: '2 cases, 0.74x to 0.75x stock'
-  - when: {backend: [cudnn], head: [256], keys: {min: 4097}}
-    measured: '2 cases, 0.87x to 0.93x stock'
   - when: {backend: [efficient], dtype: [float32], head: {min: 65}}
     measured: '2 cases, 0.84x to 0.91x stock'
 
 attention_backward_queries:
-  - when: {backend: [cudnn], bias: [vector, matrix]}
-    measured: '20 cases, 0.71x to 1.51x stock'
-  - when: {backend: [cudnn, flash], head: {min: 129}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], head: {min: 129}}
     measured: '2 cases, 0.63x to 0.93x stock'
-  - when: {backend: [cudnn, flash], head: {min: 33}, keys: {min: 129}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], group: {min: 2}, keys: {min: 129}}
+    measured: '1 case, 0.85x stock'
+  - when: {backend: [flash], head: {min: 129}}
+    measured: '2 cases, 0.63x to 0.93x stock'
+  - when: {backend: [cudnn], recurs: true, bias: [none], head: {min: 33}, keys: {min: 129}}
     measured: unmeasured
-  - when: {backend: [cudnn, flash], group: {min: 2}, keys: {min: 129}}
+  - when: {backend: [flash], head: {min: 33}, keys: {min: 129}}
+    measured: unmeasured
+  - when: {backend: [flash], group: {min: 2}, keys: {min: 129}}
     measured: '1 case, 0.85x stock'
   - when: {backend: [efficient], dtype: [float32]}
     measured: '4 cases, 0.40x to 1.03x stock'
-
-attention_packed:
-  - when: {backend: [cudnn], bias: [vector], streams: {min: 16}, key_rows: {min: 65536}}
-    measured: '13 cases, 0.80x to 1.10x stock'
-  - when: {backend: [cudnn], head: {max: 64}, packed: [1], streams: {min: 256}}
-    measured: '2 cases, 0.91x to 1.26x stock'
-  - when: {backend: [cudnn], dtype: [float16, bfloat16], head: [128], queries: [1], keys: {min: 257, max: 512}, rows:
-      {min: 17, max: 32}, key_rows: {min: 8193, max: 16384}, ragged: [false], group: [1], causal: [false], bias:
-      [vector], packed: [1], streams: {min: 17, max: 32}}
-    measured: '1 case, 0.92x stock'
 
 index_add:
   - when: {dtype: [float32], numel: {min: 2097153, max: 4194304}}

@@ -70,9 +70,14 @@ def _is_vectorised(x: TensorSpec) -> bool:
     return x.strides[3] == 1 and not x.shape[3] * x.itemsize % 16
 
 
-def _tokens_first(p: PlanBuilder, shape: tuple[int, ...], dtype: torch.dtype) -> TensorSpec:
+def tokens_first(p: PlanBuilder, shape: tuple[int, ...], dtype: torch.dtype) -> TensorSpec:
     """A new (batch, heads, tokens, ...) tensor whose tokens are outside its heads in memory."""
     return p.empty(shape, dtype, strides_in_order(shape, (3, 1, 2, 0)[4 - len(shape) :]))
+
+
+def heads_first(x: TensorSpec) -> TensorSpec:
+    """(batch, tokens, heads, size), or the same without the batch, as (batch, heads, tokens, size)."""
+    return (x.unsqueeze(0) if x.ndim == 3 else x).transpose(1, 2)
 
 
 def like(p: PlanBuilder, x: TensorSpec) -> TensorSpec:
@@ -99,7 +104,7 @@ def check_saved(a: Attention, grad: TensorSpec | None, out: TensorSpec, lse: Ten
     return lse
 
 
-def _flash(
+def flash_problem(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number, causal: bool, scale: Number | None
 ) -> Attention:
     _check_call(p, FLASH, q, k, v, dropout_p)
@@ -107,20 +112,22 @@ def _flash(
     return Attention("flash", q, k, v, scale, window_right=0 if causal else None, bottom_right=True)
 
 
+def flash_seeds(p: PlanBuilder) -> tuple[TensorSpec, TensorSpec]:
+    if p.stock.flash_seed_is_scalar:
+        return p.empty((), torch.int64), p.empty((), torch.int64)
+    return p.empty((2,), torch.uint64), p.empty((), torch.uint64)
+
+
 @_declare(FLASH)
 def flash(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number, is_causal: bool,
     return_debug_mask: bool, scale: Number | None, *, run: Forward = plan_forward,
 ) -> tuple[Any, ...]:  # fmt: skip
-    a = _flash(p, q, k, v, dropout_p, is_causal, scale)
+    a = flash_problem(p, q, k, v, dropout_p, is_causal, scale)
     valid(not return_debug_mask, "a debug mask without dropout")
     out, lse = like(p, q), p.empty(q.shape[:3], compute_type(q.dtype))
     run(p, a, out, lse)
-    if p.stock.flash_seed_is_scalar:
-        seed, offset = p.empty((), torch.int64), p.empty((), torch.int64)
-    else:
-        seed, offset = p.empty((2,), torch.uint64), p.empty((), torch.uint64)
-    return out, lse, None, None, q.shape[2], k.shape[2], seed, offset, p.empty((0,), q.dtype)
+    return out, lse, None, None, q.shape[2], k.shape[2], *flash_seeds(p), p.empty((0,), q.dtype)
 
 
 @_declare(f"{FLASH}_backward")
@@ -130,7 +137,7 @@ def flash_backward(
     is_causal: bool, seed: TensorSpec, offset: TensorSpec, scale: Number | None, *, run: Backward = plan_backward,
 ) -> tuple[Any, ...]:  # fmt: skip
     valid(cum_seq_q is None and cum_seq_k is None, "cumulative lengths with dense operands")
-    a = _flash(p, q, k, v, dropout_p, is_causal, scale)
+    a = flash_problem(p, q, k, v, dropout_p, is_causal, scale)
     into = Gradients(like(p, q), like(p, k), like(p, v))
     run(p, a, grad, out, check_saved(a, grad, out, lse), into)
     return into.q, into.k, into.v
@@ -155,7 +162,7 @@ def efficient(
     dropout_p: Number, is_causal: bool, scale: Number | None, *, run: Forward = plan_forward,
 ) -> tuple[Any, ...]:  # fmt: skip
     a = _efficient(p, q, k, v, bias, dropout_p, is_causal, scale)
-    out = _tokens_first(p, (*q.shape[:3], v.shape[3]), q.dtype)
+    out = tokens_first(p, (*q.shape[:3], v.shape[3]), q.dtype)
     length = cdiv(q.shape[2], 32) * 32 if p.stock.pads_attention_lse else q.shape[2]
     lse = p.empty((*q.shape[:2], length if compute_lse else 0), compute_type(q.dtype))
     run(p, a, out, lse if compute_lse else None)
@@ -175,10 +182,10 @@ def efficient_backward(
         valid(bias is not None, "the gradient of a bias that is absent")
         strides = strides_in_order((*q.shape[:3], cdiv(k.shape[2], 16) * 16), (3, 2, 1, 0))
         grad_bias = p.empty((*q.shape[:3], k.shape[2]), q.dtype, strides)
-    grad_q, grad_k, grad_v = (_tokens_first(p, each.shape, q.dtype) for each in (q, k, v))
+    grad_q, grad_k, grad_v = (tokens_first(p, each.shape, q.dtype) for each in (q, k, v))
     into = Gradients(grad_q, grad_k, grad_v, grad_bias)
     run(p, a, grad, out, check_saved(a, grad, out, lse), into)
-    return into
+    return into[:4]
 
 
 def _cudnn(
@@ -244,7 +251,7 @@ def cpu_flash(
     mask: TensorSpec | None, scale: Number | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     a = _cpu_flash(p, q, k, v, mask, dropout_p, is_causal, scale)
-    out, lse = like(p, q), _tokens_first(p, q.shape[:3], compute_type(q.dtype))
+    out, lse = like(p, q), tokens_first(p, q.shape[:3], compute_type(q.dtype))
     plan_forward(p, a, out, lse)
     return out, lse
 
@@ -255,6 +262,6 @@ def cpu_flash_backward(
     dropout_p: Number, is_causal: bool, mask: TensorSpec | None, scale: Number | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     a = _cpu_flash(p, q, k, v, mask, dropout_p, is_causal, scale)
-    grad_q, grad_k, grad_v = (_tokens_first(p, each.shape, q.dtype) for each in (q, k, v))
+    grad_q, grad_k, grad_v = (tokens_first(p, each.shape, q.dtype) for each in (q, k, v))
     plan_backward(p, a, grad, out, check_saved(a, grad, out, lse), Gradients(grad_q, grad_k, grad_v))
     return grad_q, grad_k, grad_v

@@ -31,17 +31,23 @@ def _head_key(seed, offset, flat_head):
 
 @triton.jit
 def new_key(dropout, flat_head):
-    """A head's key in the forward pass. Program 0 saves the generator's state."""
-    seed, offset = seed_and_offset(dropout.generator)
-    if tl.program_id(0) == 0:
-        tl.store(dropout.state, seed)
-        tl.store(dropout.state + 1, offset)
-    return _head_key(seed, offset, flat_head)
+    """A head's key in the forward pass, or zeros without dropout. Program 0 saves the generator's state."""
+    if dropout is False:
+        return flat_head * 0, flat_head * 0
+    else:
+        seed, offset = seed_and_offset(dropout.generator)
+        if tl.program_id(0) == 0:
+            tl.store(dropout.state, seed)
+            tl.store(dropout.state + 1, offset)
+        return _head_key(seed, offset, flat_head)
 
 
 @triton.jit
 def saved_key(dropout, flat_head):
-    return _head_key(tl.load(dropout.state), tl.load(dropout.state + 1), flat_head)
+    if dropout is False:
+        return flat_head * 0, flat_head * 0
+    else:
+        return _head_key(tl.load(dropout.state), tl.load(dropout.state + 1), flat_head)
 
 
 @triton.jit

@@ -11,59 +11,86 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import dropout_mask, online_softmax, scores, tiles
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, bias_tile_bytes, fit_stages
-from flag_gems.ops.attention.schedule import locate, schedule
+from flag_gems.ops.attention.schedule import locate
+from flag_gems.ops.attention.sequences import place, plan_work
+from flag_gems.ops.attention.spans import mask_keys, narrow_keys, plan_spans
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import TensorSpec
 
 
-@triton.jit(do_not_specialize=["order", "sizes"])
+@triton.jit
+def _attend(
+    state, q, inputs, scoring, window, dropout, own_spans, item, start, stop,
+    IS_RETRY: tl.constexpr, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Adds the keys [start, stop) to `state`, which is (row_max, row_sum, acc)."""
+    ACC: tl.constexpr = inputs.acc_dtype
+    row_max, row_sum, acc = state
+    sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, dropout_key = item
+    rows = first + tl.arange(0, q.shape[0])[:, None]
+    for n in tl.range(start, stop, BLOCK_N, num_stages=1 if IS_RETRY else None):
+        columns = n + tl.arange(0, BLOCK_N)[None, :]
+        k = tiles.load_tile(inputs.k, batch, kv_head, k_start + n, k_end, BLOCK_N)
+        s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
+        s = scores.score(s, scoring, sequence, head, rows, columns, queries, keys)
+        if own_spans is not False:
+            s = mask_keys(s, own_spans, n)
+        if scores.needs_masking(first, first + q.shape[0] - 1, n, n + BLOCK_N, low, high, keys):
+            s = scores.mask_window(s, window, rows, columns, low, high, keys)
+        p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+        if dropout is not False:
+            p = dropout_mask.apply(p, dropout, dropout_key, rows, columns)
+        v = tiles.load_tile(inputs.v, batch, kv_head, k_start + n, k_end, BLOCK_N)
+        if IS_RETRY:
+            v = scores.zero_masked_keys(v, s)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision=PRECISION, out_dtype=ACC)
+    return row_max, row_sum, acc
+
+
+@triton.jit(do_not_specialize=["sinks", "spans", "work"])
 def gems_attention_forward(
-    out, lse, inputs, scoring, window, dropout, order, sizes, lse_format,
+    out, lse, inputs, scoring, unbiased, window, dropout, sinks, spans, work, lse_format,
     PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    ACC: tl.constexpr = inputs.acc_dtype
-    queries, keys = sizes.queries, sizes.keys
-    batch, head, rank, _ = locate(tl.program_id(0), order)
-    first = (order.tiles - 1 - rank) * BLOCK_M  # under a causal mask the last queries have the most work
-    last = first + BLOCK_M - 1
+    """`unbiased` is `scoring` without the mask tensor, for programs whose `spans` are exact."""
+    batch, head, rank, _ = locate(tl.program_id(0), work.order)
+    sequence, q_start, k_start, first, queries, keys = place(work, batch, rank, BLOCK_M, False)
     rows = first + tl.arange(0, BLOCK_M)
-    low, high = scores.window_offsets(window, queries, keys)
-    start, stop = scores.key_range(window, first, last, low, high, keys, BLOCK_N)
-    if dropout is not False:
-        dropout_key = dropout_mask.new_key(dropout, batch * order.heads + head)
+    low, high = scores.window_offsets(window, queries, keys, k_start)
+    start, stop = scores.key_range(window, first, first + BLOCK_M - 1, low, high, keys, BLOCK_N)
+    dropout_key = dropout_mask.new_key(dropout, sequence * work.order.heads + head)
+    k_end = tl.minimum(k_start + keys, work.sizes.visible_keys)
+    kv_head = head // work.sizes.group
+    item = sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, dropout_key
 
-    q = tiles.load_tile(inputs.q, batch, head, first, queries, BLOCK_M)
-    row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, inputs.v.block, ACC)
-    for retry in tl.static_range(2 if scoring.has_boolean_mask else 1):
-        if retry:
-            failed = scores.has_nan(acc)
-            row_max, row_sum, acc = online_softmax.reset_if(failed, row_max, row_sum, acc)
-            stop = tl.where(failed, stop, start)
-        for n in tl.range(start, stop, BLOCK_N, num_stages=1 if retry else None):
-            columns = n + tl.arange(0, BLOCK_N)[None, :]
-            k = tiles.load_tile(inputs.k, batch, head // sizes.group, n, sizes.visible_keys, BLOCK_N)
-            s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
-            s = scores.score(s, scoring, batch, head, rows[:, None], columns, queries, keys)
-            if scores.needs_masking(first, last, n, n + BLOCK_N, low, high, keys):
-                s = scores.mask_window(s, window, rows[:, None], columns, low, high, keys)
-            p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
-            if dropout is not False:
-                p = dropout_mask.apply(p, dropout, dropout_key, rows[:, None], columns)
-            v = tiles.load_tile(inputs.v, batch, head // sizes.group, n, sizes.visible_keys, BLOCK_N)
-            if retry:
-                v = scores.zero_masked_keys(v, s)
-            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision=PRECISION, out_dtype=ACC)
+    q = tiles.load_tile(inputs.q, batch, head, q_start + first, q_start + queries, BLOCK_M)
+    row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, inputs.v.block, inputs.acc_dtype)
+    is_exact = False
+    if spans is not False:
+        start, stop, is_exact, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
+        row_max, row_sum, acc = _attend(
+            (row_max, row_sum, acc), q, inputs, unbiased, window, dropout, own_spans, item, start,
+            tl.where(is_exact, stop, start), False, PRECISION, BLOCK_N,
+        )  # fmt: skip
+        row_max = tl.where(is_exact, row_max * online_softmax.LN2, row_max)
+    row_max, row_sum, acc = _attend(
+        (row_max, row_sum, acc), q, inputs, scoring, window, dropout, False, item, start,
+        tl.where(is_exact, start, stop), False, PRECISION, BLOCK_N,
+    )  # fmt: skip
+    if scoring.has_boolean_mask:
+        failed = scores.has_nan(acc)
+        row_max, row_sum, acc = _attend(
+            online_softmax.reset_if(failed, row_max, row_sum, acc), q, inputs, scoring, window, dropout, False, item,
+            start, tl.where(failed, stop, start), True, PRECISION, BLOCK_N,
+        )  # fmt: skip
 
-    norm, logsumexp = online_softmax.finish(row_max, row_sum, lse_format, scoring.plain)
-    tiles.store_tile(out, batch, head, first, queries, acc * norm[:, None])
+    norm, logsumexp = online_softmax.finish_with_sink(row_max, row_sum, sinks, head, lse_format, scoring.plain)
+    tiles.store_tile(out, batch, head, q_start + first, q_start + queries, acc * norm[:, None])
     if lse is not False:
-        # The memory-efficient backward kernel counts on +inf in the padding.
-        logsumexp = tl.where(rows < queries, logsumexp, scores.INF)
-        tl.store(tiles.row_address(lse, batch, head, rows), logsumexp, rows < lse.length)
+        online_softmax.store_lse(lse, work, batch, head, q_start, rows, queries, logsumexp)
 
 
 def _default_config(a: Attention) -> dict[str, Any]:
@@ -80,23 +107,25 @@ def plan_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec 
     """Fill `out`, and `lse` of shape (batch, heads, queries or more)."""
     if suits_packing(p, a, lse):
         return plan_packed(p, a, out, lse)
-    batch, heads, queries, _ = a.q.shape
-    keys, row_bytes = a.k.shape[2], a.head_block * a.q.itemsize
+    row_bytes = a.head_block * a.q.itemsize
     config = dict(p.config("attention_forward", _default_config(a), **a.features()))
-    block_m, block_n, use_tma = config["BLOCK_M"], config["BLOCK_N"], config.pop("DESCRIPTORS")
+    block_m, block_n, use_tma = config["BLOCK_M"], config["BLOCK_N"], config.pop("DESCRIPTORS") and a.is_dense
     config = fit_stages(p, config, block_m * row_bytes, 2 * block_n * row_bytes + bias_tile_bytes(a, config))
-    order = schedule(cdiv(queries, block_m), batch, heads, 2 * keys * row_bytes // max(a.group, 1))
+    work = plan_work(p, a, block_m)
+    spans, a = plan_spans(p, a)
     p.launch(
         gems_attention_forward,
-        order.tiles * order.total,
+        work.order.tiles * work.order.total,
         out=tiles.matrices(out, use_tma * block_m),
         lse=tiles.row_values(lse),
         inputs=a.inputs(use_tma * block_m, use_tma * block_n),
         scoring=a.scoring(),
+        unbiased=spans and a.without_bias().scoring(),
         window=a.window(),
         dropout=a.dropout_argument(a.dropout is not None and p.random(None, 4)),
-        order=order,
-        sizes=a.sizes(),
+        sinks=a.sinks or False,
+        spans=spans,
+        work=work,
         lse_format=a.lse_format,
         **config,
     )

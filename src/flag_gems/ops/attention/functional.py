@@ -11,15 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops import direct
-from flag_gems.ops.attention.own_ops import ATTENTION_BACKWARD
+from flag_gems.ops.attention.autograd import attend, needs_grad
 from flag_gems.ops.attention.problem import LARGEST_HEAD
 from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.dispatch.overrides import get_overrides
-from flag_gems.runtime.dispatch.reference import SECOND_DERIVATIVE
-from flag_gems.runtime.dispatch.stock import run_reference
 
 _ops = torch.ops.flag_gems
+_DECODING_QUERIES = 64  # up to this many in each sequence, packed GQA and split-KV are faster
 
 
 @torch_private.constant_for_compiler
@@ -27,27 +26,6 @@ def _has_kernels(device_type: str) -> bool:
     """Whether our kernels run on such a device. If so, the private ops are installed by the time it returns."""
     state = get_backend_state()
     return state.vendor is not None and state.device_name == device_type and get_overrides() is not None
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, scale: Any, causal: bool
-    ) -> Tensor:
-        out, lse, random_state = _ops._attention(q, k, v, mask, dropout_p, scale, None, 0 if causal else None)
-        ctx.save_for_backward(q, k, v, mask, out, lse, random_state)
-        ctx.settings = dropout_p, scale, causal
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        q, k, v, mask, out, lse, random_state = ctx.saved_tensors
-        arguments = grad, q, k, v, mask, out, lse, random_state, *ctx.settings, ctx.needs_input_grad[3]
-        if torch.is_grad_enabled():  # `create_graph=True`
-            *grads, grad_mask = run_reference(ATTENTION_BACKWARD, SECOND_DERIVATIVE, *arguments)
-        else:
-            *grads, grad_mask = _ops._attention_backward(*arguments)
-        return *grads, None if grad_mask is None else grad_mask.sum_to_size(mask.shape), None, None, None
 
 
 def _in_four_dims(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
@@ -79,11 +57,12 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     if torch.is_autocast_enabled(device_type):
-        query, key, value, attn_mask = (_autocast(each, device_type) for each in (query, key, value, attn_mask))
+        query, key, value, attn_mask = (autocast(each, device_type) for each in (query, key, value, attn_mask))
     heads, key_heads, value_heads = _head_count(query), _head_count(key), _head_count(value)
+    window = None, 0 if is_causal else None
     same_heads = key_heads == value_heads and (enable_gqa or key_heads == heads)
     if query.ndim == key.ndim == value.ndim == 4 and same_heads and query.shape[0] == key.shape[0] == value.shape[0]:
-        return _Attention.apply(query, key, value, attn_mask, dropout_p, scale, is_causal)
+        return attend(query, key, value, attn_mask, dropout_p=dropout_p, scale=scale, window=window)[0]
 
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     if not enable_gqa:
@@ -100,7 +79,7 @@ def scaled_dot_product_attention(
         _in_four_dims(key, batch, kv_heads),
         _in_four_dims(value, batch, kv_heads),
     )
-    out = _Attention.apply(*operands, attn_mask, dropout_p, scale, is_causal)
+    out = attend(*operands, attn_mask, dropout_p=dropout_p, scale=scale, window=window)[0]
     return out.view((*batch, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])
 
 
@@ -114,7 +93,7 @@ def _exceeds_limits(query: Tensor, value: Tensor) -> bool:
     return is_too_wide or (query.dtype is torch.float64 and not _has_float64_kernels())
 
 
-def _autocast(x: Any, device_type: str) -> Any:
+def autocast(x: Any, device_type: str) -> Any:
     eligible = x is not None and x.is_floating_point() and x.dtype is not torch.float64
     return x.to(torch.get_autocast_dtype(device_type)) if eligible else x
 
@@ -125,15 +104,23 @@ def _window(left: int | None, right: int | None, causal: bool) -> tuple[int | No
     return before, 0 if causal else after
 
 
-def _require(name: str, operands: Sequence[Tensor], **given: bool) -> None:
+def _require(name: str, query: Tensor, **given: bool) -> None:
     """Raise for what `name` cannot do. `given` maps each unsupported argument to whether the caller used it."""
     used = [argument for argument, is_used in given.items() if is_used]
     if used:
         raise NotImplementedError(f"{name} does not support {', '.join(used)}")
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        raise NotImplementedError(f"{name} has no backward pass: call it under torch.no_grad()")
-    if not _has_kernels(operands[0].device.type):
-        raise RuntimeError(f"{name} has no kernel for tensors on {operands[0].device}")
+    if not _has_kernels(query.device.type):
+        raise RuntimeError(f"{name} has no kernel for tensors on {query.device}")
+
+
+def _attend_tokens_first(operands: Sequence[Tensor], cu_seqlens: tuple[Any, Any], **options: Any) -> tuple[Any, ...]:
+    is_packed = cu_seqlens[0] is not None
+    if any(each.ndim != 4 - is_packed for each in operands):
+        raise RuntimeError(f"q, k and v must be ({'' if is_packed else 'batch, '}tokens, heads, size)")
+    q, k, v = ((each.unsqueeze(0) if is_packed else each).transpose(1, 2) for each in operands)
+    out, lse, state = attend(q, k, v, bottom_right=True, cu_seqlens=cu_seqlens, **options)
+    out = out.transpose(1, 2)
+    return (out.squeeze(0), lse.squeeze(0), state) if is_packed else (out, lse, state)
 
 
 @direct("flash_attention_forward")
@@ -159,23 +146,27 @@ def flash_attention_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Attention on (batch, tokens, heads, size) tensors, with causal masks and windows aligned bottom-right.
 
-    Returns the output, the logsumexp, dropout's seed and offset, and an empty debug mask. `max_q` and `max_k` follow
-    from the shapes.
+    With cumulative lengths, the tensors are (tokens, heads, size). Returns the output, the logsumexp, dropout's seed
+    and offset, and an empty debug mask. `max_q` and `max_k` are not needed.
     """
     _require(
         "flash_attention_forward",
-        (query, key, value),
-        cumulative_sequence_length_q=cumulative_sequence_length_q is not None,
-        cumulative_sequence_length_k=cumulative_sequence_length_k is not None,
+        query,
         return_debug_mask=return_debug_mask,
     )
-    q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    window = _window(window_size_left, window_size_right, is_causal)
-    out, lse, state = _ops._attention(
-        q, k, v, None, dropout_p, scale, *window, True, softcap, alibi_slopes, seqused_k, not disable_splitkv
+    out, lse, state = _attend_tokens_first(
+        (query, key, value),
+        (cumulative_sequence_length_q, cumulative_sequence_length_k),
+        dropout_p=dropout_p,
+        scale=scale,
+        window=_window(window_size_left, window_size_right, is_causal),
+        softcap=softcap,
+        slopes=alibi_slopes,
+        seqused_k=seqused_k,
+        may_split=not disable_splitkv,
     )
     seed, offset = query.new_empty(2, dtype=torch.int64) if state is None else state
-    return out.transpose(1, 2), lse, seed, offset, query.new_empty(0)
+    return out, lse, seed, offset, query.new_empty(0)
 
 
 @direct("flash_attn_varlen_func")
@@ -215,11 +206,13 @@ def flash_attn_varlen_func(
 
     The result is always `deterministic`.
     """
+    trains = dropout_p != 0 or needs_grad(q, k, v, s_aux, alibi_slopes)
+    if trains and block_table is not None:
+        raise NotImplementedError("flash_attn_varlen_func has no gradient and no dropout_p with a block_table")
     _require(
         "flash_attn_varlen_func",
-        (q, k, v),
+        q,
         q_v=q_v is not None,
-        dropout_p=dropout_p != 0,
         return_attn_probs=return_attn_probs,
         scheduler_metadata=scheduler_metadata is not None,
         q_descale=q_descale is not None,
@@ -232,11 +225,19 @@ def flash_attn_varlen_func(
         fa_version=fa_version != 2,
     )
     left, right = (None, None) if window_size is None else window_size
+    window = _window(left, right, causal)
+    if trains or (block_table is None and out is None and max_seqlen_q > _DECODING_QUERIES):
+        options = dict(scale=softmax_scale, window=window, softcap=softcap, slopes=alibi_slopes, sinks=s_aux)
+        result, lse, _ = _attend_tokens_first(
+            (q, k, v), (cu_seqlens_q, cu_seqlens_k), dropout_p=dropout_p, seqused_k=seqused_k, **options
+        )
+        if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
+            raise RuntimeError("out has the wrong shape or dtype")
+        out = result if out is None else out.copy_(result)
+        return (out, lse) if return_softmax_lse else out
     if out is None:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     max_keys = 1 << max(int(max_seqlen_k) - 1, 0).bit_length()  # so that a growing cache keeps its plan
     lengths = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, int(max_seqlen_q), max_keys
-    lse = _ops._ragged_attention(
-        q, k, v, out, *lengths, softmax_scale, *_window(left, right, causal), softcap, alibi_slopes, s_aux
-    )
+    lse = _ops._ragged_attention(q, k, v, out, *lengths, softmax_scale, *window, softcap, alibi_slopes, s_aux)
     return (out, lse) if return_softmax_lse else out

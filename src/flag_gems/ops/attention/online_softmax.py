@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.attention.scores import INF, LOG2E
+from flag_gems.ops.attention.tiles import row_address
 
 LN2 = tl.constexpr(math.log(2))
 FLOAT32_MIN = tl.constexpr(-3.4028234663852886e38)
@@ -86,6 +87,40 @@ def finish(row_max, row_sum, lse_format, PLAIN: tl.constexpr):
         lowest = tl.cast(lse_format.lowest, lse.dtype)
         lse = tl.where(lse < lowest, lowest, lse)
     return norm, lse
+
+
+@triton.jit
+def load_sink(sinks, head, DTYPE: tl.constexpr, PLAIN: tl.constexpr):
+    """An attention sink is one more score, whose value is zero. This has it in the units of the row maxima."""
+    return tl.load(sinks + head).to(DTYPE) * (LOG2E if PLAIN else 1.0)
+
+
+@triton.jit
+def add_sink(row_max, row_sum, sink, PLAIN: tl.constexpr):
+    """(the new row_max, the new row_sum, rescale)."""
+    new_max = tl.maximum(row_max, sink)
+    rescale = rescale_factor(row_max - new_max, PLAIN)
+    return new_max, row_sum * rescale + rescale_factor(sink - new_max, PLAIN), rescale
+
+
+@triton.jit
+def finish_with_sink(row_max, row_sum, sinks, head, lse_format, PLAIN: tl.constexpr):
+    """As `finish`, after counting the head's sink if there are `sinks`."""
+    if sinks is False:
+        return finish(row_max, row_sum, lse_format, PLAIN)
+    else:
+        row_max, row_sum, rescale = add_sink(row_max, row_sum, load_sink(sinks, head, row_max.dtype, PLAIN), PLAIN)
+        norm, lse = finish(row_max, row_sum, lse_format, PLAIN)
+        return norm * rescale, lse
+
+
+@triton.jit
+def store_lse(lse, work, batch, head, q_start, rows, queries, values):
+    """The memory-efficient backward kernel counts on +inf in the padding after the last query."""
+    length = lse.length
+    if work.is_packed:
+        length = queries
+    tl.store(row_address(lse, batch, head, q_start + rows), tl.where(rows < queries, values, INF), rows < length)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import cdiv
-from flag_gems.ops.attention import online_softmax, scores, tiles, varlen
+from flag_gems.ops.attention import online_softmax, scores, spans, tiles, varlen
 from flag_gems.ops.attention.problem import Attention, fit_stages
 from flag_gems.ops.matmul.gemm import IN_ORDER, Start
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -33,6 +33,35 @@ class PackedSizes(NamedTuple):
     group: int
     queries: int
     keys: int
+
+
+@triton.jit
+def _attend(
+    state, q, inputs, scoring, window, pages, item, start, stop,
+    IS_RETRY: tl.constexpr, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Adds the keys [start, stop) to `state`, which is (row_max, row_sum, acc)."""
+    ACC: tl.constexpr = inputs.acc_dtype
+    row_max, row_sum, acc = state
+    sequence, batch, kv_head, heads, rows, first, last, first_key, queries, keys, low, high = item
+    for n in tl.range(start, stop, BLOCK_N, num_stages=1 if IS_RETRY else None):
+        columns = n + tl.arange(0, BLOCK_N)
+        if pages is not False:
+            page, present = varlen.look_up_pages(pages, sequence, columns, stop)
+            k = tiles.gather_rows(inputs.k, page, kv_head, columns % pages.size, present)
+            v = tiles.gather_rows(inputs.v, page, kv_head, columns % pages.size, present)
+        else:
+            k = tiles.load_tile(inputs.k, batch, kv_head, first_key + n, first_key + stop, BLOCK_N)
+            v = tiles.load_tile(inputs.v, batch, kv_head, first_key + n, first_key + stop, BLOCK_N)
+        s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
+        s = scores.score(s, scoring, sequence, heads[:, None], rows[:, None], columns[None, :], queries, keys)
+        if scores.needs_masking(first, last, n, n + BLOCK_N, low, high, keys):
+            s = scores.mask_window(s, window, rows[:, None], columns[None, :], low, high, keys)
+        if IS_RETRY:
+            v = scores.zero_masked_keys(v, s)
+        p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision=PRECISION, out_dtype=ACC)
+    return row_max, row_sum, acc
 
 
 @triton.jit(debug=True, do_not_specialize=["sinks", "lengths", "pages", "sizes"])
@@ -72,40 +101,29 @@ def gems_attention_packed(
             split_keys = tl.cdiv(tl.maximum(stop - start, 0), sizes.splits * BLOCK_N) * BLOCK_N
             start += split * split_keys
             stop = tl.minimum(stop, start + split_keys)
+        if scoring.bias is not False:
+            if scoring.bias.head_stride is False:
+                start, stop = spans.trim_keys(scoring, sequence, start, stop, BLOCK_N)
         if pages is not False:
             varlen.check_pages(pages, sequence, start, stop)
 
         q = tiles.gather_rows(inputs.q, batch, heads, first_query + rows, rows < queries)
         row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, WIDTH, ACC)
-        if sinks is not None:
-            # An attention sink is one more score, whose value is zero.
-            sink = tl.load(sinks + heads).to(ACC) * (scores.LOG2E if scoring.plain else 1.0)
-            counted = (split == 0) & (sink > row_max)
-            row_max, row_sum = tl.where(counted, sink, row_max), tl.where(counted, 1.0, row_sum)
-        for retry in tl.static_range(2 if scoring.has_boolean_mask else 1):
-            if retry:
-                failed = scores.has_nan(acc)
-                row_max, row_sum, acc = online_softmax.reset_if(failed, row_max, row_sum, acc)
-                stop = tl.where(failed, stop, start)
-            for n in tl.range(start, stop, BLOCK_N, num_stages=1 if retry else None):
-                columns = n + tl.arange(0, BLOCK_N)
-                if pages is not False:
-                    page, present = varlen.look_up_pages(pages, sequence, columns, stop)
-                    k = tiles.gather_rows(inputs.k, page, kv_head, columns % pages.size, present)
-                    v = tiles.gather_rows(inputs.v, page, kv_head, columns % pages.size, present)
-                else:
-                    k = tiles.load_tile(inputs.k, batch, kv_head, first_key + n, first_key + stop, BLOCK_N)
-                    v = tiles.load_tile(inputs.v, batch, kv_head, first_key + n, first_key + stop, BLOCK_N)
-                s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
-                s = scores.score(s, scoring, sequence, heads[:, None], rows[:, None], columns[None, :], queries, keys)
-                if scores.needs_masking(first, last, n, n + BLOCK_N, low, high, keys):
-                    s = scores.mask_window(s, window, rows[:, None], columns[None, :], low, high, keys)
-                if retry:
-                    v = scores.zero_masked_keys(v, s)
-                p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
-                acc = acc * rescale[:, None]
-                acc = tl.dot(p.to(v.dtype), v, acc, input_precision=PRECISION, out_dtype=ACC)
+        item = sequence, batch, kv_head, heads, rows, first, last, first_key, queries, keys, low, high
+        row_max, row_sum, acc = _attend(
+            (row_max, row_sum, acc), q, inputs, scoring, window, pages, item, start, stop, False, PRECISION, BLOCK_N
+        )
+        if scoring.has_boolean_mask:  # small tiles, or this rare loop would set the kernel's number of registers
+            failed = scores.has_nan(acc)
+            row_max, row_sum, acc = _attend(
+                online_softmax.reset_if(failed, row_max, row_sum, acc), q, inputs, scoring, window, pages, item, start,
+                tl.where(failed, stop, start), True, PRECISION, 16,
+            )  # fmt: skip
 
+        if sinks is not None:
+            sink = tl.where(split == 0, online_softmax.load_sink(sinks, heads, ACC, scoring.plain), -scores.INF)
+            row_max, row_sum, rescale = online_softmax.add_sink(row_max, row_sum, sink, scoring.plain)
+            acc = acc * rescale[:, None]
         if partial is None:
             norm, logsumexp = online_softmax.finish(row_max, row_sum, lse_format, scoring.plain)
             tiles.scatter_rows(out, batch, heads, first_query + rows, rows < queries, acc * norm[:, None])
@@ -120,9 +138,9 @@ def gems_attention_packed(
             tl.store(record + WIDTH + 1, row_sum, rows < queries)
 
 
-@triton.jit(do_not_specialize=["splits", "heads", "queries"])
+@triton.jit(do_not_specialize=["cu_seqlens_q", "sequences", "splits", "heads", "queries"])
 def gems_attention_merge(
-    out, lse, partial, splits, heads, queries, lse_format,
+    out, lse, partial, cu_seqlens_q, sequences, splits, heads, queries, lse_format,
     PLAIN: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, BEGIN: tl.constexpr,
 ):  # fmt: skip
     """One program merges all splits for `COLUMNS` output columns of one (batch, head, query)."""
@@ -132,6 +150,9 @@ def gems_attention_merge(
     used = tl.arange(0, SPLITS) < splits
     records = partial + (flat.to(tl.int64) * splits + tl.arange(0, SPLITS)) * (out.block + 8)
     BEGIN()
+    if cu_seqlens_q is not False:  # rows outside of every sequence have no records, and stay as they are
+        if (row < tl.load(cu_seqlens_q)) | (row >= tl.load(cu_seqlens_q + sequences)):
+            return
     maxima = tl.load(records + out.block, used, other=-scores.INF)
     sums = tl.load(records + out.block + 1, used, other=0.0)
     accs = tl.load(records[:, None] + columns[None, :], used[:, None], other=0.0)
@@ -147,10 +168,11 @@ def gems_attention_merge(
 def suits_packing(p: PlanBuilder, a: Attention, lse: TensorSpec | None) -> bool:
     """Whether there are so few queries that a tile of one head's would be mostly padding, or SMs would idle."""
     batch, heads, queries, _ = a.q.shape
-    if a.dropout is not None or (lse is not None and lse.shape[2] != queries):
+    is_padded_or_packed = a.lengths.leftpad_k is not False or a.lengths.cu_seqlens_q is not False
+    if a.dropout is not None or is_padded_or_packed or (lse is not None and lse.shape[2] != queries):
         return False
     idles = 2 * batch * heads * cdiv(queries, 64) <= p.hardware.sm_count and a.k.shape[2] >= max(2048, 4 * queries)
-    return queries <= 16 or idles
+    return queries <= 16 or idles or a.lengths.seqused_k is not False  # only this kernel asserts that it is in range
 
 
 def _default_config(a: Attention, rows: int) -> dict[str, Any]:
@@ -173,12 +195,11 @@ def plan_packed(
     out: TensorSpec,
     lse: TensorSpec | None,
     sequences: varlen.Varlen | None = None,
-    sinks: TensorSpec | None = None,
     start: Start = IN_ORDER,
 ) -> None:
     batch, heads, queries, _ = a.q.shape
     _, kv_heads, keys, _ = a.k.shape
-    sequences = sequences or varlen.Varlen(batch, queries, keys, varlen.Lengths())
+    sequences = sequences or varlen.Varlen(batch, queries, keys, a.lengths)
     pages, max_keys = None, sequences.max_keys
     if table := sequences.block_table:
         pages = varlen.Pages(table, stride=table.strides[0], total=a.k.shape[0], size=constant(keys))
@@ -212,7 +233,7 @@ def plan_packed(
         inputs=a.inputs(),
         scoring=scoring,
         window=a.window(),
-        sinks=sinks,
+        sinks=a.sinks,
         lengths=sequences.lengths,
         pages=pages or False,
         sizes=PackedSizes(row_tiles, splits, kv_heads, a.group, queries, keys),
@@ -230,6 +251,8 @@ def plan_packed(
             out=tiles.matrices(out),
             lse=tiles.row_values(lse),
             partial=partial,
+            cu_seqlens_q=sequences.lengths.cu_seqlens_q,
+            sequences=sequences.batch,
             splits=splits,
             heads=heads,
             queries=queries,

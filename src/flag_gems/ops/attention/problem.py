@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,12 +14,14 @@ from flag_gems.ops.attention.dropout_mask import Dropout
 from flag_gems.ops.attention.online_softmax import LseFormat
 from flag_gems.ops.attention.scores import AlibiSlopes, Bias, Scoring, Window
 from flag_gems.ops.attention.tiles import Matrices, matrices, padded
+from flag_gems.ops.attention.varlen import Lengths
 from flag_gems.ops.matmul.gemm import strides_of
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Int64, Multiple, Number, Opaque, RandomState, TensorSpec
 
 LARGEST_HEAD = 256
+_LONG_CALL = 4e11  # flops, about a millisecond
 _LONGEST = 2**29  # positions and their sums are int32
 
 
@@ -56,6 +58,23 @@ class Attention:
     random_state: TensorSpec | None = None  # see `Dropout`
     lse_format: LseFormat = LseFormat(empty_row=math.inf, lowest=-math.inf)
     may_split: bool = True  # split-KV, which makes rounding depend on the batch size
+    sinks: TensorSpec | None = None  # (heads,)
+    lengths: Lengths = Lengths()
+    grad_lse: TensorSpec | None = None  # in the backward pass, (batch, heads, queries)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each batch entry is one sequence, with all of its keys."""
+        return self.lengths == Lengths()
+
+    @property
+    def recurs(self) -> bool:
+        """Whether this shape may repay a stock kernel's set-up: lengths are round, and so few, or calls are long."""
+        queries, keys = self.q.shape[2], self.k.shape[2]
+        return not (queries % 128 or keys % 128) or 4 * self.q.numel * keys >= _LONG_CALL
+
+    def without_bias(self) -> Attention:
+        return replace(self, bias=None)
 
     @property
     def group(self) -> int:
@@ -96,7 +115,7 @@ class Attention:
 
     def window(self) -> Opaque:
         left, right = (side is not None and min(side, _LONGEST) for side in (self.window_left, self.window_right))
-        return Opaque(Window(left, right, self.bottom_right))
+        return Opaque(Window(left, right, int(self.bottom_right)))
 
     def dropout_argument(self, generator: RandomState | Literal[False] = False) -> Dropout | Literal[False]:
         return self.dropout is not None and Dropout(self.dropout.as_float(), Opaque(self.random_state), generator)
@@ -107,7 +126,8 @@ class Attention:
             scale=self.scale_argument,
             bias=self.bias is not None and _bias_argument(self.bias, vector_bias),
             softcap=self.softcap is not None and self.softcap.as_float(),
-            slopes=self.slopes is not None and Opaque(AlibiSlopes(self.slopes, *strides_of(self.slopes))),
+            slopes=self.slopes is not None
+            and Opaque(AlibiSlopes(self.slopes, *strides_of(self.slopes), self.slopes.shape[0])),
             has_boolean_mask=self.bias is not None and self.bias.dtype is torch.bool,
             has_additive_mask=self.bias is not None and self.bias.dtype is not torch.bool,
             plain=self.is_plain,
@@ -125,6 +145,7 @@ class Attention:
             rows=batch * heads * queries,
             key_rows=math.prod(self.k.shape[:3]),
             ragged=self.k.shape[2] % 8 != 0,
+            recurs=self.recurs,
             group=self.group,
             causal=self.window_right is not None,
             bias="none" if self.bias is None else "matrix" if strides_of(self.bias)[2] else "vector",
@@ -136,6 +157,7 @@ class Gradients(NamedTuple):
     k: TensorSpec
     v: TensorSpec
     bias: TensorSpec | None = None  # (batch, heads, queries, keys), with a last stride of 1
+    sinks: TensorSpec | None = None  # (batch, heads, queries): each query's term
 
 
 def check_operands(q: TensorSpec, k: TensorSpec, v: TensorSpec, paged: bool = False) -> None:
@@ -163,11 +185,17 @@ def bias_tile_bytes(a: Attention, config: dict[str, Any]) -> int:
     return (config["BLOCK_M"] if strides_of(a.bias)[2] else 1) * config["BLOCK_N"] * a.bias.itemsize
 
 
+def has_aligned_rows(bias: TensorSpec) -> bool:
+    *outer, column = strides_of(bias)
+    is_contiguous = column == 1 or bias.shape[3] <= 1
+    return bias.aligned and is_contiguous and not any(stride * bias.itemsize % 16 for stride in outer)
+
+
 def _bias_argument(bias: TensorSpec, vectors: bool) -> Bias:
     batch, head, row, _ = strides_of(bias)
     keys, column = bias.shape[3], bias.strides[3] if bias.shape[3] > 1 else 1
     lanes = 16 // bias.itemsize
-    is_vectorised = vectors and bias.aligned and column == 1 and not (batch % lanes or head % lanes or row % lanes)
+    is_vectorised = vectors and has_aligned_rows(bias)
 
     def hinted(n: int) -> Multiple | Opaque:
         return Multiple(n, lanes) if is_vectorised else Opaque(n)

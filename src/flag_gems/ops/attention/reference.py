@@ -6,12 +6,14 @@ It builds the whole (queries, keys) matrix of scores, in float32 for the half ty
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.attention.backward import COARSE_LSE
+from flag_gems.ops.attention.row_stats import COARSE_LSE
 from flag_gems.runtime.dispatch.reference import widened
 from flag_gems.runtime.planning.dtypes import compute_type
 
@@ -58,6 +60,10 @@ def _scores_and_operands(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple
     return s.masked_fill(hidden, -math.inf), k, v
 
 
+def _with_sinks(s: Tensor, sinks: Tensor | None) -> Tensor:
+    return s if sinks is None else torch.cat([s, sinks.to(s.dtype)[:, None, None].expand(*s.shape[:3], 1)], 3)
+
+
 def _softmax(s: Tensor) -> Tensor:
     """The softmax, with zeros for a query that sees no key."""
     is_empty = (s == -math.inf).all(3, keepdim=True)
@@ -70,25 +76,33 @@ def attend(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and the logsumexp. `dropout` multiplies the probabilities."""
     s, _, v = _scores_and_operands(q, k, v, rules)
-    if sinks is not None:
-        s = torch.cat([s, sinks.to(s.dtype)[:, None, None].expand(*s.shape[:3], 1)], 3)
+    s = _with_sinks(s, sinks)
     p, lse = _softmax(s)[..., : k.shape[2]], s.logsumexp(3)
     out = (p if dropout is None else p * dropout) @ v
     return out.to(q.dtype), lse.masked_fill(lse == -math.inf, empty_row_lse)
 
 
 def gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rules: Rules, dropout: Tensor | float = 1.0
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dQ, dK, dV and the widened dS, by the formulas in `backward.py`. Autograd can differentiate them again."""
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rules: Rules,
+    dropout: Tensor | float = 1.0, sinks: Tensor | None = None, grad_lse: Tensor | float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """dQ, dK, dV and the widened dS, by the kernels' formulas. Autograd can differentiate them again.
+
+    With `sinks`, dS has a last column for them.
+    """
     s, head_k, head_v = _scores_and_operands(q, k, v, rules)
+    s, keys = _with_sinks(s, sinks), k.shape[2]
     p, grad, scale, lse = _softmax(s), widened(grad), rules.scale_for(q), lse[..., None]
     if not s.requires_grad:  # as the kernels do; a second derivative must see how the logsumexp depends on s
         p = torch.where(lse.isfinite() & (lse.abs() > COARSE_LSE.value), p, (s - lse).exp())
-    ds = p * (grad @ head_v.mT * dropout - (grad * out).sum(3, keepdim=True))
-    by_head = ds.mT @ widened(q) * scale, (p * dropout).mT @ grad
+    dp = F.pad(grad @ head_v.mT * dropout, (0, s.shape[3] - keys))
+    ds = p * (dp - ((grad * out).sum(3) - grad_lse)[..., None])
+    grad_product = ds[..., :keys] * scale
+    if rules.softcap:
+        grad_product = grad_product * (1 - torch.tanh(widened(q) @ head_k.mT * scale / rules.softcap) ** 2)
+    by_head = grad_product.mT @ widened(q), (p[..., :keys] * dropout).mT @ grad
     dk, dv = (x.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1])).sum(2).to(q.dtype) for x in by_head)
-    return (ds @ head_k * scale).to(q.dtype), dk, dv, ds
+    return (grad_product @ head_k).to(q.dtype), dk, dv, ds
 
 
 def _fmix32(x: Tensor) -> Tensor:
@@ -97,10 +111,11 @@ def _fmix32(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def _dropout_factors(state: Tensor, probability: float, q: Tensor, keys: int) -> Tensor:
+def _dropout_factors(state: Tensor, probability: float, q: Tensor, keys: int, first_sequence: int) -> Tensor:
     """The mask of `dropout_mask.py`, bit for bit, so that either pass may be a kernel. int64s hold the uint32s."""
     seed, block = state[0], state[1] >> 2
     flat_head = torch.arange(q.shape[0] * q.shape[1], device=q.device).view(*q.shape[:2], 1, 1)
+    flat_head = flat_head + first_sequence * q.shape[1]
     c0, c1, c2, c3 = block & _UINT32, block >> 32, flat_head, torch.zeros_like(flat_head)
     for step in range(10):  # Philox4x32-10
         a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
@@ -112,36 +127,78 @@ def _dropout_factors(state: Tensor, probability: float, q: Tensor, keys: int) ->
     return kept.to(compute_type(q.dtype)) / (1 - probability or 1)
 
 
+class _Part(NamedTuple):
+    """A sequence, or all of a dense batch. `queries` and `keys` index (batch, heads, tokens)."""
+
+    index: int
+    queries: tuple[slice, ...]
+    keys: tuple[slice, ...]
+    rules: Rules
+
+
+def _parts(q: Tensor, k: Tensor, rules: Rules, *lengths: Tensor | None) -> Iterator[_Part]:
+    seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k = lengths
+    every = slice(None)
+    if all(each is None for each in lengths):
+        yield _Part(0, (every,) * 3, (every,) * 3, rules)
+    elif cu_seqlens_q is not None and cu_seqlens_k is not None:
+        for i in range(len(cu_seqlens_q) - 1):
+            queries, keys = _sequence(cu_seqlens_q, i, q.shape[2]), _sequence(cu_seqlens_k, i, k.shape[2])
+            own_rules = rules._replace(slopes=_slopes_of(rules.slopes, i))
+            yield _Part(i, (every, every, queries), (every, every, keys), own_rules)
+    else:
+        for i in range(len(q)):
+            end = k.shape[2] if seqused_k is None else int(seqused_k[i])
+            _check(0 <= end <= k.shape[2], "seqused_k")
+            own, first = slice(i, i + 1), 0 if leftpad_k is None else min(max(int(leftpad_k[i]), 0), end)
+            shift = 0 if rules.bottom_right else first
+            own_rules = rules._replace(
+                bias=None if rules.bias is None else rules.bias.expand(*q.shape[:3], k.shape[2])[own, ..., first:end],
+                window_left=None if rules.window_left is None else rules.window_left + shift,
+                window_right=None if rules.window_right is None else rules.window_right - shift,
+                slopes=_slopes_of(rules.slopes, i),
+            )
+            yield _Part(i, (own, every, every), (own, every, slice(first, end)), own_rules)
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, scale: float | None,
     window_left: int | None, window_right: int | None, bottom_right: bool, softcap: float, slopes: Tensor | None,
-    seqused_k: Tensor | None, may_split: bool,
+    seqused_k: Tensor | None, may_split: bool, sinks: Tensor | None, *other_lengths: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
     rules = Rules(mask, scale, window_left, window_right, bottom_right, softcap, slopes)
     state = torch.randint(2**62, (2,), device=q.device) if dropout_p else None
-    dropout = None if state is None else _dropout_factors(state, dropout_p, q, k.shape[2])
-    if seqused_k is None:
-        return *attend(q, k, v, rules, dropout=dropout), state
-    out, lse = q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=compute_type(q.dtype))
-    for i, keys in enumerate(seqused_k.tolist()):
-        _check(0 <= keys <= k.shape[2], "seqused_k")
-        own = slice(i, i + 1)
-        bias = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])[own, ..., :keys]
-        out[own], lse[own] = attend(
-            q[own], k[own, :, :keys], v[own, :, :keys], rules._replace(bias=bias, slopes=_slopes_of(slopes, i)),
-            dropout=None if dropout is None else dropout[own, ..., :keys],
-        )  # fmt: skip
+    out, lse = attend(q, k[:, :, :0], v[:, :, :0], Rules(), sinks=sinks)  # for the tokens outside of every sequence
+    for part in _parts(q, k, rules, seqused_k, *other_lengths):
+        own_q, own_k, own_v = q[part.queries], k[part.keys], v[part.keys]
+        dropout = None if state is None else _dropout_factors(state, dropout_p, own_q, own_k.shape[2], part.index)
+        out[part.queries], lse[part.queries] = attend(own_q, own_k, own_v, part.rules, sinks=sinks, dropout=dropout)
     return out, lse, state
 
 
 def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, lse: Tensor, state: Tensor | None,
-    dropout_p: float, scale: float | None, causal: bool, mask_grad: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
-    dropout = 1.0 if state is None else _dropout_factors(state, dropout_p, q, k.shape[2])
-    rules = Rules(mask, scale, window_right=0 if causal else None)
-    dq, dk, dv, ds = gradients(grad, q, k, v, out, lse, rules, dropout)
-    return dq, dk, dv, ds.to(mask.dtype) if mask_grad and mask is not None else None
+    dropout_p: float, scale: float | None, causal: bool, mask_grad: bool, window_left: int | None,
+    window_right: int | None, bottom_right: bool, softcap: float, slopes: Tensor | None, seqused_k: Tensor | None,
+    sinks: Tensor | None, leftpad_k: Tensor | None, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+    grad_lse: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    rules = Rules(mask, scale, window_left, 0 if causal else window_right, bottom_right, softcap, slopes)
+    dq, dk, dv = map(torch.zeros_like, (q, k, v))
+    grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
+    grad_mask = mask.new_zeros((*q.shape[:3], k.shape[2])) if mask_grad and mask is not None else None
+    grad_sinks = None if sinks is None else grad_lse.clone()  # outside of every sequence, the logsumexp is the sink
+    for part in _parts(q, k, rules, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k):
+        own, own_k, own_v = part.queries, k[part.keys], v[part.keys]
+        dropout = 1.0 if state is None else _dropout_factors(state, dropout_p, q[own], own_k.shape[2], part.index)
+        dq[own], dk[part.keys], dv[part.keys], ds = gradients(
+            grad[own], q[own], own_k, own_v, out[own], lse[own], part.rules, dropout, sinks, grad_lse[own]
+        )
+        if grad_mask is not None:
+            grad_mask[(*own, part.keys[2])] = ds[..., : own_k.shape[2]].to(grad_mask.dtype)
+        if grad_sinks is not None:
+            grad_sinks[own] = ds[..., -1]
+    return dq, dk, dv, grad_mask, grad_sinks
 
 
 def varlen_attention(

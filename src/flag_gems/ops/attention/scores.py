@@ -32,6 +32,7 @@ class AlibiSlopes(NamedTuple):
     data: TensorSpec
     batch_stride: int
     head_stride: int
+    count: int  # of sequences
 
 
 class Scoring(NamedTuple):
@@ -55,7 +56,22 @@ class Window(NamedTuple):
 
     left: int | Literal[False]
     right: int | Literal[False]
-    bottom_right: bool  # the last query lines up with the last key, and not the first with the first
+    bottom_right: int  # 1 if the last query lines up with the last key, and not the first with the first
+
+
+@triton.jit
+def _capped_tanh(s, scoring):
+    """tanh(s / softcap)."""
+    return 1 - 2 / (tl.exp2(s * (2 * LOG2E / tl.cast(scoring.softcap, s.dtype))) + 1)
+
+
+@triton.jit
+def through_softcap(ds, product, scoring):
+    """The gradient `ds` of the scores, as that of the scaled `product` = Q K^T."""
+    if scoring.softcap is not False:
+        tanh = _capped_tanh(product * tl.cast(scoring.scale, product.dtype), scoring)
+        ds = ds * (1 - tanh * tanh)
+    return ds
 
 
 @triton.jit
@@ -64,13 +80,13 @@ def score(s, scoring, batch, head, rows, columns, queries, keys):
     if not scoring.plain:
         s = s * tl.cast(scoring.scale, s.dtype)
         if scoring.softcap is not False:
-            cap = tl.cast(scoring.softcap, s.dtype)
-            s = cap - 2 * cap / (tl.exp2(s * (2 * LOG2E / cap)) + 1)  # cap * tanh(s / cap)
+            s = tl.cast(scoring.softcap, s.dtype) * _capped_tanh(s, scoring)
         if scoring.slopes is not False:
-            at = batch * scoring.slopes.batch_stride + head * scoring.slopes.head_stride
+            own = tl.maximum(tl.minimum(batch, scoring.slopes.count - 1), 0)  # padding tokens have no slopes
+            at = own * scoring.slopes.batch_stride + head * scoring.slopes.head_stride
             s -= tl.load(scoring.slopes.data + at) * tl.abs(rows + (keys - queries) - columns).to(s.dtype)
         if scoring.bias is not False:
-            bias = _load_bias(scoring.bias, batch, head, tl.minimum(rows, queries - 1), columns)
+            bias = load_bias(scoring.bias, batch, head, tl.minimum(rows, queries - 1), columns)
             if scoring.has_boolean_mask:
                 s = tl.where(bias, s, -INF)
             else:
@@ -79,7 +95,7 @@ def score(s, scoring, batch, head, rows, columns, queries, keys):
 
 
 @triton.jit
-def _load_bias(bias, batch, head, rows, columns):
+def load_bias(bias, batch, head, rows, columns):
     pointers = bias.data + tl.cast(batch, tl.int64) * bias.batch_stride
     if bias.head_stride is not False:
         pointers += tl.cast(head, tl.int64) * bias.head_stride
@@ -89,11 +105,9 @@ def _load_bias(bias, batch, head, rows, columns):
 
 
 @triton.jit
-def window_offsets(window, queries, keys):
-    """(low, high): query i sees the keys from i + low to i + high, inclusive."""
-    diagonal = keys * 0
-    if window.bottom_right:
-        diagonal = keys - queries
+def window_offsets(window, queries, keys, leftpad=0):
+    """(low, high): query i sees the keys from i + low to i + high, inclusive. Keys count from the end of `leftpad`."""
+    diagonal = tl.where(window.bottom_right != 0, keys - queries, -leftpad)
     low, high = -queries, keys
     if window.left is not False:
         low = diagonal - window.left
@@ -119,6 +133,19 @@ def key_range(window, first, last, low, high, keys, BLOCK_N: tl.constexpr):
     if window.left is not False:
         start = tl.maximum(first + low, 0)
     return start, stop
+
+
+@triton.jit
+def query_range(first, last, low, high, queries, keys, BLOCK_M: tl.constexpr):
+    """[start, stop) of the queries that see any of the keys `first` to `last`, some of which may be padding."""
+    start, stop = block_range(first, last, -high, -low, queries, BLOCK_M)
+    return start, tl.where((last >= 0) & (first < keys), stop, 0)
+
+
+@triton.jit
+def is_seen(columns, low, high, queries, keys):
+    """Whether any query sees these keys. The others may hold NaN, and their gradients are zeros."""
+    return (columns >= tl.maximum(low, 0)) & (columns < tl.minimum(queries + high, keys))
 
 
 @triton.jit
@@ -151,5 +178,11 @@ def has_nan(acc):
 
 @triton.jit
 def zero_masked_keys(tile, s):
-    """A tile of K or V, with zeros for the keys whose scores `s` are -inf for every query."""
-    return tl.where(tl.max((s != -INF).to(tl.int32), 0)[:, None] > 0, tile, tl.zeros_like(tile))
+    """A tile of K or V, with zeros for the keys whose scores `s` are -inf for every query.
+
+    It masks bits, because Triton 3.9 fails to move the condition of a `tl.where` through shared memory.
+    """
+    WIDTH: tl.constexpr = tile.dtype.primitive_bitwidth
+    BITS: tl.constexpr = tl.int16 if WIDTH == 16 else tl.int32 if WIDTH == 32 else tl.int64
+    kept = tl.min(tl.where(s != -INF, -1, 0), 0).to(BITS)
+    return (tile.to(BITS, bitcast=True) & kept[:, None]).to(tile.dtype, bitcast=True)

@@ -16,7 +16,8 @@ class Lengths(NamedTuple):
 
     cu_seqlens_q: TensorSpec | Literal[False] = False
     cu_seqlens_k: TensorSpec | Literal[False] = False
-    seqused_k: TensorSpec | Literal[False] = False
+    seqused_k: TensorSpec | Literal[False] = False  # where each sequence's keys end
+    leftpad_k: TensorSpec | Literal[False] = False  # and where they start, in a batch entry of their own
 
 
 class Varlen(NamedTuple):

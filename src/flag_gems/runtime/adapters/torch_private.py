@@ -184,6 +184,11 @@ def shallow_copy(module: torch.nn.Module, children: dict[str, Any], forward: Any
     return copy
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """After `module.compile()`, `torch.compile(module)` or `module.forward = torch.compile(module.forward)`."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

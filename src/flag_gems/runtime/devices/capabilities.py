@@ -44,6 +44,7 @@ class StockConventions:
     saves_eval_statistics: bool = True  # `native_batch_norm` returns a mean and an rstd outside training too
     attention_seed_on_host: bool = True  # efficient attention's seed and offset
     pads_attention_lse: bool = True  # efficient attention's logsumexp, to a multiple of 32 queries
+    packs_varlen_lse: bool = True  # flash attention's logsumexp for packed sequences is (heads, tokens)
     flash_seed_is_scalar: bool = False  # flash attention's seed and offset are two int64 scalars
     pads_grouped_mm_rows: bool = True  # to a multiple of 16 bytes
     packs_int4_for_mma: bool = True  # `_convert_weight_to_int4pack` gives the layout of ops/matmul/skinny/formats.py
@@ -65,6 +66,7 @@ CUDA_STOCK = StockConventions()
 ROCM_STOCK = replace(
     CUDA_STOCK,
     pads_attention_lse=False,
+    packs_varlen_lse=False,
     flash_seed_is_scalar=True,
     pads_grouped_mm_rows=False,
     packs_int4_for_mma=False,

@@ -13,9 +13,10 @@ from torch import Tensor
 from flag_gems.accuracy import compare
 from flag_gems.harness.calls import AtenCall, call
 from flag_gems.harness.tensors import Tensors
+from flag_gems.ops.attention import aten_varlen
 from flag_gems.ops.attention.backends import CPU_FLASH, CUDNN, DROPOUT, EFFICIENT, FLASH, MASKED_LSE, STRIDED_HEAD
 from flag_gems.ops.attention.own_ops import ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION
-from flag_gems.ops.attention.reference import Rules, attend, gradients
+from flag_gems.ops.attention.reference import Rules, attend, attention, attention_backward, gradients
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.testing import hooks
@@ -23,7 +24,7 @@ from flag_gems.testing.hooks import Cases, cases, comparison, reference
 
 _BACKENDS = (FLASH, EFFICIENT, CUDNN, CPU_FLASH)
 
-hooks.NONDETERMINISTIC.update((FLASH, CUDNN))  # their unused seeds are uninitialised device memory
+hooks.NONDETERMINISTIC.update((FLASH, CUDNN, aten_varlen.FORWARD))  # their unused seeds are uninitialised device memory
 # Stock caches a null graph for a call that cuDNN rejects, and segfaults when the same call comes again.
 hooks.NOT_SCATTERED.update((CUDNN, f"{CUDNN}_backward"))
 hooks.EXPECTED_DECLINES.update(
@@ -32,11 +33,15 @@ hooks.EXPECTED_DECLINES.update(
 hooks.EXPECTED_DECLINES["scaled_dot_product_attention_backward"] = {"dtype float64"}
 
 
+def _check_lse(lse: Tensor, q: Tensor) -> None:
+    if lse.dtype is not compute_type(q.dtype):
+        raise TypeError("the logsumexp has the wrong dtype")
+
+
 def _gradients(operands: tuple[Any, ...], out: Tensor, lse: Tensor, rules: Rules, bias_grad: bool = False) -> Any:
     """From the saved output and logsumexp, rounding errors included, as the backward kernels compute them."""
     grad, q, k, v = operands[:4]
-    if lse.dtype is not compute_type(q.dtype):
-        raise TypeError("the logsumexp has the wrong dtype")
+    _check_lse(lse, q)
     dq, dk, dv, ds = gradients(grad, q, k, v, out, lse.flatten(2)[:, :, : q.shape[2]], rules)
     return dq, dk, dv, ds.to(q.dtype) if bias_grad else None
 
@@ -97,6 +102,33 @@ def _cpu_flash_backward(*given: Any) -> Any:
     return _gradients(given, given[4], given[5], _rules(given[-2], given[-3], given[-1]))[:3]
 
 
+def _packed(x: Tensor) -> Tensor:
+    return x[None].transpose(1, 2)
+
+
+def _varlen_window(causal: bool, left: int | None, right: int | None) -> list[int | None]:
+    return [None if side is None or side < 0 else side for side in (left, 0 if causal else right)]
+
+
+@reference(aten_varlen.FORWARD)
+def _varlen(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *rest: Any) -> Any:
+    causal, _, scale, left, right = rest[3:8]
+    options = *_varlen_window(causal, left, right), True, 0.0, None, None, True, None, None, cu_q, cu_k
+    out, lse, _ = attention(_packed(q), _packed(k), _packed(v), None, 0.0, scale, *options)
+    seeds = (q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    return out[0].transpose(0, 1).contiguous(), lse[0], *seeds, q.new_empty(0)
+
+
+@reference(aten_varlen.BACKWARD)
+def _varlen_backward(*given: Any) -> Any:
+    (grad, q, k, v, out), (lse, cu_q, cu_k) = map(_packed, given[:5]), given[5:8]
+    _check_lse(lse, q)
+    options = *_varlen_window(given[11], *given[15:17]), True, 0.0, None, None, None, None, cu_q, cu_k, None
+    grads = attention_backward(grad, q, k, v, None, out, lse[None], None, 0.0, given[14], False, False, *options)
+    return tuple(each[0].transpose(0, 1) for each in grads[:3])
+
+
+@comparison(aten_varlen.FORWARD, aten_varlen.BACKWARD)
 @comparison(*_BACKENDS, *(f"{key}_backward" for key in _BACKENDS), ATTENTION, ATTENTION_BACKWARD, RAGGED_ATTENTION)
 def _compare(called: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
     """Weights are rounded to the operands' dtype, as in every fused kernel. Integer results are unused seeds."""
@@ -122,6 +154,10 @@ def _operands(t: Tensors, batch: int, heads: tuple[int, int], queries: int, keys
     return [q, *(t(batch, heads[1], keys + 3, size)[:, :, :keys] for size in (sizes[0], sizes[-1]))]
 
 
+def _integers(t: Tensors, values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=t.device)
+
+
 def _bias(t: Tensors, *shape: int, empty_row: bool = True) -> Tensor:
     """With aligned rows. The first keys of some queries are hidden, and all of one query's."""
     bias = t(*shape[:-1], shape[-1] + -shape[-1] % 16)[..., : shape[-1]]
@@ -139,7 +175,7 @@ def _with_backward(t: Tensors, forward: AtenCall, bias_grad: bool = False) -> It
     backward = call(f"{forward.key}_backward")
     given |= dict(out=out, logsumexp=lse, lse=lse, philox_seed=seeds[0], philox_offset=seeds[1], mask_grad=bias_grad)
     given |= dict(max_q=out.shape[2], max_k=forward.arguments[1].shape[2], grad_input_mask=[True] * 3 + [bias_grad])
-    given |= dict(causal=given.get("after") == 0)
+    given |= dict(causal=False, grad_lse=t.of(lse.dtype)(*lse.shape) if given.get("sinks") is not None else None)
     if forward.key == EFFICIENT:  # its backward takes the layout of the output for granted
         given["out"] = out.transpose(1, 2).contiguous().transpose(1, 2)
     yield backward.but(arguments=(t(*out.shape), *map(given.get, backward.schema.names[1:])))
@@ -209,23 +245,35 @@ def own(t: Tensors) -> Cases:
         yield from _with_backward(t, attention(_operands(t, 2, (2, 1), 33, 40, 16), _bias(t, 2, 1, 40)), True)
         slopes = t.of(torch.float32)(2).abs() / 8
         window = dict(before=40, after=7, from_end=True)
-        yield attention(_operands(t, 1, (2, 1), 150, 210, 32), softcap=3.0, slopes=slopes, **window)
-        counts = torch.tensor([90, 0, 31], dtype=torch.int32, device=t.device)
-        yield attention(_operands(t, 3, (2, 1), 3, 90, 32), key_counts=counts, **window)
+        operands = _operands(t, 1, (2, 1), 150, 210, 32)
+        yield from _with_backward(t, attention(operands, softcap=3.0, slopes=slopes, **window))
+        yield attention(_operands(t, 3, (2, 1), 3, 90, 32), key_counts=_integers(t, [90, 0, 31]), **window)
+        padding = dict(leftpad=_integers(t, [70, 0]), key_counts=_integers(t, [140, 9]))
+        yield from _with_backward(t, attention(_operands(t, 2, (1, 1), 130, 140, 80), after=0, sinks=t(1), **padding))
+
+
+@cases(f"aten{aten_varlen.FORWARD}", f"aten{aten_varlen.BACKWARD}")
+def varlen(t: Tensors) -> Cases:
+    if not get_backend_state().driver.stock.packs_varlen_lse:
+        return
+    q, (k, v), starts = t(150, 2, 64), t(2, 150, 1, 64), _integers(t, [0, 9, 140, 150])
+    for window in (dict(), dict(window_size_left=20, window_size_right=0)):
+        forward = call(aten_varlen.FORWARD, q, k, v, starts, starts, 131, 131, 0.0, False, False, **window)
+        out, lse, seed, offset, _ = _varlen(*forward.arguments)
+        yield forward
+        saved = out, lse, starts, starts, 131, 131, 0.0, False, seed, offset
+        yield call(aten_varlen.BACKWARD, t(*q.shape), q, k, v, *saved, **window)
 
 
 @cases("flash_attn_varlen_func")
 def ragged(t: Tensors) -> Cases:
-    def integers(values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=t.device)
-
     def attention(queries: list[int], keys: list[int], page: int, before: Any, after: Any, **rest: Any) -> AtenCall:
-        starts, key_starts = (integers([0, *each]).cumsum(0, dtype=torch.int32) for each in (queries, keys))
+        starts, key_starts = (_integers(t, [0, *each]).cumsum(0, dtype=torch.int32) for each in (queries, keys))
         lengths: tuple[Any, ...] = key_starts, None, None
         shape: tuple[int, ...] = (sum(keys),)
         if page:
             shape = (len(keys) * -(-max(keys) // page), page)
-            lengths = None, integers(keys), torch.randperm(shape[0], device=t.device).int().view(len(keys), -1)
+            lengths = None, _integers(t, keys), torch.randperm(shape[0], device=t.device).int().view(len(keys), -1)
         q, (k, v) = t(sum(queries), 6, 40), t(2, *shape, 2, 40)
         return call(
             RAGGED_ATTENTION,

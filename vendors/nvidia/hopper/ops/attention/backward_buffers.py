@@ -5,66 +5,84 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flag_gems.runtime.adapters import gluon
-from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, tma_load, warpgroup_mma
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl
 from flag_gems.vendors.nvidia.hopper.ops import multistage
-from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import accumulator_layout, operand_layout, stage_tile
+from flag_gems.vendors.nvidia.hopper.ops.attention import parts
+from flag_gems.vendors.nvidia.hopper.ops.attention.parts import operand_layout
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M, Barriers
 
 CONSUMERS = gl.constexpr(2)
+ITEM_ROWS = gl.constexpr(128)
 
 
 class SharedStorage(NamedTuple):
     """S = resident streamed^T, and dP is the same matmul of the partners. Q's partner is dO, and K's is V."""
 
-    resident: gl.shared_memory_descriptor
-    resident_partner: gl.shared_memory_descriptor
-    streamed: gl.shared_memory_descriptor
-    streamed_partner: gl.shared_memory_descriptor
-    result: gl.shared_memory_descriptor
+    resident: tuple[gl.shared_memory_descriptor, ...]
+    resident_partner: tuple[gl.shared_memory_descriptor, ...]
+    streamed: tuple[gl.shared_memory_descriptor, ...]
+    streamed_partner: tuple[gl.shared_memory_descriptor, ...]
+    result: tuple[gl.shared_memory_descriptor, ...]
     resident_barriers: Barriers
     streamed_barriers: Barriers
 
 
 @gluon.jit
-def allocate(resident, streamed, STAGES: gl.constexpr):
+def allocate(
+    resident, resident_partner, streamed, streamed_partner,
+    QK_PARTS: gl.constexpr, V_PARTS: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
     return SharedStorage(
-        pipeline.make_buffers(resident, CONSUMERS),
-        pipeline.make_buffers(resident, CONSUMERS),
-        pipeline.make_buffers(streamed, STAGES),
-        pipeline.make_buffers(streamed, STAGES),
-        pipeline.make_buffers(resident, CONSUMERS),
+        parts.make_buffers(resident, QK_PARTS, CONSUMERS),
+        parts.make_buffers(resident_partner, V_PARTS, CONSUMERS),
+        parts.make_buffers(streamed, QK_PARTS, STAGES),
+        parts.make_buffers(streamed_partner, V_PARTS, STAGES),
+        parts.make_buffers(resident, len(resident), CONSUMERS),
         multistage.make_barriers(CONSUMERS, 1),
         multistage.make_barriers(STAGES, CONSUMERS),
     )
 
 
 @gluon.jit
-def load_resident(smem, resident, partner, wave, batch, head, first):
+def load_pair(
+    source, partner, buffers, partner_buffers, barriers, iteration, origin, head, row, MORE_BYTES: gl.constexpr
+):
+    """Loads a tile and its partner into the next stage. Returns it, and its mbarrier for `MORE_BYTES` of loads."""
+    ROWS: gl.constexpr = buffers[0].shape[-2]
+    MAIN: gl.constexpr = buffers[0].shape[-1]
+    OWN: gl.constexpr = parts.tile_bytes(ROWS, MAIN, buffers[len(buffers) - 1].shape[-1], len(buffers))
+    PARTNER_PARTS: gl.constexpr = len(partner_buffers)
+    OTHER: gl.constexpr = parts.tile_bytes(ROWS, MAIN, partner_buffers[PARTNER_PARTS - 1].shape[-1], PARTNER_PARTS)
+    stage, mbar = multistage.producer_acquire(barriers, iteration, OWN + OTHER + MORE_BYTES)
+    parts.load_tile(source, buffers, stage, mbar, origin, head, row)
+    parts.load_tile(partner, partner_buffers, stage, mbar, origin, head, row)
+    return stage, mbar
+
+
+@gluon.jit
+def load_resident(smem, resident, partner, done, origin, head, row):
     for consumer in gl.static_range(CONSUMERS):
-        stage, mbar = multistage.producer_acquire(
-            smem.resident_barriers, wave * CONSUMERS + consumer, 2 * resident.block_type.nbytes
-        )
-        tma_load(resident, [batch, head, first + consumer * WGMMA_M, 0], mbar, smem.resident.index(stage))
-        tma_load(partner, [batch, head, first + consumer * WGMMA_M, 0], mbar, smem.resident_partner.index(stage))
+        load_pair(
+            resident, partner, smem.resident, smem.resident_partner, smem.resident_barriers,
+            done * CONSUMERS + consumer, origin, head, row + consumer * WGMMA_M, 0,
+        )  # fmt: skip
 
 
 @gluon.jit
 def resident_operands(smem, stage, IN_REGISTERS: gl.constexpr):
     """The resident tiles as wgmma operands. `IN_REGISTERS` loads them, which frees their buffers for the next item."""
     if IN_REGISTERS:
-        resident = stage_tile(smem.resident, stage).load(operand_layout(smem.streamed.shape[3]))
-        partner = stage_tile(smem.resident_partner, stage).load(operand_layout(smem.streamed.shape[3]))
+        LAYOUT: gl.constexpr = operand_layout(smem.streamed[0].shape[-2])
+        resident = (parts.stage_tile(smem.resident[0], stage).load(LAYOUT),)
+        partner = (parts.stage_tile(smem.resident_partner[0], stage).load(LAYOUT),)
         fence_async_shared()
         multistage.consumer_release(smem.resident_barriers, stage)
     else:
-        resident = stage_tile(smem.resident, stage)
-        partner = stage_tile(smem.resident_partner, stage)
+        resident = parts.stage_tiles(smem.resident, stage)
+        partner = parts.stage_tiles(smem.resident_partner, stage)
     return resident, partner
 
 
 @gluon.jit
-def issue_wgmma(resident, buffers, stage):
-    COLUMNS: gl.constexpr = buffers.shape[3]
-    unused = gl.zeros([WGMMA_M, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
-    return warpgroup_mma(resident, stage_tile(buffers, stage).permute([1, 0]), unused, use_acc=False, is_async=True)
+def issue_scores(resident, buffers, stage):
+    return parts.issue_scores(resident, buffers, stage, parts.zero_tile(buffers[0].shape[-2]))

@@ -8,141 +8,146 @@ TMA loads. It also writes `stats`, a flat (batch, heads, 2, length) of lse and d
 
 from __future__ import annotations
 
-from flag_gems.ops.attention import online_softmax, tiles
+from flag_gems.ops.attention import dropout_mask, online_softmax, row_stats, scores, tiles
+from flag_gems.ops.attention.sequences import stats_start
 from flag_gems.runtime.adapters import gluon
-from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import multistage
-from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
-from flag_gems.vendors.nvidia.hopper.ops.attention.backward_buffers import (
-    CONSUMERS,
-    allocate,
-    issue_wgmma,
-    load_resident,
-    resident_operands,
-)
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import accumulator_layout, stage_tile
+from flag_gems.vendors.nvidia.hopper.ops.attention import backward_buffers, parts, pipeline, work_items
+from flag_gems.vendors.nvidia.hopper.ops.attention.backward_buffers import CONSUMERS, ITEM_ROWS
+from flag_gems.vendors.nvidia.hopper.ops.attention.parts import accumulator_layout, operand_layout
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 
 @gluon.jit
-def _work_item(smem, order, wave, high, keys):
-    """(batch, head, first query, tiles of keys) of a work item."""
-    batch, head, rank = pipeline.find_item(order, wave)
-    first = (order.tiles - 1 - rank) * (CONSUMERS * WGMMA_M)
-    seen = gl.maximum(gl.minimum(first + CONSUMERS * WGMMA_M + high, keys), 0)
-    return batch, head, first, gl.cdiv(seen, smem.streamed.shape[3])
+def _producer(smem, grad_out, q, k, v, window, work):
+    BLOCK_N: gl.constexpr = smem.streamed[0].shape[-2]
+    iteration, done = 0, 0
+    for wave in range(work_items.count_items(work.order)):
+        item = work_items.find_item(window, work, wave, ITEM_ROWS, False)
+        if work_items.is_used(item, work):
+            start, count = work_items.key_tiles(item, window, ITEM_ROWS, BLOCK_N)
+            backward_buffers.load_resident(smem, q, grad_out, done, item.q_origin, item.head, item.q_row + item.first)
+            kv_head = item.head // work.sizes.group
+            for step in range(count):
+                backward_buffers.load_pair(
+                    k, v, smem.streamed, smem.streamed_partner, smem.streamed_barriers, iteration, item.k_origin,
+                    kv_head, item.k_row + start + step * BLOCK_N, 0,
+                )  # fmt: skip
+                iteration += 1
+            done += 1
 
 
 @gluon.jit
-def _producer(smem, grad_out, q, k, v, order, sizes):
-    high, keys, group = sizes.high, sizes.keys, sizes.group
-    iteration = 0
-    for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _work_item(smem, order, wave, high, keys)
-        load_resident(smem, q, grad_out, wave, batch, head, first)
-        kv_head = head // group
-        for step in range(count):
-            n = step * smem.streamed.shape[3]
-            stage, mbar = multistage.producer_acquire(smem.streamed_barriers, iteration, 2 * k.block_type.nbytes)
-            tma_load(k, [batch, kv_head, n, 0], mbar, smem.streamed.index(stage))
-            tma_load(v, [batch, kv_head, n, 0], mbar, smem.streamed_partner.index(stage))
-            iteration += 1
+def _load_out(out, buffers, item, first):
+    """O in layouts that give each thread the rows that it has in an accumulator, so that delta needs no conversion."""
+    loaded = ()
+    for part in gl.static_range(len(buffers)):
+        loaded += (_load_part(out, item, first, part * buffers[0].shape[-1], buffers[part].shape[-1]),)
+    return loaded
 
 
 @gluon.jit
-def _step(
-    smem, scoring, q, do, offset, delta, dq, iteration, limits, needs_mask,
-    WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr,
+def _load_part(out, item, first, FIRST_COLUMN: gl.constexpr, WIDTH: gl.constexpr):
+    LAYOUT: gl.constexpr = operand_layout(WIDTH, 8 if WIDTH >= 64 else 2)
+    rows = first + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LAYOUT))[:, None]
+    features = FIRST_COLUMN + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    pointers = tiles.row_address(out, item.batch, item.head, item.q_start + rows) + features
+    return gl.load(pointers, (rows < item.queries) & (features < out.width), other=0.0)
+
+
+@gluon.jit
+def _delta(o, buffers, stage, BY_ROW: gl.constexpr):
+    delta = gl.zeros([WGMMA_M], gl.float32, BY_ROW)
+    for part in gl.static_range(len(o)):
+        do = parts.stage_tile(buffers[part], stage).load(o[part].type.layout)
+        delta += gl.convert_layout(gl.sum(o[part].to(gl.float32) * do.to(gl.float32), 1), BY_ROW, assert_trivial=True)
+    return delta
+
+
+@gluon.jit
+def _accumulate(
+    smem, grad_q, stats, length, saved, scoring, window, dropout, work, item, done, iteration,
+    WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """`limits` has each query's first masked column of this tile."""
-    stage = multistage.consumer_wait(smem.streamed_barriers, iteration)
-    pipeline.pingpong_wait(WARPGROUP, PINGPONG)
-    pending_s = issue_wgmma(q, smem.streamed, stage)
-    pending_dp = issue_wgmma(do, smem.streamed_partner, stage)
-    pipeline.pingpong_signal(1 - WARPGROUP, PINGPONG)
-    s = warpgroup_mma_wait(1, deps=[pending_s])
-    p = online_softmax.exp_scores(s, scoring, offset[:, None])
-    if needs_mask:  # after the exponentials, the branch also keeps ptxas from moving the wait ahead of them
-        p = gl.where(pipeline.left_of(s, limits), p, 0.0)
-    dp = warpgroup_mma_wait(0, deps=[pending_dp])
-    ds = pipeline.as_operand(p * (dp - delta[:, None]), smem.streamed)
-    pending_dq = warpgroup_mma(ds, stage_tile(smem.streamed, stage), dq, is_async=True)
-    dq, ds = warpgroup_mma_wait(0, deps=[pending_dq, ds])
-    multistage.consumer_release(smem.streamed_barriers, stage)
-    return dq
+    """One warpgroup's share of an item. Returns the number of tiles of keys."""
+    BLOCK_N: gl.constexpr = smem.streamed[0].shape[-2]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
+    start, count = work_items.key_tiles(item, window, ITEM_ROWS, BLOCK_N)
+    first = item.first + WARPGROUP * WGMMA_M
+    rows = first + gl.arange(0, WGMMA_M, BY_ROW)
+    tokens, inside = item.q_start + rows, rows < item.queries
+    dropout_key = dropout_mask.saved_key(dropout, item.sequence * work.order.heads + item.head)
+
+    o = _load_out(saved.out, smem.resident_partner, item, first)
+    offset = online_softmax.load_lse(tiles.row_address(saved.lse, item.batch, item.head, tokens), inside, scoring.plain)
+    resident_stage = multistage.consumer_wait(smem.resident_barriers, done * CONSUMERS + WARPGROUP)
+    delta = _delta(o, smem.resident_partner, WARPGROUP, BY_ROW)
+    delta = row_stats.finish_delta(delta, offset, saved, item.batch, item.head, tokens, inside, scoring.plain)
+    own_stats = stats + (item.batch * work.order.heads + item.head) * 2 * length + rows
+    own_stats += stats_start(work, item.sequence, item.q_start, ITEM_ROWS)
+    gl.store(own_stats, offset)
+    gl.store(own_stats + length, delta)
+
+    q, do = backward_buffers.resident_operands(smem, resident_stage, IN_REGISTERS)
+    dq = parts.zeros(smem.streamed)
+    for step in range(count):
+        n = start + step * BLOCK_N
+        stage = multistage.consumer_wait(smem.streamed_barriers, iteration + step)
+        pipeline.pingpong_wait(WARPGROUP, PINGPONG)
+        pending_s = backward_buffers.issue_scores(q, smem.streamed, stage)
+        pending_dp = backward_buffers.issue_scores(do, smem.streamed_partner, stage)
+        pipeline.pingpong_signal(1 - WARPGROUP, PINGPONG)
+        product = warpgroup_mma_wait(len(do), deps=[pending_s])
+        p = online_softmax.exp_scores(pipeline.score(product, scoring, item, first, n), scoring, offset[:, None])
+        # After the exponentials, the mask's branch also keeps ptxas from moving the wait ahead of them.
+        p = pipeline.mask_keys(scores.through_softcap(p, product, scoring), window, item, first, n, 0.0)
+        dp = warpgroup_mma_wait(0, deps=[pending_dp])
+        if dropout is not False:
+            own_rows, columns = pipeline.indices(dp, first, n)
+            dp = dropout_mask.apply(dp, dropout, dropout_key, own_rows, columns)
+        ds = parts.as_operand(p * (dp - delta[:, None]), smem.streamed)
+        dq = parts.wait_products(parts.issue_products(ds, smem.streamed, stage, dq), ds)
+        multistage.consumer_release(smem.streamed_barriers, stage)
+    if not IN_REGISTERS:
+        fence_async_shared()
+        multistage.consumer_release(smem.resident_barriers, resident_stage)
+    factor = gl.zeros_like(delta) + scoring.scale.to(gl.float32)
+    parts.store_tile(grad_q, smem.result, WARPGROUP, item.q_origin, item.head, item.q_row + first, dq, factor)
+    return count
 
 
 @gluon.jit
 def _consumer(
-    smem, grad_q, stats, out, lse, scoring, order, sizes,
+    smem, grad_q, stats, length, saved, scoring, window, dropout, work,
     WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    BLOCK_N: gl.constexpr = smem.streamed.shape[3]
-    WIDTH: gl.constexpr = smem.streamed.shape[4]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
-    # Gives each thread the rows that it has in an accumulator, so that `delta` needs no layout conversion.
-    VECTORS: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=accumulator_layout(WIDTH), k_width=8)
-    high, queries, keys = sizes.high, sizes.queries, sizes.keys
-    length = order.tiles * (CONSUMERS * WGMMA_M)
     pipeline.begin(WARPGROUP, CONSUMERS, PINGPONG)
-    iteration = 0
-    for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _work_item(smem, order, wave, high, keys)
-        first += WARPGROUP * WGMMA_M
-        rows = first + gl.arange(0, WGMMA_M, BY_ROW)
-        limits = gl.minimum(rows + high + 1, keys)
-        unmasked = gl.maximum(gl.minimum(first + high + 1, keys), 0) // BLOCK_N
-
-        out_rows = first + gl.arange(0, WGMMA_M, gl.SliceLayout(1, VECTORS))[:, None]
-        features = gl.arange(0, WIDTH, gl.SliceLayout(0, VECTORS))[None, :]
-        inside = (out_rows < queries) & (features < out.width)
-        o = gl.load(tiles.row_address(out, batch, head, out_rows) + features, inside, other=0.0)
-        offset = online_softmax.load_lse(tiles.row_address(lse, batch, head, rows), rows < queries, True)
-        resident_stage = multistage.consumer_wait(smem.resident_barriers, wave * CONSUMERS + WARPGROUP)
-        delta = gl.sum(o.to(gl.float32) * stage_tile(smem.resident_partner, WARPGROUP).load(VECTORS).to(gl.float32), 1)
-        delta = gl.convert_layout(delta, BY_ROW, assert_trivial=True)
-        gl.store(stats + (batch * order.heads + head) * 2 * length + rows, offset)
-        gl.store(stats + ((batch * order.heads + head) * 2 + 1) * length + rows, delta)
-
-        q, do = resident_operands(smem, resident_stage, IN_REGISTERS)
-        dq = gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator_layout(WIDTH))
-        for step in range(count):
-            shifted = limits - step * BLOCK_N
-            dq = _step(
-                smem,
-                scoring,
-                q,
-                do,
-                offset,
-                delta,
-                dq,
-                iteration + step,
-                shifted,
-                step >= unmasked,
-                WARPGROUP,
-                PINGPONG,
-            )
-        iteration += count
-        if not IN_REGISTERS:
-            fence_async_shared()
-            multistage.consumer_release(smem.resident_barriers, resident_stage)
-        pipeline.store_tile(grad_q, smem.result, WARPGROUP, batch, head, first, dq * scoring.scale.to(gl.float32))
+    iteration, done = 0, 0
+    for wave in range(work_items.count_items(work.order)):
+        item = work_items.find_item(window, work, wave, ITEM_ROWS, False)
+        if work_items.is_used(item, work):
+            iteration += _accumulate(
+                smem, grad_q, stats, length, saved, scoring, window, dropout, work, item,
+                done, iteration, WARPGROUP, PINGPONG, IN_REGISTERS,
+            )  # fmt: skip
+            done += 1
     pipeline.finish(WARPGROUP, PINGPONG)
 
 
-@gluon.jit(do_not_specialize=["order", "sizes"])
+@gluon.jit(do_not_specialize=["length", "work"])
 def gems_attention_backward_queries_specialised(
-    grad_q, stats, grad_out, out, lse, q, k, v, scoring, order, sizes,
-    STAGES: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
+    grad_q, stats, length, grad_out, saved, inputs, scoring, window, dropout, work,
+    QK_PARTS: gl.constexpr, V_PARTS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    smem = allocate(q, k, STAGES)
+    q, k, v = inputs
+    smem = backward_buffers.allocate(q, grad_out, k, v, QK_PARTS, V_PARTS, STAGES)
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_consumer, (smem, grad_q, stats, out, lse, scoring, order, sizes, 0, PINGPONG, IN_REGISTERS)),
-            (_consumer, (smem, grad_q, stats, out, lse, scoring, order, sizes, 1, PINGPONG, IN_REGISTERS)),
-            (_producer, (smem, grad_out, q, k, v, order, sizes)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+    gl.warp_specialize([
+        (_consumer, (smem, grad_q, stats, length, saved, scoring, window, dropout, work,
+                     0, PINGPONG, IN_REGISTERS)),
+        (_consumer, (smem, grad_q, stats, length, saved, scoring, window, dropout, work,
+                     1, PINGPONG, IN_REGISTERS)),
+        (_producer, (smem, grad_out, q, k, v, window, work)),
+    ], [4, 1], [232, 40])  # fmt: skip

@@ -9,181 +9,183 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.ops.attention import online_softmax, scores, tiles
+from flag_gems.ops.attention import dropout_mask, online_softmax, scores
 from flag_gems.runtime.adapters import gluon
-from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, tma_load, warpgroup_mma, warpgroup_mma_wait
+from flag_gems.runtime.adapters.gluon import fence_async_shared, gl, warpgroup_mma_wait
 from flag_gems.vendors.nvidia.hopper.ops import multistage
-from flag_gems.vendors.nvidia.hopper.ops.attention import pipeline
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import accumulator_layout, operand_layout, stage_tile
+from flag_gems.vendors.nvidia.hopper.ops.attention import parts, pipeline, work_items
+from flag_gems.vendors.nvidia.hopper.ops.attention.parts import accumulator_layout, operand_layout
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M, Barriers
 
 
 class SharedStorage(NamedTuple):
-    q: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    out: gl.shared_memory_descriptor
+    q: tuple[gl.shared_memory_descriptor, ...]
+    k: tuple[gl.shared_memory_descriptor, ...]
+    v: tuple[gl.shared_memory_descriptor, ...]
+    out: tuple[gl.shared_memory_descriptor, ...]
     q_barriers: Barriers
     k_barriers: Barriers
     v_barriers: Barriers
 
 
 @gluon.jit
-def _work_item(smem, order, wave, high, keys):
-    """(batch, head, first query, tiles of keys) of a work item. There is at least one tile, even if all masked."""
-    BLOCK_M: gl.constexpr = smem.q.shape[0] * WGMMA_M
-    batch, head, rank = pipeline.find_item(order, wave)
-    first = (order.tiles - 1 - rank) * BLOCK_M
-    return batch, head, first, gl.cdiv(gl.maximum(gl.minimum(first + BLOCK_M + high, keys), 1), smem.k.shape[3])
+def _load(source, buffers, barriers, iteration, origin, head, row):
+    LAST: gl.constexpr = buffers[len(buffers) - 1].shape[-1]
+    BYTES: gl.constexpr = parts.tile_bytes(buffers[0].shape[-2], buffers[0].shape[-1], LAST, len(buffers))
+    stage, mbar = multistage.producer_acquire(barriers, iteration, BYTES)
+    parts.load_tile(source, buffers, stage, mbar, origin, head, row)
 
 
 @gluon.jit
-def _producer(smem, q, k, v, order, sizes):
-    CONSUMERS: gl.constexpr = smem.q.shape[0]
-    high, keys, group = sizes.high, sizes.keys, sizes.group
-    iteration = 0
-    for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _work_item(smem, order, wave, high, keys)
-        kv_head = head // group
-        for step in range(count):
-            n = (count - 1 - step) * smem.k.shape[3]  # backwards, so that the tiles with a mask come first
-            stage, mbar = multistage.producer_acquire(smem.k_barriers, iteration, k.block_type.nbytes)
-            tma_load(k, [batch, kv_head, n, 0], mbar, smem.k.index(stage))
-            if step == 0:
-                for consumer in gl.static_range(CONSUMERS):
-                    stage, mbar = multistage.producer_acquire(
-                        smem.q_barriers, wave * CONSUMERS + consumer, q.block_type.nbytes
-                    )
-                    tma_load(q, [batch, head, first + consumer * WGMMA_M, 0], mbar, smem.q.index(stage))
-            stage, mbar = multistage.producer_acquire(smem.v_barriers, iteration, v.block_type.nbytes)
-            tma_load(v, [batch, kv_head, n, 0], mbar, smem.v.index(stage))
-            iteration += 1
+def _producer(smem, q, k, v, window, work):
+    CONSUMERS: gl.constexpr = smem.q[0].shape[0]
+    BLOCK_N: gl.constexpr = smem.k[0].shape[-2]
+    iteration, done = 0, 0
+    for wave in range(work_items.count_items(work.order)):
+        item = work_items.find_item(window, work, wave, CONSUMERS * WGMMA_M, False)
+        if work_items.is_used(item, work):
+            start, count = work_items.key_tiles(item, window, CONSUMERS * WGMMA_M, BLOCK_N)
+            count = gl.maximum(count, 1)
+            kv_head = item.head // work.sizes.group
+            for step in range(count):
+                row = item.k_row + start + (count - 1 - step) * BLOCK_N
+                _load(k, smem.k, smem.k_barriers, iteration, item.k_origin, kv_head, row)
+                if step == 0:
+                    for consumer in gl.static_range(CONSUMERS):
+                        q_row = item.q_row + item.first + consumer * WGMMA_M
+                        _load(q, smem.q, smem.q_barriers, done * CONSUMERS + consumer, item.q_origin, item.head, q_row)
+                _load(v, smem.v, smem.v_barriers, iteration, item.k_origin, kv_head, row)
+                iteration += 1
+            done += 1
 
 
 @gluon.jit
-def _issue_qk(smem, q, stage, into):
-    """Starts the wgmma of S = Q K^T, which overwrites the registers of `into`."""
-    return warpgroup_mma(q, stage_tile(smem.k, stage).permute([1, 0]), into, use_acc=False, is_async=True)
+def _softmax(s, scoring, window, dropout, dropout_key, item, first, n, row_max, row_sum):
+    s = pipeline.mask_keys(pipeline.score(s, scoring, item, first, n), window, item, first, n, -scores.INF)
+    p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+    if dropout is not False:
+        rows, columns = pipeline.indices(p, first, n)
+        p = dropout_mask.apply(p, dropout, dropout_key, rows, columns)
+    return p, rescale, row_max, row_sum
 
 
 @gluon.jit
-def _step(
-    smem, scoring, q, p, row_max, row_sum, acc, v_stage, iteration, limits, n,
-    needs_mask, WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr,
+def _attend(
+    smem, out, lse, scoring, window, dropout, sinks, work, lse_format, item, done, iteration,
+    WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Computes this iteration's P, and meanwhile adds P V to `acc` for the previous iteration's `p`."""
-    p_operand = pipeline.as_operand(p, smem.v)
+    """One warpgroup's share of an item. Returns the number of tiles of keys, at least one even if all are masked."""
+    CONSUMERS: gl.constexpr = smem.q[0].shape[0]
+    BLOCK_N: gl.constexpr = smem.k[0].shape[-2]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
+    start, count = work_items.key_tiles(item, window, CONSUMERS * WGMMA_M, BLOCK_N)
+    count = gl.maximum(count, 1)
+    first = item.first + WARPGROUP * WGMMA_M
+    dropout_key = dropout_mask.new_key(dropout, item.sequence * work.order.heads + item.head)
+
+    q_stage = multistage.consumer_wait(smem.q_barriers, done * CONSUMERS + WARPGROUP)
+    if IN_REGISTERS:
+        q = (parts.stage_tile(smem.q[0], WARPGROUP).load(operand_layout(BLOCK_N)),)
+        fence_async_shared()
+        multistage.consumer_release(smem.q_barriers, q_stage)
+    else:
+        q = parts.stage_tiles(smem.q, WARPGROUP)
     k_stage = multistage.consumer_wait(smem.k_barriers, iteration)
-    pipeline.pingpong_wait(WARPGROUP, PINGPONG)
-    pending_s = _issue_qk(smem, q, k_stage, p)
-    pending_acc = warpgroup_mma(p_operand, stage_tile(smem.v, v_stage), acc, is_async=True)
-    pipeline.pingpong_signal((WARPGROUP + 1) % smem.q.shape[0], PINGPONG)
-    s = warpgroup_mma_wait(1, deps=[pending_s])
+    s = warpgroup_mma_wait(0, deps=[parts.issue_scores(q, smem.k, k_stage, parts.zero_tile(BLOCK_N))])
     multistage.consumer_release(smem.k_barriers, k_stage)
-    if needs_mask:
-        s = gl.where(pipeline.left_of(s, limits - n), s, -scores.INF)
-    s, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
-    # This wait is a loop, which keeps ptxas from moving the wgmma wait below ahead of the softmax.
-    next_stage = multistage.consumer_wait(smem.v_barriers, iteration)
-    acc, p_operand = warpgroup_mma_wait(0, deps=[pending_acc, p_operand])
+    row_max = gl.full([WGMMA_M], online_softmax.FLOAT32_MIN, gl.float32, BY_ROW)
+    row_sum = gl.zeros([WGMMA_M], gl.float32, BY_ROW)
+    n = start + (count - 1) * BLOCK_N  # backwards, so that the tiles under a causal mask come first
+    p, _, row_max, row_sum = _softmax(s, scoring, window, dropout, dropout_key, item, first, n, row_max, row_sum)
+    v_stage = multistage.consumer_wait(smem.v_barriers, iteration)
+    acc = parts.zeros(smem.v)
+    for step in range(1, count):  # computes this tile's P, and meanwhile adds P V for the one before
+        n -= BLOCK_N
+        p_operand = parts.as_operand(p, smem.v)
+        k_stage = multistage.consumer_wait(smem.k_barriers, iteration + step)
+        pipeline.pingpong_wait(WARPGROUP, PINGPONG)
+        pending_s = parts.issue_scores(q, smem.k, k_stage, p)
+        pending_acc = parts.issue_products(p_operand, smem.v, v_stage, acc)
+        pipeline.pingpong_signal((WARPGROUP + 1) % CONSUMERS, PINGPONG)
+        p = warpgroup_mma_wait(len(smem.v), deps=[pending_s])
+        multistage.consumer_release(smem.k_barriers, k_stage)
+        p, rescale, row_max, row_sum = _softmax(
+            p, scoring, window, dropout, dropout_key, item, first, n, row_max, row_sum
+        )
+        # This wait is a loop, which keeps ptxas from moving the wgmma wait below ahead of the softmax.
+        next_stage = multistage.consumer_wait(smem.v_barriers, iteration + step)
+        acc = parts.wait_products(pending_acc, p_operand)
+        multistage.consumer_release(smem.v_barriers, v_stage)
+        acc, v_stage = parts.scale_rows(acc, rescale), next_stage
+    if not IN_REGISTERS:
+        multistage.consumer_release(smem.q_barriers, q_stage)
+
+    last_operand = parts.as_operand(p, smem.v)
+    last_pending = parts.issue_products(last_operand, smem.v, v_stage, acc)
+    norm, logsumexp = online_softmax.finish_with_sink(row_max, row_sum, sinks, item.head, lse_format, scoring.plain)
+    if lse is not False:
+        rows = first + gl.arange(0, WGMMA_M, BY_ROW)
+        online_softmax.store_lse(lse, work, item.batch, item.head, item.q_start, rows, item.queries, logsumexp)
+    acc = parts.wait_products(last_pending, last_operand)
     multistage.consumer_release(smem.v_barriers, v_stage)
-    acc = acc * gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
-    return s, row_max, row_sum, acc, next_stage
+    parts.store_tile(out, smem.out, WARPGROUP, item.q_origin, item.head, item.q_row + first, acc, norm)
+    return count
 
 
 @gluon.jit
 def _consumer(
-    smem, out, lse, scoring, order, sizes, lse_format,
+    smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
     WARPGROUP: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    CONSUMERS: gl.constexpr = smem.q.shape[0]
-    BLOCK_N: gl.constexpr = smem.k.shape[3]
-    WIDTH: gl.constexpr = smem.v.shape[4]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
-    high, queries, keys = sizes.high, sizes.queries, sizes.keys
+    CONSUMERS: gl.constexpr = smem.q[0].shape[0]
     pipeline.begin(WARPGROUP, CONSUMERS, PINGPONG)
-    iteration = 0
-    for wave in range(pipeline.count_items(order)):
-        batch, head, first, count = _work_item(smem, order, wave, high, keys)
-        first += WARPGROUP * WGMMA_M
-        rows = first + gl.arange(0, WGMMA_M, BY_ROW)
-        limits = gl.minimum(rows + high + 1, keys)
-        unmasked = gl.maximum(gl.minimum(first + high + 1, keys), 0) // BLOCK_N  # tiles that need no mask
-
-        q_stage = multistage.consumer_wait(smem.q_barriers, wave * CONSUMERS + WARPGROUP)
-        if IN_REGISTERS:
-            q = stage_tile(smem.q, WARPGROUP).load(operand_layout(BLOCK_N))
-            fence_async_shared()
-            multistage.consumer_release(smem.q_barriers, q_stage)
-        else:
-            q = stage_tile(smem.q, WARPGROUP)
-        k_stage = multistage.consumer_wait(smem.k_barriers, iteration)
-        s = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N))
-        s = warpgroup_mma_wait(0, deps=[_issue_qk(smem, q, k_stage, s)])
-        multistage.consumer_release(smem.k_barriers, k_stage)
-        row_max = gl.full([WGMMA_M], online_softmax.FLOAT32_MIN, gl.float32, BY_ROW)
-        row_sum = gl.zeros([WGMMA_M], gl.float32, BY_ROW)
-        s = gl.where(pipeline.left_of(s, limits - (count - 1) * BLOCK_N), s, -scores.INF)
-        p, _, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
-        v_stage = multistage.consumer_wait(smem.v_barriers, iteration)
-        acc = gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator_layout(WIDTH))
-        for step in range(1, count):
-            tile = count - 1 - step
-            p, row_max, row_sum, acc, v_stage = _step(
-                smem, scoring, q, p, row_max, row_sum, acc, v_stage, iteration + step, limits, tile * BLOCK_N,
-                tile >= unmasked, WARPGROUP, PINGPONG,
+    iteration, done = 0, 0
+    for wave in range(work_items.count_items(work.order)):
+        item = work_items.find_item(window, work, wave, CONSUMERS * WGMMA_M, False)
+        if work_items.is_used(item, work):
+            iteration += _attend(
+                smem, out, lse, scoring, window, dropout, sinks, work, lse_format, item, done,
+                iteration, WARPGROUP, PINGPONG, IN_REGISTERS,
             )  # fmt: skip
-        iteration += count
-        if not IN_REGISTERS:
-            multistage.consumer_release(smem.q_barriers, q_stage)
-
-        p_operand = pipeline.as_operand(p, smem.v)
-        pending_acc = warpgroup_mma(p_operand, stage_tile(smem.v, v_stage), acc, is_async=True)
-        norm, logsumexp = online_softmax.finish(row_max, row_sum, lse_format, True)
-        if lse is not False:
-            logsumexp = gl.where(rows < queries, logsumexp, scores.INF)
-            gl.store(tiles.row_address(lse, batch, head, rows), logsumexp, rows < lse.length)
-        acc, p_operand = warpgroup_mma_wait(0, deps=[pending_acc, p_operand])
-        multistage.consumer_release(smem.v_barriers, v_stage)
-        acc = acc * gl.convert_layout(norm, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
-        pipeline.store_tile(out, smem.out, WARPGROUP, batch, head, first, acc)
+            done += 1
     pipeline.finish(WARPGROUP, PINGPONG)
 
 
-@gluon.jit(do_not_specialize=["order", "sizes"])
+@gluon.jit(do_not_specialize=["sinks", "work"])
 def gems_attention_forward_specialised(
-    out, lse, q, k, v, scoring, order, sizes, lse_format,
-    CONSUMERS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
+    out, lse, inputs, scoring, window, dropout, sinks, work, lse_format,
+    QK_PARTS: gl.constexpr, V_PARTS: gl.constexpr, CONSUMERS: gl.constexpr, STAGES: gl.constexpr,
+    PINGPONG: gl.constexpr, IN_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """With `IN_REGISTERS`, Q stays in registers and not in shared memory."""
+    q, k, v = inputs
     smem = SharedStorage(
-        pipeline.make_buffers(q, CONSUMERS),
-        pipeline.make_buffers(k, STAGES),
-        pipeline.make_buffers(v, STAGES),
-        pipeline.make_buffers(out, CONSUMERS),
+        parts.make_buffers(q, QK_PARTS, CONSUMERS),
+        parts.make_buffers(k, QK_PARTS, STAGES),
+        parts.make_buffers(v, V_PARTS, STAGES),
+        parts.make_buffers(out, len(out), CONSUMERS),
         multistage.make_barriers(CONSUMERS, 1),
         multistage.make_barriers(STAGES, CONSUMERS),
         multistage.make_barriers(STAGES, CONSUMERS),
     )
     fence_async_shared()
+    # fmt: off
     if CONSUMERS == 2:
-        gl.warp_specialize(
-            [
-                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 0, PINGPONG, IN_REGISTERS)),
-                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 1, PINGPONG, IN_REGISTERS)),
-                (_producer, (smem, q, k, v, order, sizes)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+        gl.warp_specialize([
+            (_consumer, (smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
+                         0, PINGPONG, IN_REGISTERS)),
+            (_consumer, (smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
+                         1, PINGPONG, IN_REGISTERS)),
+            (_producer, (smem, q, k, v, window, work)),
+        ], [4, 1], [232, 40])
     else:
-        gl.warp_specialize(
-            [
-                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 0, PINGPONG, IN_REGISTERS)),
-                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 1, PINGPONG, IN_REGISTERS)),
-                (_consumer, (smem, out, lse, scoring, order, sizes, lse_format, 2, PINGPONG, IN_REGISTERS)),
-                (_producer, (smem, q, k, v, order, sizes)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+        gl.warp_specialize([
+            (_consumer, (smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
+                         0, PINGPONG, IN_REGISTERS)),
+            (_consumer, (smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
+                         1, PINGPONG, IN_REGISTERS)),
+            (_consumer, (smem, out, lse, scoring, window, dropout, sinks, work, lse_format,
+                         2, PINGPONG, IN_REGISTERS)),
+            (_producer, (smem, q, k, v, window, work)),
+        ], [4, 4, 1], [160, 160, 32])
+    # fmt: on

@@ -8,90 +8,77 @@ from typing import Any
 
 import torch
 
-from flag_gems.engines.layout import cdiv
-from flag_gems.ops.attention import backends, own_ops, tiles
+from flag_gems.ops.attention import aten_varlen, backends, own_ops, row_stats, tiles
 from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, Gradients
-from flag_gems.ops.attention.schedule import Schedule, schedule
-from flag_gems.runtime.adapters import triton_private
+from flag_gems.ops.attention.sequences import Work, plan_work, stats_length
 from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.runtime.declare import override
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.attention import backward_keys, backward_queries, forward
-from flag_gems.vendors.nvidia.hopper.ops.attention.pipeline import Sizes
+from flag_gems.vendors.nvidia.hopper.ops.attention.operands import (
+    ROWS,
+    Widths,
+    common_arguments,
+    descriptors,
+    fits,
+    inputs,
+    most_stages,
+    widths_of,
+)
 from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 
-_ROWS = 64  # of one warpgroup's wgmma
-_OPTIONS = dict(num_warps=4, enable_reflect_ftz=True)  # keeping denormal weights would triple the cost of `exp2`
-_TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+_ITEM_ROWS = 2 * ROWS  # in the backward pass
+_NARROW = Widths((64,), (64,))
 _VECTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
-# In a loop over tiles of 64 rows, ptxas may overwrite a wgmma operand that is kept in registers for the next step.
-# ptxas 12.8, which Triton 3.6 has, does so in the dQ kernel, and 12.9 in the dK/dV kernel too.
-_KV_IN_REGISTERS_IS_SAFE = triton_private.VERSION == (3, 6)
+# In a loop over tiles of 64 rows, ptxas 12.8 and 12.9 may overwrite a wgmma operand that is kept in registers for the
+# next step with P or dS, which have the same shape. So only loops over tiles of 128 keep one there.
+_HELD_BLOCK = 128
 
 
-def _fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
-    """Whether the Gluon kernels can take this call."""
-    if not p.capabilities.gluon or a.q.itemsize != 2 or a.dropout is not None or a.window_left is not None:
-        return False
-    widths = {tiles.padded(a.q.shape[3]), tiles.padded(a.v.shape[3])}
-    return widths in ({64}, {128}) and a.is_plain and all(map(tiles.suits_tma, (a.q, a.k, a.v, *others)))
+def _programs(p: PlanBuilder, work: Work) -> int:
+    return min(work.order.tiles * work.order.total, p.hardware.sm_count)
 
 
-def _sizes(a: Attention) -> Sizes:
-    queries, keys = a.q.shape[2], a.k.shape[2]
-    high = keys if a.window_right is None else min(a.window_right + (keys - queries) * a.bottom_right, keys)
-    return Sizes(high, queries, keys, a.group)
-
-
-def _tma(x: TensorSpec, rows: int = _ROWS) -> Descriptor:
-    return tiles.descriptor(x, rows, _TILE_LAYOUT)
-
-
-def _programs(p: PlanBuilder, order: Schedule) -> int:
-    return min(order.tiles * order.total, p.hardware.sm_count)
-
-
-def _stages(p: PlanBuilder, config: dict[str, Any], streamed_rows: int, resident_rows: int, row_bytes: int) -> int:
-    room = p.hardware.shared_memory - resident_rows * row_bytes - 1024
-    return min(config["STAGES"], room // (2 * streamed_rows * row_bytes))
+def _is_light(a: Attention) -> bool:
+    """Whether the softmax needs no registers beyond the scores themselves."""
+    return a.is_plain and a.dropout is None
 
 
 def run_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec | None) -> None:
     if suits_packing(p, a, lse):
         return plan_packed(p, a, out, lse, start=early_start(p))
-    if not _fits(p, a, out):
+    if not fits(p, a, out):
         return plan_forward(p, a, out, lse)
-    batch, heads, queries, _ = a.q.shape
+    queries, widths = a.q.shape[2], widths_of(a)
     # At head size 64 the softmax is the bottleneck. A third warpgroup hides it better, unless its rows are padding.
-    three = queries >= 4096 or (a.window_right is None and -queries % (3 * _ROWS) <= -queries % (2 * _ROWS))
+    three = queries >= 4096 or (a.window_right is None and -queries % (3 * ROWS) <= -queries % (2 * ROWS))
+    three = three and a.is_dense and a.window_left is None
     default = dict(SPECIALISED=queries > 128, BLOCK=128, CONSUMERS=2 + three, STAGES=3, TURNS=True)
     config = p.config("attention_forward_specialised", default, **a.features())
     if not config["SPECIALISED"]:
         return plan_forward(p, a, out, lse)
-    keys, row_bytes = a.k.shape[2], 2 * a.head_block
-    consumers = config["CONSUMERS"] if a.head_block == 64 else 2  # a third would leave too few registers
-    order = schedule(cdiv(queries, consumers * _ROWS), batch, heads, 2 * keys * row_bytes // a.group)
+    consumers = config["CONSUMERS"] if widths == _NARROW and _is_light(a) else 2  # a third leaves few registers
+    block = config["BLOCK"] if sum(widths.v) <= 128 and widths.total <= 320 else 64
+    work = plan_work(p, a, consumers * ROWS)
     p.launch(
         forward.gems_attention_forward_specialised,
-        _programs(p, order),
-        out=_tma(out),
+        _programs(p, work),
+        out=descriptors(a, out, widths.v),
         lse=tiles.row_values(lse),
-        q=_tma(a.q),
-        k=_tma(a.visible(a.k), config["BLOCK"]),
-        v=_tma(a.visible(a.v), config["BLOCK"]),
-        scoring=a.scoring(),
-        order=order,
-        sizes=_sizes(a),
+        inputs=inputs(a, widths, ROWS, block),
+        dropout=a.dropout_argument(a.dropout is not None and p.random(None, 4)),
+        sinks=a.sinks or False,
+        work=work,
         lse_format=a.lse_format,
         CONSUMERS=consumers,
-        STAGES=_stages(p, config, config["BLOCK"], 2 * consumers * _ROWS, row_bytes),
+        STAGES=min(config["STAGES"], most_stages(p, sum(widths.qk), widths.v, consumers, 2 * block * widths.total)),
         PINGPONG=config["TURNS"],
-        IN_REGISTERS=a.head_block == 64 and consumers == 2,
-        **_OPTIONS,
+        IN_REGISTERS=widths == _NARROW and consumers == 2 and block == _HELD_BLOCK,
+        **common_arguments(a, widths),
     )
 
 
@@ -99,61 +86,64 @@ def run_backward(
     p: PlanBuilder, a: Attention, grad: TensorSpec, out: TensorSpec, lse: TensorSpec, into: Gradients
 ) -> None:
     batch, heads, queries, _ = a.q.shape
-    _, kv_heads, keys, _ = a.k.shape
-    block, row_bytes = 2 * _ROWS, 2 * a.head_block
-    length = cdiv(queries, block) * block
-    if batch * heads * 2 * length >= 2**31 or not _fits(p, a, grad, out, into.q, into.k, into.v):
+    length = stats_length(a, _ITEM_ROWS)
+    if batch * heads * 2 * length >= 2**31 or not fits(p, a, grad, out, into.q, into.k, into.v):
         return plan_backward(p, a, grad, out, lse, into)
-    narrow = a.head_block == 64
-    # TURNS is ping-pong scheduling: it gains 2% at most here, and loses 5 to 10% at 16,384 tokens. HELD keeps the
-    # resident tiles in registers.
-    default = dict(SPECIALISED=min(queries, keys) > 128, BLOCK_N=128, BLOCK_M=64, STAGES=4, TURNS=False, HELD=narrow)
-    config = p.config("attention_backward_specialised", default, **a.features())
+    widths = widths_of(a)
+    # TURNS is ping-pong scheduling: it gains 2% at most here, and loses 5 to 10% at 16,384 tokens. HELD keeps Q and dO
+    # in registers. APART gives dK and dV a launch each.
+    default = dict(SPECIALISED=min(queries, a.k.shape[2]) > 128, BLOCK_N=128, BLOCK_M=64, STAGES=4, TURNS=False)
+    config = p.config("attention_backward_specialised", default | dict(HELD=True, APART=False), **a.features())
     if not config["SPECIALISED"]:
         return plan_backward(p, a, grad, out, lse, into)
     stats = p.empty((batch * heads * 2 * length,), torch.float32)
-    order = schedule(length // block, batch, heads, 2 * keys * row_bytes // a.group)
+    shared = common_arguments(a, widths) | dict(length=length, dropout=a.dropout_argument(), PINGPONG=config["TURNS"])
+
+    largest = 32 if widths.total > 384 else 64 if widths.total > 256 or not _is_light(a) else 128
+    block = min(config["BLOCK_N"], largest)
+    work = plan_work(p, a, _ITEM_ROWS)
     p.launch(
         backward_queries.gems_attention_backward_queries_specialised,
-        _programs(p, order),
-        grad_q=_tma(into.q),
+        _programs(p, work),
+        grad_q=descriptors(a, into.q, widths.qk),
         stats=stats,
-        grad_out=_tma(grad),
-        out=tiles.matrices(out),
-        lse=tiles.row_values(lse),
-        q=_tma(a.q),
-        k=_tma(a.visible(a.k), config["BLOCK_N"]),
-        v=_tma(a.visible(a.v), config["BLOCK_N"]),
-        scoring=a.scoring(),
-        order=order,
-        sizes=_sizes(a),
-        STAGES=_stages(p, config, config["BLOCK_N"], 3 * block, row_bytes),
-        PINGPONG=config["TURNS"],
-        IN_REGISTERS=config["HELD"] and narrow and config["BLOCK_N"] > 64,
-        **_OPTIONS,
+        grad_out=descriptors(a, grad, widths.v),
+        saved=row_stats.saved(a, out, lse, into),
+        inputs=inputs(a, widths, ROWS, block),
+        work=work,
+        STAGES=min(config["STAGES"], most_stages(p, widths.total, widths.qk, 2, 2 * block * widths.total)),
+        IN_REGISTERS=config["HELD"] and widths == _NARROW and block == _HELD_BLOCK,
+        **shared,
     )
+    _plan_keys(p, a, grad, stats, into, config, shared)
 
-    # At head size 128, dK and dV alone take half of the registers.
-    block_m = config["BLOCK_M"] if narrow else min(config["BLOCK_M"], 64)
-    order = schedule(cdiv(keys, block), batch, kv_heads, 2 * queries * row_bytes * a.group)
-    p.launch(
-        backward_keys.gems_attention_backward_keys_specialised,
-        _programs(p, order),
-        grad_k=_tma(into.k),
-        grad_v=_tma(into.v),
-        stats=Descriptor(stats, (block_m,), _VECTOR_LAYOUT),
-        grad_out=_tma(grad, block_m),
-        q=_tma(a.q, block_m),
-        k=_tma(a.visible(a.k)),
-        v=_tma(a.visible(a.v)),
-        scoring=a.scoring(),
-        order=order,
-        sizes=backward_keys.KeySizes(_sizes(a).high, queries, a.group, length),
-        STAGES=_stages(p, config, block_m, 3 * block, row_bytes + 4),
-        PINGPONG=config["TURNS"],
-        IN_REGISTERS=config["HELD"] and narrow and block_m <= 64 and _KV_IN_REGISTERS_IS_SAFE,
-        **_OPTIONS,
-    )
+
+def _plan_keys(
+    p: PlanBuilder, a: Attention, grad: TensorSpec, stats: TensorSpec, into: Gradients, config: dict[str, Any],
+    shared: dict[str, Any],
+) -> None:  # fmt: skip
+    widths = widths_of(a)
+    is_apart = config["APART"] or widths.total > 320
+    columns = (
+        max(map(sum, widths)) if is_apart else widths.total
+    )  # of the accumulators, which take half a register each
+    is_tight = columns > (256 if _is_light(a) else 192) or widths.total > 384
+    block = min(config["BLOCK_M"], 32 if is_tight else 128 if widths == _NARROW and _is_light(a) else 64)
+    work = plan_work(p, a, _ITEM_ROWS, by_keys=True)
+    grad_k, grad_v = descriptors(a, into.k, widths.qk), descriptors(a, into.v, widths.v)
+    for own_k, own_v in [(grad_k, False), (False, grad_v)] if is_apart else [(grad_k, grad_v)]:
+        p.launch(
+            backward_keys.gems_attention_backward_keys_specialised,
+            _programs(p, work),
+            grad_k=own_k,
+            grad_v=own_v,
+            stats=Descriptor(stats, (block,), _VECTOR_LAYOUT),
+            grad_out=descriptors(a, grad, widths.v, block),
+            inputs=inputs(a, widths, block, ROWS),
+            work=work,
+            STAGES=min(config["STAGES"], most_stages(p, widths.total, widths.qk, 2, 2 * block * (widths.total + 4))),
+            **shared,
+        )
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
@@ -164,6 +154,8 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     f"{backends.FLASH}_backward": functools.partial(backends.flash_backward, run=run_backward),
     f"{backends.EFFICIENT}_backward": functools.partial(backends.efficient_backward, run=run_backward),
     f"{backends.CUDNN}_backward": functools.partial(backends.cudnn_backward, run=run_backward),
+    aten_varlen.FORWARD: functools.partial(aten_varlen.forward, run=run_forward),
+    aten_varlen.BACKWARD: functools.partial(aten_varlen.backward, run=run_backward),
     own_ops.ATTENTION_BACKWARD: functools.partial(own_ops.attention_backward, run=run_backward),
 }
 

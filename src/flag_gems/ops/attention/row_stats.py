@@ -1,0 +1,73 @@
+"""The numbers for each query that the backward pass needs: delta = rowsum(dO * O) - dlse, and the logsumexp."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.attention import online_softmax, scores, tiles
+from flag_gems.ops.attention.problem import Attention, Gradients
+from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
+
+# Beyond this, rounding a float32 logsumexp can change the weights by more than 6e-5. At 1e9 it drops all of log(sum).
+COARSE_LSE = tl.constexpr(1024.0)
+ALIGNMENT = tl.constexpr(16)  # of each sequence in `RowStats`
+
+
+class RowStats(NamedTuple):
+    """What the dQ kernel leaves for the dK/dV kernel: each query's offset, delta and log2_sum.
+
+    `data` is (batch, heads, planes, length). Only an additive mask needs the third, which is otherwise 0.
+    """
+
+    data: TensorSpec
+    length: Multiple
+    planes: Constant
+
+
+class Saved(NamedTuple):
+    """The forward pass's results, and the gradients besides dS that meet delta."""
+
+    out: tiles.Matrices
+    lse: tiles.RowValues | Literal[False]
+    grad_lse: tiles.RowValues | Literal[False]
+    sinks: Opaque | Literal[False]
+    grad_sinks: tiles.RowValues | Literal[False]
+    has_sinks: bool  # last: Triton 3.6 loses the constants of a nested tuple unless one of the outer tuple's follows
+
+
+def saved(a: Attention, out: TensorSpec, lse: TensorSpec, into: Gradients) -> Saved:
+    sinks = into.sinks is not None and Opaque(a.sinks)
+    results = tiles.matrices(out), tiles.row_values(lse)
+    return Saved(*results, tiles.row_values(a.grad_lse), sinks, tiles.row_values(into.sinks), into.sinks is not None)
+
+
+@triton.jit
+def finish_delta(delta, offset, saved, batch, head, tokens, inside, PLAIN: tl.constexpr):
+    """Subtracts the logsumexp's gradient, and stores each query's term of the sink's: -exp(sink - lse) * delta."""
+    if saved.grad_lse is not False:
+        delta -= tl.load(tiles.row_address(saved.grad_lse, batch, head, tokens), inside, other=0.0)
+    if saved.has_sinks:
+        sink = online_softmax.load_sink(saved.sinks, head, offset.dtype, PLAIN)
+        weight = online_softmax.rescale_factor(sink - offset, PLAIN)
+        tl.store(tiles.row_address(saved.grad_sinks, batch, head, tokens), -weight * delta, inside)
+    return delta
+
+
+@triton.jit
+def address(stats, flat_head, start):
+    return stats.data + flat_head.to(tl.int64) * stats.planes * stats.length + start
+
+
+@triton.jit
+def probabilities(s, scoring, offset, log2_sum, FROM_NATURAL: tl.constexpr):
+    """P = exp(s - offset) / 2^log2_sum. With `FROM_NATURAL`, `offset` is in natural units though `scoring` is plain."""
+    if scoring.has_additive_mask:
+        return tl.exp2((s - offset) * scores.LOG2E - log2_sum)
+    elif FROM_NATURAL:
+        return online_softmax.exp_scores(s, scoring, offset * scores.LOG2E + log2_sum)
+    else:
+        return online_softmax.exp_scores(s, scoring, offset)

@@ -1,0 +1,92 @@
+"""What the planners need to describe a call to the warp-specialised kernels: parts, descriptors and the window."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flag_gems.engines.layout import cdiv
+from flag_gems.ops.attention import tiles
+from flag_gems.ops.attention.problem import Attention
+from flag_gems.ops.matmul.gemm import strides_of
+from flag_gems.runtime.adapters.gluon import gl
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
+from flag_gems.vendors.nvidia.hopper.ops.attention.work_items import FAR
+
+ROWS = 64  # of one warpgroup's wgmma
+_LAYOUTS = {
+    width: gl.NVMMASharedLayout(swizzle_byte_width=min(2 * width, 128), element_bitwidth=16, rank=5)
+    for width in (16, 32, 64, 128)
+}
+
+
+class Widths(NamedTuple):
+    """The columns of each part of a head: see `parts.py`."""
+
+    qk: tuple[int, ...]
+    v: tuple[int, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(self.qk) + sum(self.v)
+
+
+def _split(size: int) -> tuple[int, ...]:
+    whole, rest = divmod(size, 64)
+    return (64,) * whole + (tiles.padded(rest),) if whole and 0 < rest <= 32 else (64,) * cdiv(size, 64)
+
+
+def widths_of(a: Attention) -> Widths:
+    qk, v = _split(a.q.shape[3]), _split(a.v.shape[3])
+    if v[-1] != qk[-1]:  # dV is stored through the buffers of dK
+        v = (64,) * len(v)
+    return Widths((128,), (128,)) if qk == v == (64, 64) else Widths(qk, v)
+
+
+def fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
+    """Whether the Gluon kernels can take this call. They load padding keys, which `seqused_k` alone rules out."""
+    if not p.capabilities.gluon or a.q.itemsize != 2 or a.bias is not None:
+        return False
+    if a.lengths.seqused_k is not False and a.lengths.leftpad_k is False:
+        return False
+    tensors = a.q, a.k, a.v, *others
+    if a.lengths.cu_seqlens_q is not False:
+        return False
+    return min(a.q.shape[3], a.v.shape[3]) > 32 and all(map(tiles.suits_tma, tensors))
+
+
+def descriptors(a: Attention, x: TensorSpec, widths: tuple[int, ...], rows: int = ROWS) -> tuple[Descriptor, ...]:
+    """One for the main parts of `x`, and one for a narrower last part. See `work_items.py` for packed sequences."""
+    strides = [stride or x.shape[3] for stride in strides_of(x)]
+    if a.lengths.cu_seqlens_q is False:
+        x = x.as_strided((1, *x.shape), (strides[0], *strides))
+    else:
+        far, (_, heads, tokens, size), step = FAR.value, x.shape, strides[2]
+        x = x.as_strided((far + 1, tokens + 1, heads, far, size), (2**64 // far - step, step, *strides[1:]))
+    return tuple(Descriptor(x, (1, 1, 1, rows, width), _LAYOUTS[width]) for width in dict.fromkeys(widths))
+
+
+def inputs(a: Attention, widths: Widths, q_rows: int, kv_rows: int) -> tuple[tuple[Descriptor, ...], ...]:
+    """The descriptors of Q, K and V."""
+    k, v = descriptors(a, a.visible(a.k), widths.qk, kv_rows), descriptors(a, a.visible(a.v), widths.v, kv_rows)
+    return descriptors(a, a.q, widths.qk, q_rows), k, v
+
+
+def common_arguments(a: Attention, widths: Widths) -> dict[str, Any]:
+    """A window that has no right side gets a distant one, so that a causal mask selects no variant."""
+    window = (a if a.window_right is not None else replace(a, window_right=2**29)).window()
+    return dict(
+        scoring=a.scoring(),
+        window=window,
+        QK_PARTS=len(widths.qk),
+        V_PARTS=len(widths.v),
+        num_warps=4,
+        enable_reflect_ftz=True,  # keeping denormal weights would triple the cost of `exp2`
+    )
+
+
+def most_stages(p: PlanBuilder, held_columns: int, stored: tuple[int, ...], consumers: int, stage_bytes: int) -> int:
+    """The stages that fit beside each consumer's `held_columns` and its buffers for storing a tile of `stored`."""
+    taken = 2 * consumers * ROWS * (held_columns + sum(set(stored)))
+    return (p.hardware.shared_memory - taken - 1024) // stage_bytes
