@@ -128,3 +128,18 @@ def test_experts_in_the_layout_of_gptq_and_awq():
     torch.testing.assert_close(ours, flag_gems.moe_experts(x, d1, d2, *routing), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="two to a byte"):
         flag_gems.fused_experts_impl(x, w1, w2, *routing, use_int8_w8a16=True, **options)
+
+
+def test_torch_compile_takes_them_whole():
+    def function(x, streams, weight, ends):
+        y = flag_gems.scaled_softmax_forward(flag_gems.hadamard_transform(x), 0.5)
+        y = flag_gems.matmul_bias_activation(y, weight, weight[0])
+        post, mix, merged = flag_gems.mhc_pre(streams, weight, weight[0, :3], weight[1], 1e-6, 0.0, 0.0, 2.0, 2)
+        indices = ends.new_empty((3, 2))
+        flag_gems.top_k_per_row_decode(merged, 1, ends, indices, 3, 4, 1, 2)
+        return y, flag_gems.mhc_post(merged, streams, post, flag_gems.sinkhorn_forward(mix, 2)[0]), indices
+
+    inputs = t(3, 8, grad=True), t(3, 2, 4), t(8, 8), ints(4, 1, 3)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    results = [each(*inputs) for each in (compiled, function)]
+    torch.testing.assert_close(*[(*each, torch.autograd.grad(each[0].sum(), inputs[0])) for each in results])

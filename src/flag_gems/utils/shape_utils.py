@@ -19,4 +19,4 @@ def dim_compress(inp: Tensor, dims: int | Sequence[int]) -> Tensor:
     """A contiguous tensor with `dims` last, ordered by falling stride, so that a reduction over them reads rows."""
     last = [dim % inp.ndim for dim in ([dims] if isinstance(dims, int) else dims)]
     first = [dim for dim in range(inp.ndim) if dim not in last]
-    return inp.permute(first + sorted(last, key=lambda dim: -inp.stride(dim))).contiguous()
+    return inp.permute(first + sorted(last, key=lambda dim: -inp.stride()[dim])).contiguous()

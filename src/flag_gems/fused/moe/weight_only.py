@@ -100,7 +100,10 @@ def _hinted(value: int) -> int | Multiple:
 
 
 def _stack(x: Spec | None) -> _Stack | None:
-    return x and _Stack(x, *map(_hinted, strides_of(x)))
+    if x is None:
+        return None
+    by_expert, by_row, by_col = map(_hinted, strides_of(x))
+    return _Stack(x, by_expert, by_row, by_col)
 
 
 def weight_only_gemm(

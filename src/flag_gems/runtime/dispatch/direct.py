@@ -157,7 +157,7 @@ def direct_call(name: str) -> Callable[..., Any] | None:
     keys = keys_by_name().get(name)
     base = keys[0].partition(".")[0] if keys else aten_ops_by_name().get(name)
     if base is None:
-        function = vars(F).get(name)
+        function: Any = vars(F).get(name)
         if name.startswith("_") or getattr(function, "__module__", None) != F.__name__:
             return None
         return functools.wraps(function)(functools.partial(on_our_kernels, name, function))
