@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from flag_gems import fused, runtime
+from flag_gems.runtime.adapters import torch_private as _torch_private
 from flag_gems.runtime.concurrency import interrupts as _interrupts
 from flag_gems.runtime.dispatch import left_out as _left_out
 from flag_gems.runtime.observe.counters import reset_stats, stats
@@ -70,6 +71,14 @@ vendor_name = backend_info.vendor_name
 
 _SUBPACKAGES = ("extend", "extern", "integrations", "logging_utils", "models", "modules", "ops", "testing", "utils")
 _INTERNAL = ("accuracy", "benchmark", "cli", "engines", "harness", "patches", "tuner", "vendors", "verification")
+
+
+def _define_own_ops() -> None:
+    with _interrupts.deferred():
+        importlib.import_module(f"{__name__}.runtime.dispatch.slots").load_kernels()
+
+
+_torch_private.on_first_lookup(__name__, _define_own_ops)
 
 
 def __getattr__(name: str) -> Any:

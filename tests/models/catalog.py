@@ -47,6 +47,7 @@ _SETTINGS.update(is_decoder=True, initializer_range=0.1, eos_token_id=VOCABULARY
 _MAMBA2 = dict(num_heads=8, head_dim=16)
 _SPECIAL = {
     "bamba": dict(attn_layer_indices=[1]),
+    "cohere": dict(use_qk_norm=True),
     "falcon_h1": dict(mamba_n_heads=4),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"]),

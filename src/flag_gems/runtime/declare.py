@@ -159,5 +159,6 @@ def family_of(module: str) -> str:
 
 
 def _own_library_key(schema: str) -> str:
+    torch_private.on_first_lookup(NAMESPACE, None)  # they are being loaded
     _own_library.define(schema.removeprefix(f"{NAMESPACE}::"), tags=(torch.Tag.pt2_compliant_tag,))
     return schema.partition("(")[0]

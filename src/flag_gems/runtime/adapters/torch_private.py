@@ -35,6 +35,19 @@ def find_overload(key: str) -> OpOverload | None:
     return overload if isinstance(overload, OpOverload) and _C._dispatch_has_kernel(qualified(key)) else None
 
 
+def on_first_lookup(namespace: str, load: Callable[[], None] | None) -> None:
+    """Call `load` before the first lookup in `torch.ops.<namespace>`, as by a saved graph. None cancels that."""
+    ops, plain = getattr(torch.ops, namespace), torch._ops._OpNamespace
+
+    def lookup(self: Any, name: str) -> Any:
+        if load and not name.startswith("__"):
+            self.__class__ = plain
+            load()
+        return plain.__getattr__(self, name)
+
+    ops.__class__ = type(plain.__name__, (plain,), {"__getattr__": lookup}) if load else plain
+
+
 def variants_of(name: str) -> list[str]:
     """The keys of every overload of an aten op."""
     return [key_of_schema(schema) for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")]
