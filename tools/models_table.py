@@ -23,7 +23,7 @@ LAYERS = (KernelType.RMSNORM, KernelType.SWIGLU, KernelType.ROPE, KernelType.MOE
 INTRODUCTION = """\
 # Models
 
-Which [model kernels](model-kernels.md) each model type gets, as transformers {version} builds it from its default config.
+Which [model kernels](model-kernels.md) each model type gets, as transformers {version} builds it by default.
 `apply_kernels` has no such list: a model that is missing here gets the kernels that its modules qualify for, and
 `kernel_report(model)` shows them. `python tools/models_table.py` writes this page.
 

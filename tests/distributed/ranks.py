@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import flag_gems
 
@@ -31,12 +32,26 @@ def train(parallel, kernels):
     with flag_gems.disable():
         model = example.make_model()
         start = weights(model)
-    model = example.parallelise(flag_gems.apply_kernels(model) if kernels else model, parallel)
+    if parallel == "fsdp first":
+        model = flag_gems.apply_kernels(example.parallelise(model, "fsdp"))
+    else:
+        model = example.parallelise(flag_gems.apply_kernels(model) if kernels else model, parallel)
     before = flag_gems.stats()
     losses = list(example.train(model, torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5), STEPS))
     ran = [key for key, each in flag_gems.stats().items() if each.triton > getattr(before.get(key), "triton", 0)]
     with flag_gems.disable():
         return losses, weights(model) - start, ran
+
+
+def tensor_parallel(kernels):
+    """The loss and the gradients, with the heads and the MLP's rows shared out among the ranks."""
+    model, tokens = example.make_model(), example.batch(0)
+    plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in ("self_attn.[qkv]", "mlp.gate", "mlp.up")}
+    plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+    parallelize_module(model, example.init_device_mesh(example.DEVICE, (dist.get_world_size(),)), plan)
+    loss = (flag_gems.apply_kernels(model) if kernels else model)(input_ids=tokens, labels=tokens).loss
+    grads = torch.autograd.grad(loss, [*model.parameters()])
+    return torch.cat([(each.to_local() if hasattr(each, "to_local") else each).flatten() for each in (loss, *grads)])
 
 
 def shard_the_output_layer(model):
@@ -70,14 +85,18 @@ example.join_the_others()
 say("start", backend=dist.get_backend(), ranks=dist.get_world_size(), argv=sys.argv[1:])
 with flag_gems.disable():
     stock_losses, stock_change, _ = train("ddp", kernels=False)
-for parallel in ("ddp", "fsdp"):
-    for kernels in (False, True):
+for parallel in ("ddp", "fsdp", "fsdp first"):
+    for kernels in (False, True)[parallel == "fsdp first" :]:
         losses, change, ran = train(parallel, kernels)
         with flag_gems.disable():
             error = ((change - stock_change).norm() / stock_change.norm()).item()
             checksum = change.double().sum().item()
         name = f"{parallel} with kernels" if kernels else parallel
         say(name, losses=losses, stock_losses=stock_losses, error=error, checksum=checksum, ran=ran)
+with flag_gems.disable():
+    stock, before = tensor_parallel(False), flag_gems.stats()
+    error = ((tensor_parallel(True) - stock).norm() / stock.norm()).item()
+    say("tp", error=error, ran=[key for key, each in flag_gems.stats().items() if each != before.get(key)])
 for name, wrap in WRAPPERS.items():
     with flag_gems.disable():
         (lazy, ours), (_, stock) = read_logits(wrap, True), read_logits(wrap, False)

@@ -32,7 +32,7 @@ def test_ddp_and_fsdp_train_as_stock_does():
 
     backend = "gloo" if flag_gems.device == "cpu" else "nccl"
     assert results["start", 1] == dict(backend=backend, ranks=RANKS, argv=["-x", "1"])
-    for name in ("ddp", "ddp with kernels", "fsdp", "fsdp with kernels"):
+    for name in ("ddp", "ddp with kernels", "fsdp", "fsdp with kernels", "fsdp first with kernels"):
         first, second = results[name, 0], results[name, 1]
         assert first["checksum"] == second["checksum"], name
         assert first["losses"][-1] < first["losses"][0], name
@@ -40,6 +40,7 @@ def test_ddp_and_fsdp_train_as_stock_does():
         assert first["error"] < 2e-3, name
         fused = {"flag_gems::norm_backward", "flag_gems::rotary", "flag_gems::linear_cross_entropy"}
         assert set(second["ran"]) >= {"embedding", *(fused if "kernels" in name else ["silu_backward"])}, name
+    assert results["tp", 1]["error"] < 1e-4 and {*fused, "flag_gems::gated"} <= set(results["tp", 1]["ran"])
     for name, tolerance in (("ddp", 1e-4), ("fsdp", 0.02), ("fsdp of the output layer", 1e-4)):
         assert results[f"logits, {name}", 1]["lazy"] and max(results[f"logits, {name}", 1]["errors"]) < tolerance, name
     assert "step 0: loss" in done.stdout  # the example's own

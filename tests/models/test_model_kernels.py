@@ -200,6 +200,39 @@ def test_removal_reaches_the_methods_that_accelerate_keeps(device):
     assert not tiny.ops_run()
 
 
+def test_a_model_with_offloaded_weights(tmp_path, device):
+    pytest.importorskip("accelerate")
+    eager = tiny.make(tie_word_embeddings=False).eval()
+    eager.save_pretrained(tmp_path / "model")
+    places = {"model.embed_tokens": device, "model.rotary_emb": device, "model.layers.0": device, "lm_head": device}
+    places |= {"model.layers.1": "disk", "model.norm": "disk"}
+    options = dict(device_map=places, offload_folder=tmp_path / "offload")
+    ours = flag_gems.apply_kernels(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", **options))
+    with torch.no_grad():
+        torch.testing.assert_close(*[model(tiny.batch()["input_ids"]).logits for model in (ours, eager)])
+    assert [flag_gems.stats()[f"flag_gems::{name}"].triton for name in ("gated", "rotary")] == [2, 2]
+    assert sum(each.triton for name, each in flag_gems.stats().items() if "norm" in name) == 5
+
+
+def test_quantised_linear_layers_keep_their_own_code():
+    class Int8Linear(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight.to(x.dtype) / 256, self.bias)
+
+    eager = tiny.make(num_hidden_layers=1)
+    for layer in eager.model.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.__class__, layer.weight = Int8Linear, torch.nn.Parameter((layer.weight * 256).char(), False)
+    assert_same_step(flag_gems.apply_kernels(copy.deepcopy(eager)), eager)
+    assert {"gated", "rotary", "sum_and_norm"} <= tiny.ops_run()
+
+
+def test_a_hidden_state_can_be_saved(tmp_path):
+    hidden = pair()[0].model(tiny.batch()["input_ids"]).last_hidden_state
+    torch.save(hidden, tmp_path / "hidden.pt")
+    assert torch.equal(torch.load(tmp_path / "hidden.pt"), hidden)
+
+
 def test_an_experts_implementation_of_ones_own_is_left_alone(monkeypatch):
     from transformers.integrations.moe import ExpertsInterface
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ class _Normed(NamedTuple):
     bias: Tensor | None
     eps: float
     style: str
+
+    def __reduce__(self) -> Any:
+        """A tensor is saved with its attributes. This one becomes an empty value that `torch.load` accepts."""
+        return collections.OrderedDict, ()
 
 
 def _trains(x: Tensor) -> bool:
