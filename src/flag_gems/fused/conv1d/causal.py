@@ -76,7 +76,7 @@ def plan_forward(p: PlanBuilder, x: Spec, weight: Spec, bias: Spec | None, seq_i
     shared = _checked(p, x, weight, bias, seq_idx)
     (batch, channels, length), is_last = x.shape, x.strides[1] == 1
     out = _empty_channels_last(p, x) if is_last else p.empty(x.shape, x.dtype)
-    default = dict(TOKENS=32, CHANNELS=128, num_warps=4) if is_last else dict(TOKENS=128, CHANNELS=16, num_warps=4)
+    default = dict(TOKENS=64, CHANNELS=64, num_warps=4) if is_last else dict(TOKENS=128, CHANNELS=16, num_warps=4)
     config = p.config("causal_conv1d", default, channels_last=is_last, dtype=x.dtype)
     p.launch(
         gems_causal_conv1d, batch * cdiv(length, config["TOKENS"]) * cdiv(channels, config["CHANNELS"]),
@@ -100,7 +100,7 @@ def plan_backward(
     batch, channels, length = x.shape
     grad_x, grad_weight = _empty_channels_last(p, x), p.empty(weight.shape, weight.dtype)
     grad_bias = p.empty(bias.shape, bias.dtype) if bias else p.empty((0,), x.dtype)
-    config = p.config("causal_conv1d_backward", dict(TOKENS=64, CHANNELS=128, STAGES=2, num_warps=1), dtype=x.dtype)
+    config = p.config("causal_conv1d_backward", dict(TOKENS=128, CHANNELS=128, STAGES=3, num_warps=1), dtype=x.dtype)
     parts = batch * cdiv(length, config["TOKENS"])
     weight_parts, bias_parts = (p.empty((parts, each.numel), torch.float32) for each in (grad_weight, grad_bias))
     p.launch(
@@ -134,7 +134,7 @@ def plan_update(p: PlanBuilder, x: Spec, state: Spec, weight: Spec, bias: Spec |
     window = _signal(state)
     if window.channel_stride == kept:  # as a constant, it lets one load take a channel's whole state
         window = window._replace(channel_stride=constant(kept))  # type: ignore[arg-type]
-    config = p.config("causal_conv1d_update", dict(CHANNELS=256, num_warps=4), rows=batch * channels)
+    config = p.config("causal_conv1d_update", dict(CHANNELS=256, num_warps=1), rows=batch * channels)
     p.launch(
         gems_causal_conv1d_update, batch * cdiv(channels, config["CHANNELS"]),
         out=_signal(out), state=window, x=_signal(x), SILU=silu, KEPT=kept, BLOCK=next_power_of_2(kept),

@@ -46,6 +46,16 @@ def _program(sizes, TOKENS: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
+def _sigmoid(x, DTYPE: tl.constexpr):
+    """For half types. A division would take as many instructions as all of this, to serve denormals."""
+    if DTYPE.primitive_bitwidth < 32:
+        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+        return root * root
+    else:
+        return sigmoid_for(x, DTYPE)
+
+
+@triton.jit
 def _tap(weight, channel, inside, LAG: tl.constexpr, WIDTH: tl.constexpr):
     if LAG < WIDTH:
         return tl.load(weight + channel * WIDTH + (WIDTH - 1 - LAG), inside, other=0.0).to(tl.float32)
@@ -86,7 +96,7 @@ def gems_causal_conv1d(
         earlier = tl.load(_pointers(x, batch, channel, token - lag), is_seen, other=0.0)
         total += earlier.to(tl.float32) * _tap(weight, channel, in_channels, lag, WIDTH)
     if SILU:
-        total *= sigmoid_for(total, out.data.dtype.element_ty)
+        total *= _sigmoid(total, out.data.dtype.element_ty)
     tl.store(_pointers(out, batch, channel, token), total, inside)
 
 
@@ -139,7 +149,7 @@ def gems_causal_conv1d_backward(
             seen3 = _if_seen(x3, seq_idx, id3, id0, 3, WIDTH)
             if SILU:
                 total = offset + w0 * x0 + w1 * seen1 + w2 * seen2 + w3 * seen3
-                sigmoid = sigmoid_for(total, grad_x.data.dtype.element_ty)
+                sigmoid = _sigmoid(total, grad_x.data.dtype.element_ty)
                 upstream *= sigmoid * (1 + total * (1 - sigmoid))
             done = dx3 + w3 * _if_seen(upstream, seq_idx, id3, id0, 3, WIDTH)
             tl.store(
@@ -186,6 +196,6 @@ def gems_causal_conv1d_update(
                 total += earlier * tl.sum(tl.where(tap == WIDTH - 1 - lag, taps, 0.0), 1)
         window = shifted
         if SILU:
-            total *= sigmoid_for(total, out.data.dtype.element_ty)
+            total *= _sigmoid(total, out.data.dtype.element_ty)
         tl.store(_pointers(out, batch, channel, token), total, inside)
     tl.store(pointers, window, in_state)

@@ -11,10 +11,12 @@ of at most 1. Each block size is then one masked matmul, and so are the sums of 
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from flag_gems.fused.recurrence.gradients import load_state
+from flag_gems.fused.recurrence.gradients import load_state, load_values
 from flag_gems.fused.recurrence.prepare import crosses_middle, unit_lower_inverse
 from flag_gems.fused.recurrence.tiles import (
     chunk_span,
@@ -25,6 +27,14 @@ from flag_gems.fused.recurrence.tiles import (
     load_tile,
     store_tile,
 )
+from flag_gems.runtime.planning.operands import Number, TensorSpec
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Scaling(NamedTuple):
+    rows: TensorSpec  # the `scales` of gems_recurrence_channel_prepare
+    scale: Number
 
 
 @triton.jit
@@ -40,158 +50,146 @@ def _as_operand(gates, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _decay(mask, gates):
-    return tl.exp(dot(tl.where(mask, 1.0, 0.0).to(gates.dtype), gates))
+def _sum_where(mask, terms, acc=None):
+    return dot(tl.where(mask, 1.0, 0.0).to(terms.dtype), terms, acc)
 
 
 @triton.jit
-def _scales(q, k, scale, place, sizes, form):
-    """What normalises and scales each row of q and k."""
+def _decay(mask, gates):
+    return tl.exp2(_sum_where(mask, gates) * LOG2_E)
+
+
+@triton.jit
+def _load_channels(x, place, channel, group, form):
     batch, first, head, count = place
-    row, channel = tl.arange(0, form.CHUNK)[:, None], tl.arange(0, form.BLOCK_K)[None, :]
-    queries = load_tile(q, batch, first, head // sizes.group, count, row, channel, form.K)
-    keys = load_tile(k, batch, first, head // sizes.group, count, row, channel, form.K)
-    return inverse_norms(queries, form.L2NORM) * tl.cast(scale, tl.float32), inverse_norms(keys, form.L2NORM)
+    return load_tile(x, batch, first, head // group, count, tl.arange(0, form.CHUNK)[:, None], channel, form.K)
+
+
+@triton.jit
+def _normalised(x, scales, place, channel, sizes, form):
+    tile = _load_channels(x, place, channel, sizes.group, form)
+    return (tile * scales[:, None]).to(tile.dtype)
 
 
 @triton.jit
 def gems_recurrence_channel_prepare(
-    prepared, q_read, k_read, k_write, q, k, g, beta, scale, cu_seqlens, sizes, form, BLOCK: tl.constexpr
+    prepared, scales, q_read, k_read, k_write, q, k, g, beta, scale, cu_seqlens, sizes, form, BLOCK: tl.constexpr
 ):
-    """Takes BLOCK channels at a time."""
+    """Takes BLOCK channels at a time. `scales` is [slots, heads, 2, CHUNK]: what normalises each row of q and of k."""
     CHUNK: tl.constexpr = form.CHUNK
     DTYPE: tl.constexpr = q.data.dtype.element_ty
     slot, head = tl.program_id(0) // sizes.heads, tl.program_id(0) % sizes.heads
     batch, first, count = chunk_span(slot, cu_seqlens, sizes, CHUNK)
-    index = tl.program_id(0).to(tl.int64)
-    token = tl.arange(0, CHUNK)
+    place, index = (batch, first, head, count), tl.program_id(0).to(tl.int64)
+    token, every = tl.arange(0, CHUNK), tl.arange(0, form.BLOCK_K)[None, :]
     row, column = token[:, None], token[None, :]
-    q_scale, k_scale = _scales(q, k, scale, (batch, first, head, count), sizes, form)
-    written = k_scale * load_scalars(beta, batch, first, head, count, token)
+    q_scale = inverse_norms(_load_channels(q, place, every, sizes.group, form), form.L2NORM) * tl.cast(
+        scale, tl.float32
+    )
+    k_scale = inverse_norms(_load_channels(k, place, every, sizes.group, form), form.L2NORM)
+    tl.store(scales + index * 2 * CHUNK + token, q_scale)
+    tl.store(scales + (index * 2 + 1) * CHUNK + token, k_scale)
+    strength = load_scalars(beta, batch, first, head, count, token)
     scores = tl.zeros((CHUNK, CHUNK), tl.float32)
     lower = tl.zeros((CHUNK, CHUNK), tl.float32)
     for block in range(0, form.BLOCK_K, BLOCK):
         channel = block + tl.arange(0, BLOCK)[None, :]
-        queries = load_tile(q, batch, first, head // sizes.group, count, row, channel, form.K)
-        keys = load_tile(k, batch, first, head // sizes.group, count, row, channel, form.K)
-        gates = clamp_gate(load_tile(g, batch, first, head, count, row, channel, form.K).to(tl.float32))
+        queries = _normalised(q, q_scale, place, channel, sizes, form)
+        keys = _normalised(k, k_scale, place, channel, sizes, form)
+        gates = clamp_gate(_load_channels(g, place, channel, 1, form).to(tl.float32))
         tl.store(prepared.factors + index * form.BLOCK_K + channel, tl.exp(tl.sum(gates, 0))[None, :])
         gates = _as_operand(gates, DTYPE)
         decay = _decay(column <= row, gates)
-        store_tile(q_read, batch, first, head, count, row, channel, form.K, queries * decay * q_scale[:, None])
-        store_tile(k_read, batch, first, head, count, row, channel, form.K, keys * decay * k_scale[:, None])
-        decay = _decay(column > row, gates)
-        store_tile(k_write, batch, first, head, count, row, channel, form.K, keys * decay * written[:, None])
-        scores += tl.where(row == column, tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1)[:, None], 0.0)
-        half = 1
-        while half < CHUNK:
-            decay = _decay(_spans(row, column, half), gates)
-            decayed = (keys * decay).to(DTYPE)
-            pairs = crosses_middle(row, column, half)
-            scores += tl.where(pairs, dot((queries * decay).to(DTYPE), decayed.T), 0.0)
-            lower += tl.where(pairs, dot(decayed, decayed.T), 0.0)
-            half *= 2
+        store_tile(q_read, batch, first, head, count, row, channel, form.K, queries * decay)
+        store_tile(k_read, batch, first, head, count, row, channel, form.K, keys * decay)
+        decay = _decay(column > row, gates) * strength[:, None]
+        store_tile(k_write, batch, first, head, count, row, channel, form.K, keys * decay)
+        scores = tl.where(row == column, dot(queries, keys.T, scores), scores)
+        for level in range(5 if CHUNK == 32 else 4):
+            decay = _decay(_spans(row, column, 1 << level), gates)
+            decayed, pairs = (keys * decay).to(DTYPE), crosses_middle(row, column, 1 << level)
+            scores = tl.where(pairs, dot((queries * decay).to(DTYPE), decayed.T, scores), scores)
+            lower = tl.where(pairs, dot(decayed, decayed.T, lower), lower)
     square = index * (CHUNK * CHUNK) + (row * CHUNK + column)
-    tl.store(prepared.scores + square, scores * q_scale[:, None] * written[None, :])
-    tl.store(prepared.inverse + square, unit_lower_inverse(lower * k_scale[:, None] * written[None, :], DTYPE))
-
-
-@triton.jit
-def _pair_gradients(grad, errors, place, sign, read_scale, write_scale, form, BLOCK_V: tl.constexpr):
-    """The gradient of each pair's score, and apart from it the diagonal. Below the diagonal a row is the token that
-    reads, and above it the one that writes. Each entry has the scale of its column's token."""
-    batch, first, head, count = place
-    row, column = tl.arange(0, form.CHUNK)[:, None], tl.arange(0, form.CHUNK)[None, :]
-    below = tl.zeros((form.CHUNK, form.CHUNK), tl.float32)
-    above = tl.zeros((form.CHUNK, form.CHUNK), tl.float32)
-    for block in range(0, form.V, BLOCK_V):
-        value = block + tl.arange(0, BLOCK_V)[None, :]
-        upstream = load_tile(grad, batch, first, head, count, row, value, form.V)
-        error = load_tile(errors, batch, first, head, count, row, value, form.V)
-        below = dot(upstream, error.T, below)
-        above = dot(error, upstream.T, above)
-    pairs = sign * tl.where(row > column, below * write_scale[None, :], above * read_scale[None, :])
-    return pairs.to(grad.data.dtype.element_ty), tl.sum(tl.where(row == column, below, 0.0), 1)
-
-
-@triton.jit
-def _sum_where(mask, terms, acc, DTYPE: tl.constexpr):
-    return dot(tl.where(mask, 1.0, 0.0).to(DTYPE), terms.to(DTYPE), acc)
+    tl.store(prepared.scores + square, scores * strength[None, :])
+    tl.store(prepared.inverse + square, unit_lower_inverse(lower * strength[None, :], DTYPE))
 
 
 @triton.jit
 def gems_recurrence_channel_gradients(
-    grads, grad_out, grad_v, errors, states, grad_states, q, k, g, beta, scale, cu_seqlens, sizes, form,
+    grads, grad_out, grad_v, errors, states, grad_states, q, k, g, beta, scaling, cu_seqlens, sizes, form,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """As gradients.py, BLOCK channels at a time. The gradients of q and k are those after the L2 norm.
+    """As gradients.py, for BLOCK channels. The gradients of q and k are those after the L2 norm, and `grads.beta` has
+    a last dim with each block of channels' part.
 
     At one block size a token either reads or writes, so one matmul serves both directions.
     """
     CHUNK: tl.constexpr = form.CHUNK
+    BLOCKS: tl.constexpr = (form.K + BLOCK - 1) // BLOCK
     DTYPE: tl.constexpr = q.data.dtype.element_ty
-    slot, head = tl.program_id(0) // sizes.heads, tl.program_id(0) % sizes.heads
-    batch, first, count = chunk_span(slot, cu_seqlens, sizes, CHUNK)
-    place = (batch, first, head, count)
-    token = tl.arange(0, CHUNK)
+    pair, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    head, index = pair % sizes.heads, pair.to(tl.int64)
+    batch, first, count = chunk_span(pair // sizes.heads, cu_seqlens, sizes, CHUNK)
+    place, token = (batch, first, head, count), tl.arange(0, CHUNK)
     row, column = token[:, None], token[None, :]
-    state = tl.program_id(0).to(tl.int64) * (form.V * form.K)
-    origin = (tl.cast(batch, tl.int64) * sizes.length + first) * sizes.heads + head
-    q_scale, k_scale = _scales(q, k, scale, place, sizes, form)
+    channel = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     strength = load_scalars(beta, batch, first, head, count, token)
-    q_pairs, diagonal = _pair_gradients(grad_out, errors, place, 1.0, q_scale, k_scale * strength, form, CHUNK)
-    k_pairs, _ = _pair_gradients(grad_v, errors, place, -1.0, k_scale, k_scale * strength, form, CHUNK)
-    q_scale, k_scale, strength, diagonal = q_scale[:, None], k_scale[:, None], strength[:, None], diagonal[:, None]
-    grad_beta = tl.zeros((CHUNK,), tl.float32)
-    for block in range(0, form.BLOCK_K, BLOCK):
-        channel = block + tl.arange(0, BLOCK)[None, :]
-        grad_q = tl.zeros((CHUNK, BLOCK), tl.float32)
-        grad_k = tl.zeros((CHUNK, BLOCK), tl.float32)
-        grad_write = tl.zeros((CHUNK, BLOCK), tl.float32)
-        carried = tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, form.V, CHUNK):
-            value = start + token
-            before = load_state(states + state, value, channel, form)
-            after = load_state(grad_states + state, value, channel, form)
-            carried += tl.sum(before.to(tl.float32) * after.to(tl.float32), 0)
-            grad_q = dot(load_tile(grad_out, batch, first, head, count, row, value[None, :], form.V), before, grad_q)
-            grad_k = dot(load_tile(grad_v, batch, first, head, count, row, value[None, :], form.V), before, grad_k)
-            error = load_tile(errors, batch, first, head, count, row, value[None, :], form.V)
-            grad_write = dot(error, after, grad_write)
-        queries = load_tile(q, batch, first, head // sizes.group, count, row, channel, form.K)
-        keys = load_tile(k, batch, first, head // sizes.group, count, row, channel, form.K)
-        gates = clamp_gate(load_tile(g, batch, first, head, count, row, channel, form.K).to(tl.float32))
-        grad_g = tl.zeros((CHUNK, BLOCK), tl.float32) + (carried * tl.exp(tl.sum(gates, 0)))[None, :]
-        gates = _as_operand(gates, DTYPE)
-        decay = _decay(column <= row, gates)
-        grad_q *= decay
-        grad_k *= -decay
-        grad_g = _sum_where(column >= row, grad_q * queries * q_scale + grad_k * keys * k_scale, grad_g, DTYPE)
-        grad_write *= _decay(column > row, gates)
-        grad_g = _sum_where(column < row, grad_write * keys * (k_scale * strength), grad_g, DTYPE)
-        grad_q += keys * (diagonal * k_scale * strength)
-        grad_write += queries * (diagonal * q_scale)
-        grad_beta += tl.sum(grad_write * keys, 1)
-        grad_k += grad_write * strength
-        half = 1
-        while half < CHUNK:
-            decay = _decay(_spans(row, column, half), gates)
-            reads = (row & half) != 0
-            pairs = ((row ^ column) & -half) == half
-            partners = (tl.where(reads, queries, keys) * decay).to(DTYPE)
-            by_queries = dot(tl.where(pairs, q_pairs, 0.0).to(DTYPE), partners) * decay
-            by_keys = dot(tl.where(pairs, k_pairs, 0.0).to(DTYPE), (keys * decay).to(DTYPE)) * decay
-            as_query = tl.where(reads, by_queries, 0.0)
-            as_key = tl.where(reads, by_keys, by_keys + by_queries)
-            grad_beta += tl.where((token & half) != 0, 0.0, tl.sum(as_key * keys, 1))
-            as_key *= tl.where(reads, 1.0, strength)
-            grad_q += as_query
-            grad_k += as_key
-            terms = as_query * queries * q_scale + as_key * keys * k_scale
-            grad_g = _sum_where(_spans(column, row, half), terms, grad_g, DTYPE)
-            half *= 2
-        tile, inside = origin * form.K + (row * sizes.heads * form.K + channel), (row < count) & (channel < form.K)
-        tl.store(grads.q + tile, grad_q * tl.cast(scale, tl.float32), inside)
-        tl.store(grads.k + tile, grad_k, inside)
-        tl.store(grads.g + tile, grad_g, inside)
-    tl.store(grads.beta + origin + row * sizes.heads, grad_beta[:, None] * k_scale, row < count)
+
+    grad_q = tl.zeros((CHUNK, BLOCK), tl.float32)
+    grad_read = tl.zeros((CHUNK, BLOCK), tl.float32)  # negated
+    grad_write = tl.zeros((CHUNK, BLOCK), tl.float32)
+    carried = tl.zeros((CHUNK, BLOCK), tl.float32)
+    q_below, k_below = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    q_above, k_above = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for start in range(0, form.V, CHUNK):
+        before = load_state(states + index * (form.V * form.K), start + token, channel, form)
+        after = load_state(grad_states + index * (form.V * form.K), start + token, channel, form)
+        of_out, of_v = (
+            load_values(grad_out, place, start + token, form),
+            load_values(grad_v, place, start + token, form),
+        )
+        error = load_values(errors, place, start + token, form)
+        carried += before.to(tl.float32) * after.to(tl.float32)
+        grad_q, grad_read = dot(of_out, before, grad_q), dot(of_v, before, grad_read)
+        grad_write = dot(error, after, grad_write)
+        q_below, k_below = dot(of_out, error.T, q_below), dot(of_v, error.T, k_below)
+        q_above, k_above = dot(error, of_out.T, q_above), dot(error, of_v.T, k_above)
+    # The gradient of each pair's product. Below the diagonal a row is the token that reads, and from the diagonal on
+    # the one that writes, whose beta is left out.
+    q_pairs = tl.where(row > column, q_below * strength[None, :], q_above)
+    k_pairs = tl.where(row > column, k_below * strength[None, :], k_above)
+    gates = clamp_gate(_load_channels(g, place, channel, 1, form).to(tl.float32))
+    queries = _normalised(q, tl.load(scaling.rows + index * 2 * CHUNK + token), place, channel, sizes, form)
+    keys = _normalised(k, tl.load(scaling.rows + (index * 2 + 1) * CHUNK + token), place, channel, sizes, form)
+    through_state, gates = tl.sum(carried, 0) * tl.exp(tl.sum(gates, 0)), _as_operand(gates, DTYPE)
+    diagonal, strength = tl.sum(tl.where(row == column, q_pairs, 0.0), 1)[:, None], strength[:, None]
+
+    decay = _decay(column <= row, gates)
+    grad_q *= decay
+    grad_read *= decay
+    grad_write *= _decay(column > row, gates)
+    grad_g = _sum_where(column >= row, (grad_q * queries - grad_read * keys).to(DTYPE))
+    grad_g = _sum_where(column < row, (grad_write * keys * strength).to(DTYPE), grad_g)
+    grad_g += through_state[None, :]
+    grad_q += diagonal * strength * keys
+    grad_write += diagonal * queries
+    for level in range(5 if CHUNK == 32 else 4):
+        decay = _decay(_spans(row, column, 1 << level), gates)
+        reads, pairs = (row >> level & 1) == 1, (row ^ column) >> level == 1
+        partners, decayed = tl.where(reads, queries, keys) * decay, keys * decay
+        by_queries = dot(tl.where(pairs, q_pairs, 0.0).to(DTYPE), partners.to(DTYPE))
+        by_keys = dot(tl.where(pairs, k_pairs, 0.0).to(DTYPE), decayed.to(DTYPE))
+        terms = (by_queries * partners - by_keys * decayed) * tl.where(reads, 1.0, strength)
+        grad_g = _sum_where(_spans(column, row, 1 << level), terms.to(DTYPE), grad_g)
+        read_decay = tl.where(reads, decay, 0.0)
+        grad_q += by_queries * read_decay
+        grad_read += by_keys * read_decay
+        grad_write += (by_queries - by_keys) * (decay - read_decay)
+
+    origin = (tl.cast(batch, tl.int64) * sizes.length + first) * sizes.heads + head
+    tile, inside = row * sizes.heads * form.K + channel, (row < count) & (channel < form.K)
+    tl.store(grads.g + origin * form.K + tile, grad_g, inside)
+    tl.store(grads.q + origin * form.K + tile, grad_q * tl.cast(scaling.scale, tl.float32), inside)
+    tl.store(grads.k + origin * form.K + tile, grad_write * strength - grad_read, inside)
+    tl.store(grads.beta + (origin + token * sizes.heads) * BLOCKS + block, tl.sum(grad_write * keys, 1), token < count)

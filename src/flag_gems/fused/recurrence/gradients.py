@@ -158,17 +158,17 @@ def gems_recurrence_gradients(
 
 
 @triton.jit
-def gems_recurrence_sum_heads(out, parts, x, rows, sizes, form, ROWS: tl.constexpr):
+def gems_recurrence_sum_heads(out, parts, x, rows, sizes, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds up the gradients from the heads of v that share a head of q or k. Given `x`, also undoes its L2 norm."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    channel = tl.arange(0, form.BLOCK_K)[None, :]
-    inside = (row < rows) & (channel < form.K)
-    total = tl.zeros((ROWS, form.BLOCK_K), tl.float32)
+    channel = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (channel < WIDTH)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
     for member in range(sizes.group):
-        total += tl.load(parts + (row * sizes.group + member) * form.K + channel, inside, other=0.0)
+        total += tl.load(parts + (row * sizes.group + member) * WIDTH + channel, inside, other=0.0)
     if x is not None:
         key_heads = sizes.heads // sizes.group
         token = row // key_heads
         start = token_pointer(x, token // sizes.length, token % sizes.length, row % key_heads)
         total = l2norm_backward(total, tl.load(start + channel, inside, other=0.0))
-    tl.store(out + row * form.K + channel, total, inside)
+    tl.store(out + row * WIDTH + channel, total, inside)

@@ -15,14 +15,14 @@ from flag_gems.runtime.dispatch.reference import gradients, widened
 Maybe = Tensor | None
 
 
-def chunk_size(dtype: torch.dtype) -> int:
-    """float32 has no tensor cores to feed, and its tiles take twice the room."""
-    return 64 if dtype.itemsize == 2 else 16
+def chunk_size(v: Any, g: Any) -> int:
+    """Smaller where a chunk would not fit in registers: with a gate for each channel, and in float32."""
+    return 16 if v.dtype.itemsize > 2 else 32 if g.ndim == 4 else 64
 
 
-def slot_count(v: Any, cu_seqlens: Any) -> int:
+def slot_count(v: Any, cu_seqlens: Any, chunk: int) -> int:
     """The chunks that a call has room for. tiles.py says which is whose."""
-    chunk, (batch, length) = chunk_size(v.dtype), v.shape[:2]
+    batch, length = v.shape[:2]
     return batch * ((length + chunk - 1) // chunk) if cu_seqlens is None else length // chunk + cu_seqlens.shape[0] - 1
 
 

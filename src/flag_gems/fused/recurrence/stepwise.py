@@ -109,7 +109,7 @@ def plan_steps(
     p.elementwise = True
     out = p.empty(v.shape, v.dtype)
     form = form_of(k, v, g, 1, l2norm, True)._replace(SIGMOID_BETA=constant(sigmoid_beta))
-    config = p.config("recurrence_steps", dict(BLOCK_V=32, num_warps=4), pairs=sizes.sequences * sizes.heads)
+    config = p.config("recurrence_steps", dict(BLOCK_V=16, num_warps=1), pairs=sizes.sequences * sizes.heads)
     p.launch(
         gems_recurrence_steps, sizes.sequences * sizes.heads * cdiv(v.shape[3], config["BLOCK_V"]),
         out=as_heads(p, out), final=as_state(final), q=as_heads(p, q), k=as_heads(p, k), v=as_heads(p, v),

@@ -39,7 +39,7 @@ def in_norm(call: AtenCall, ours: Any, stock: Any, exact: Any) -> None:
 
 @cases("chunked_recurrence")
 def chunks(t: Tensors) -> Cases:
-    chunk, wide = reference.chunk_size(t.dtype), t.of(torch.float32)
+    chunk, wide = 64 if t.dtype.itemsize == 2 else 16, t.of(torch.float32)
     bounds = torch.tensor([0, 3, 3, chunk + 9], device=t.device)
     for shape, cu_seqlens, has_states, delta in (
         ((1, chunk + 5, (1, 1), (128, 128), False), None, False, True),
@@ -49,7 +49,8 @@ def chunks(t: Tensors) -> Cases:
     ):
         inputs = operands(t, *shape)
         state = (shape[0] if cu_seqlens is None else 3, shape[2][1], *shape[3])
-        arguments = (*inputs, wide(*state) if has_states else None, cu_seqlens, 0.5, delta, delta, chunk)
+        saves = reference.chunk_size(*inputs[2:4])
+        arguments = (*inputs, wide(*state) if has_states else None, cu_seqlens, 0.5, delta, delta, saves)
         yield own("chunked_recurrence", *arguments)
         saved = reference.chunked(*arguments)[2:]
         grads = t(*inputs[2].shape), wide(*state) if has_states else None
