@@ -25,7 +25,7 @@ import flag_gems
 from flag_gems.benchmark import ceilings, timing
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
-from flag_gems.benchmark.workloads import LLAMA_1B, QWEN3_MOE, Model
+from flag_gems.benchmark.workloads import LLAMA_1B, QWEN3_5, QWEN3_MOE, Model
 from flag_gems.harness.workers import try_all
 from flag_gems.models import KernelType
 
@@ -52,6 +52,7 @@ CASES = {
     "generate-b64": Case(_llama_1b, 64, sampling=_TOP_P),
     "generate-8k": Case(_llama_1b, prompt=8192),
     "generate-moe": Case(Model("qwen3_moe", "AutoModelForCausalLM", QWEN3_MOE)),
+    "generate-qwen3.5": Case(Model("qwen3_5_text", "AutoModelForCausalLM", QWEN3_5)),
     "generate-int4": Case(_llama_8b, is_int4=True),
 }
 

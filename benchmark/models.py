@@ -16,10 +16,12 @@ import torch
 
 import flag_gems
 from flag_gems.benchmark import timing
+from flag_gems.benchmark.cases.fused.recurrence import fla_function
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
 from flag_gems.benchmark.workloads import WORKLOADS, Workload
+from flag_gems.models import patching
 
 _AS_FAST = 0.98  # stock timed against itself stays above this
 _LEAST_SECONDS = 0.25  # for which each variant is timed
@@ -30,6 +32,15 @@ def _with_liger(model: Any) -> Any:
     from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance
 
     _apply_liger_kernel_to_instance(model)
+    return model
+
+
+def _with_fla(model: Any) -> Any:
+    """What transformers does when flash-linear-attention is installed, for this instance."""
+    rule, name = fla_function("chunk_gated_delta_rule"), "torch_chunk_gated_delta_rule"
+    for module in model.modules():
+        if name in patching.globals_used(module):
+            patching.patch(module, "fla", {name: patching.Swap(lambda _: rule)})
     return model
 
 
@@ -45,7 +56,9 @@ VARIANTS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "triton": (lambda model: model, functools.partial(flag_gems.use_gems, policy="triton")),
     "kernels": (lambda model: flag_gems.apply_kernels(model), flag_gems.use_gems),
     "compile": (_compiled, contextlib.nullcontext),
+    "fla": (_with_fla, contextlib.nullcontext),
     "liger": (_with_liger, contextlib.nullcontext),  # last: it also patches transformers' modules
+    "fla-liger": (lambda model: _with_fla(_with_liger(model)), contextlib.nullcontext),
 }
 DEFAULT_VARIANTS = ("enable", "triton", "kernels", "liger")
 
@@ -116,7 +129,7 @@ def _measure(workload: Workload, subjects: Sequence[Result], options: Options) -
         ours, results, result = _first_calls(workload, subject)
         # Liger patches the stock model too, so its previous timing is reused.
         timings = take_turns(
-            {"ours": ours} if subject.variant == "liger" else dict(stock=stock, ours=ours), method, effort
+            {"ours": ours} if "liger" in subject.variant else dict(stock=stock, ours=ours), method, effort
         )
         baseline = timings.get("stock", baseline)
         result = _checked(result, results, expected, workload.tolerance).timed(timings["ours"], baseline)
@@ -134,6 +147,7 @@ def task(name: str, options: Options) -> Task:
         for each in VARIANTS
         if each in ("stock", *options.variants)
         and (workload.has_model_kernels or each not in ("kernels", "liger"))
-        and (each != "liger" or importlib.util.find_spec("liger_kernel"))
+        and ("liger" not in each or importlib.util.find_spec("liger_kernel"))
+        and ("fla" not in each or (name.startswith("qwen3.5") and importlib.util.find_spec("fla")))
     ]
     return Task(subjects, functools.partial(_measure, workload, subjects, options))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,19 @@ QWEN3_MOE = dict(  # four layers of Qwen3-30B-A3B
     num_experts=128,
     num_experts_per_tok=8,
 )
+QWEN3_5 = dict(  # Qwen3.5-2B, whose layers are three of linear attention to one of full attention
+    vocab_size=248320,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)
+MAMBA2 = dict(vocab_size=50288, hidden_size=768, num_hidden_layers=8, num_heads=24, n_groups=1)  # of Mamba2-130M's 24
 WHISPER_SMALL = dict(
     d_model=768,
     **{
@@ -57,8 +71,14 @@ class Model(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
 
     def load_code(self) -> None:
-        """That is slow, so the parent does it once for all its children."""
-        importlib.import_module(f"transformers.models.{self.kind}.modeling_{self.kind}")
+        """That is slow, so the parent does it once for all its children. FLA is hidden, or stock would use it."""
+        package = self.kind.removesuffix("_text")
+        sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
+        try:
+            importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+        finally:
+            if sys.modules["fla"] is None:
+                del sys.modules["fla"]
         getattr(importlib.import_module("transformers"), self.head)
 
     def build(self) -> Any:
@@ -85,8 +105,8 @@ def _integers(below: int, *shape: int) -> torch.Tensor:
     return torch.randint(below, shape, device=flag_gems.device, generator=generator)
 
 
-def _text(model: Any) -> dict[str, Any]:
-    tokens = _integers(model.config.vocab_size, 4, 2048)
+def _text(model: Any, batch: int = 4, length: int = 2048) -> dict[str, Any]:
+    tokens = _integers(model.config.vocab_size, batch, length)
     return dict(input_ids=tokens, labels=tokens, use_cache=False)
 
 
@@ -272,6 +292,18 @@ WORKLOADS = {
         )
     },
     "flux-block": Workload("Flux block training", _flux, _denoising, 10, 1, has_model_kernels=True, tolerance=2e-2),
+    "qwen3.5-train": Workload(
+        "Qwen3.5 training, 8 layers, 2 x 4,096",
+        Model("qwen3_5_text", "AutoModelForCausalLM", QWEN3_5 | dict(num_hidden_layers=8)),
+        _training(functools.partial(_text, batch=2, length=4096)),
+        has_model_kernels=True,
+    ),
+    "mamba2-train": Workload(
+        "Mamba2 training, 8 layers, 2 x 2,048",
+        Model("mamba2", "AutoModelForCausalLM", MAMBA2),
+        _training(functools.partial(_text, batch=2)),
+        has_model_kernels=True,
+    ),
     "resnet-train": Workload("ResNet-50 training", _resnet, _training(_images, _sgd), tolerance=_LOOSE),
     "resnet-fp16": Workload(
         "ResNet-50 training, fp16", _resnet._replace(dtype=torch.float32), _scaled_training, tolerance=_LOOSE

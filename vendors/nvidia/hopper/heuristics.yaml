@@ -317,3 +317,10 @@ matvec_across:
     use: {BLOCK_N: 64, BLOCK_K: 128, num_warps: 8}
     why: gains 1.18x
     measured: '1 case, 0.98x stock'
+
+# Keeping denormal decays and sigmoids would triple the cost of exp2.
+recurrence_channel_prepare: &flush_denormals
+  - use: {enable_reflect_ftz: true}
+recurrence_channel_gradients: *flush_denormals
+causal_conv1d: *flush_denormals
+causal_conv1d_backward: *flush_denormals
