@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from test_decoding import launches
 from tiny import assert_agree, batch, gradients, make, ops_run
 
 import flag_gems
@@ -77,6 +78,19 @@ def test_packed_sequences_do_not_see_each_other(family, name):
     packing = dict(seq_idx=[[0] * 4 + [1] * 5], cu_seq_lens_q=[0, 4, 9])[name]
     ours = layers[0](x, **{name: torch.tensor(packing, dtype=torch.int32, device=x.device)})
     assert_agree(dict(out=ours), dict(out=torch.cat([layers[1](each) for each in x.split([4, 5], 1)], 1)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "family, changes, linears",
+    [
+        ("qwen3_5_text", {}, 9),  # four for each layer, and the head
+        ("qwen3_5_text", dict(hidden_act="gelu"), 12),  # its convolution is not ours, so each projection is a launch
+        ("qwen3_next", dict(mlp_only_layers=[0, 1]), 10),
+    ],
+)
+def test_a_decoding_step_is_fused(family, changes, linears):
+    counts = launches(make(family, **FAMILIES[family][0], **changes), 1e-4)
+    assert (counts["linear"], counts["attention"]) == (linears, 1)
 
 
 def test_another_activation_runs_the_models_own_convolution():

@@ -173,6 +173,13 @@ def _swaps(names: dict[str, Any]) -> dict[str, patching.Swap]:
     return swaps
 
 
+def in_torch(function: Any) -> Function:
+    """A copy of transformers' `function` that runs the torch form of each of `_OURS`, whatever is installed."""
+    names = _swaps(globals_of(_plain(function)))
+    makers = {name: (lambda each: inspect.unwrap(_plain(each))) if name in _OURS else in_torch for name in names}
+    return edited(_plain(function), functools.partial(with_globals, makers=makers))
+
+
 class LinearAttentionKernel(ModuleKernel):
     type = KernelType.LINEAR_ATTENTION
 

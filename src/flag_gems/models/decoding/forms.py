@@ -41,6 +41,7 @@ class AttentionForm(NamedTuple):
     scale: float
     index: int  # in the cache
     output: str
+    is_gated: bool  # each head of q's projection has a second half, whose sigmoid multiplies that head's result
 
 
 class Branch(NamedTuple):
@@ -54,7 +55,7 @@ class Branch(NamedTuple):
 class LayerForm(NamedTuple):
     attention: Branch
     mlp: Branch
-    passed: tuple[str, ...]  # those of the layer's arguments that attention gets
+    passed: dict[str, str]  # for each of the layer's arguments that attention gets, the layer's name for it
     constants: dict[str, Any]  # its other arguments
     by_name: bool  # it gets its input as `hidden_states`
 
@@ -96,7 +97,7 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
         if given[0].shape[:-1] in ((1, 1), (len(x), 1)):
             tables = [probe.random((min(len(each), len(probe.x)), *each.shape[1:]), each.dtype) for each in given]
             kwargs[TABLES] = tuple(map(probe.given, tables))
-    cached = torch.empty(0), torch.empty(0)
+    cached, probe.sigmoids = (torch.empty(0), torch.empty(0)), (gates := list[Call]())
 
     def update(k: Tensor, v: Tensor, index: int, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
         seen.updates.append((k.clone(), v.clone(), index))
@@ -119,13 +120,20 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
     result = probe.run(kwargs, {INTERFACE: SimpleNamespace(get_interface=get_interface)})
     expect(len(seen.updates) == len(seen.attentions) == 1 and len(probe.calls) > 1, _NOT_ATTENTION)
     (k, v, index), (q, scale, attended), (*earlier, output) = seen.updates[0], seen.attentions[0], probe.calls
+    expect(len(gates) <= 1 and all(each.result.numel() == attended.numel() for each in gates), _NOT_ATTENTION)
+    attended = attended * gates[0].result.view_as(attended) if gates else attended
     expect(type(result) is tuple and result[1:] == (None,) and output.takes(attended), _NOT_ATTENTION)
     expect(same(result[0], output.result) and result[0].shape == output.result.shape == probe.x.shape, _NOT_ATTENTION)
     is_uniform = q.ndim == 4 and q.shape[2] == 1 and q.shape[2:] == k.shape[2:] and k.shape == v.shape
     expect(is_uniform and isinstance(scale, (float, int, type(None))), "its heads differ in size")
     heads, size = tuple(each.shape[1] for each in (q, k, v)), q.shape[3]
     projections = [each for each in earlier if each.takes(probe.x)]
-    for names, parts in _sources(projections, [each * size for each in heads]):
+    sizes = [each * size for each in (heads[0] * (1 + len(gates)), *heads[1:])]
+    for names, parts in _sources(projections, sizes):
+        if gates:
+            parts[0], gate = parts[0].reshape(len(q), -1, 2, size).unbind(2)
+            if len(names) == 1 or not gates[0].takes(gate):
+                continue
         norms = [next((each for each in earlier if each.takes(part)), None) for part in parts]
         parts = [norm.result if norm else part for norm, part in zip(norms, parts)]
         if len(projections) + sum(map(bool, norms)) != len(earlier) or not same(v, parts[2]):
@@ -134,8 +142,12 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
             if all(same(each, _turned(part, each, rope, tables)) for each, part in zip((q, k), parts)):
                 shaped = tuple(each and HeadNorm(each.name, tuple(each.result.shape[1:])) for each in norms)
                 factor = size**-0.5 if scale is None else float(scale)
-                return AttentionForm(names, shaped, rope, heads, factor, index, output.name)
+                return AttentionForm(names, shaped, rope, heads, factor, index, output.name, bool(gates))
     raise Unrecognised(_NOT_ATTENTION)
+
+
+def _gets_cache(call: Call) -> bool:
+    return any(hasattr(each, "gems_layer") for each in call.kwargs.values())
 
 
 def _branch(calls: list[Call], at: int, x: Tensor) -> Branch:
@@ -143,7 +155,7 @@ def _branch(calls: list[Call], at: int, x: Tensor) -> Branch:
     expect(0 <= at <= 1 and 1 <= len(calls) - at <= 2, _NOT_LAYER)
     for call, source in zip(calls, [x, *[each.result for each in calls]]):
         fits = len(call.args) == 1 and same(call.args[0], source) and call.args[0].shape == call.result.shape == x.shape
-        expect(fits and (not call.kwargs or (call is calls[at] and CACHE in call.kwargs)), _NOT_LAYER)
+        expect(fits and (not call.kwargs or (call is calls[at] and _gets_cache(call))), _NOT_LAYER)
     return Branch(calls[0].name if at else None, calls[at].name, calls[-1].name if len(calls) - at == 2 else None)
 
 
@@ -151,12 +163,13 @@ def layer_form(module: nn.Module, x: Tensor, kwargs: dict[str, Any]) -> LayerFor
     """For `module(x, **kwargs)`. Raises `Unrecognised`. The children need not be norms and MLPs."""
     probe, kwargs = Probe(module, x), _opaque(kwargs)
     result, calls = probe.run(kwargs, {}), probe.calls
-    attentions = [i for i, each in enumerate(calls) if CACHE in each.kwargs]
+    attentions = [i for i, each in enumerate(calls) if _gets_cache(each)]
     expect(len(attentions) == 1, _NOT_LAYER)
     attention = calls[attentions[0]]
     constants = {name: value for name, value in attention.kwargs.items() if isinstance(value, CONSTANTS)}
-    passed = tuple(name for name in attention.kwargs if name not in constants)
-    expect(all(kwargs.get(name) is attention.kwargs[name] for name in passed), "it changes attention's arguments")
+    others = {name: value for name, value in attention.kwargs.items() if name not in constants}
+    passed = {name: CACHE if value is kwargs[CACHE] else name for name, value in others.items()}
+    expect(all(kwargs.get(passed[name]) is value for name, value in others.items()), "it changes attention's arguments")
     splits = [i for i in range(attentions[0] + 1, len(calls)) if same(calls[i].args[0], probe.x + calls[i - 1].result)]
     expect(splits, _NOT_LAYER)
     first, second = calls[: splits[0]], calls[splits[0] :]

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flag_gems.fused.decoding.attention import LARGEST_GROUP, LARGEST_HEAD, append_and_attend
+from flag_gems.models.decoding.delta_net import DeltaNetForward
 from flag_gems.models.decoding.forms import CACHE, MASK, TABLES, AttentionForm, LayerForm, attention_form, layer_form
 from flag_gems.models.decoding.probe import CONSTANTS
 from flag_gems.models.decoding.projections import (
@@ -75,12 +76,15 @@ class AttentionForward(_Probed):
         if len(results) == 1:
             results = results[0].split([each * size for each in form.heads], -1)
         parts = [each.reshape(batch, -1, size) for each in results]
+        if form.is_gated:
+            parts[0], gate = parts[0].unflatten(1, (-1, 2)).unbind(2)
         norms = self._head_norms(form, parts)
         rope: tuple[Any, ...] = (None, None, 0, False)
         if form.rope:
             tables = [each[:, 0, : form.rope.entries] for each in kwargs[TABLES]]
             rope = (*tables, form.rope.width, form.rope.interleaved)
         attended = append_and_attend(*parts, *cache, form.scale, 0.0, None, *rope, *norms)
+        attended = attended * gate.sigmoid() if form.is_gated else attended
         return project_and_add(residual, attended.view(batch, 1, -1), self._child(form.output))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,12 +95,13 @@ class AttentionForward(_Probed):
 class LayerForward(_Probed):
     def _attend(self, x: Tensor, given: dict[str, Any], form: LayerForm) -> Tensor:
         before, attention, after = map(self._child, form.attention)
-        kwargs = {**{name: given[name] for name in form.passed}, **form.constants}
-        forward = forward_of(attention, AttentionForward)
+        kwargs = {**{name: given[own] for name, own in form.passed.items()}, **form.constants}
+        forward = forward_of(attention, AttentionForward) or forward_of(attention, DeltaNetForward)
         result = forward and forward.run(x, kwargs, before, x if after is None else None)
         if result is None:
             normed = x if before is None else before(x)
-            result = (attention(hidden_states=normed, **kwargs) if form.by_name else attention(normed, **kwargs))[0]
+            result = attention(hidden_states=normed, **kwargs) if form.by_name else attention(normed, **kwargs)
+            result = result if isinstance(result, Tensor) else result[0]
         elif after is None:
             return result
         return add(x, result, after)

@@ -62,6 +62,7 @@ class Probe(TorchDispatchMode):
         super().__init__()
         self.module, self.dtype, self.calls = module, x.dtype, list[Call]()
         self._known: dict[int, Tensor] = {}
+        self.sigmoids: list[Call] | None = None  # if it is a list, a sigmoid is answered like a child
         self._used, self._is_paused = 0, False
         self.x = self.random((min(len(x), 3), *x.shape[1:]))
 
@@ -95,6 +96,9 @@ class Probe(TorchDispatchMode):
             return func(*args, **kwargs)
         key, operands = key_of(func), tree_leaves((args, kwargs))
         tensors = [each for each in operands if isinstance(each, Tensor)]
+        if key == "sigmoid" and self.sigmoids is not None and id(args[0]) in self._known:
+            self.sigmoids.append(Call(key, (args[0].clone(),), {}, self.random(args[0].shape, args[0].dtype), False))
+            return self.given(self.sigmoids[-1].result)
         expect(key in _ARITHMETIC or key in _COPIES or func.is_view, f"it uses {key}")
         expect(all(id(each) in self._known for each in tensors), f"it uses {key} on a weight, a mask or a position")
         if key in _ARITHMETIC:
@@ -114,7 +118,7 @@ class Probe(TorchDispatchMode):
         result = self.random((*x.shape[:-1], width), x.dtype)
         others = {key: value for key, value in kwargs.items() if value is not x}
         self.calls.append(Call(name, (x.clone(), *args[1:]), others, result, not args))
-        is_attention = any(hasattr(each, "gems_layer") for each in kwargs.values())
+        is_attention = "past_key_values" in kwargs  # a recurrent layer has another name for the cache
         return (self.given(result), None) if is_attention else self.given(result)
 
     def run(self, kwargs: dict[str, Any], swaps: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from flag_gems.fused.decoding.linear import DTYPES, LONGEST_NORM
+from flag_gems.models.decoding.delta_net import DeltaNetForward, is_delta_net
 from flag_gems.models.decoding.experts import ExpertsForward
 from flag_gems.models.decoding.forms import CACHE, INTERFACE
 from flag_gems.models.decoding.layers import AttentionForward, Forms, LayerForward
@@ -33,6 +34,8 @@ def _recognise(module: nn.Module) -> Any:
         return None
     if original_class(module) is nn.Linear:
         return nn.Linear
+    if is_delta_net(module):
+        return DeltaNetForward
     forward = original_class(module).forward
     if CACHE in inspect.signature(forward).parameters:
         if hasattr(module, "config_class"):  # a whole model
@@ -70,7 +73,7 @@ def _fused_forward(module: nn.Module, found: Any, name: str, forms: Forms) -> Ca
         activation = found.gate.activation
         is_plain = found == Experts(GatedMLP(None, None, activation, "gate_first"), transposed=False, has_bias=False)
         return ExpertsForward(module, activation) if is_plain else None
-    return found(module, name, forms) if found in (AttentionForward, LayerForward) else None
+    return found(module, name, forms) if found in (AttentionForward, DeltaNetForward, LayerForward) else None
 
 
 def _twin(module: nn.Module, name: str, forms: Forms) -> nn.Module:
