@@ -166,6 +166,13 @@ def test_decoding_continues_a_prompt(rule):
     torch.testing.assert_close((torch.cat([out, rest], 1), final), whole)
 
 
+def test_heads_first():
+    inputs = make("delta", torch.float32, 1, 3, (1, 2), (16, 16))[:5]
+    q, k, v, g, beta = (each.transpose(1, 2).contiguous() for each in inputs)
+    out, _ = flag_gems.chunk_gated_delta_rule(q, k, v, beta=beta, g=g, BT=64, head_first=True)
+    torch.testing.assert_close(out.transpose(1, 2), flag_gems.chunk_gated_delta_rule(*inputs)[0])
+
+
 def test_the_recurrent_form_has_gradients():
     def recurrent(q, k, v, g, beta, state):
         options = dict(scale=0.25, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)

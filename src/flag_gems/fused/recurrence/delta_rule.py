@@ -49,6 +49,8 @@ def chunk_gated_delta_rule(
     dt_bias: Maybe = None,
     use_beta_sigmoid_in_kernel: bool = False,
     state_v_first: bool = False,
+    head_first: bool = False,
+    BT: int = 64,
 ) -> tuple[Tensor, Maybe]:
     """The output, `(B, T, HV, V)`, and the final state in float32, or None.
 
@@ -62,7 +64,11 @@ def chunk_gated_delta_rule(
         cu_seqlens: the bounds of the sequences that are packed in a batch of 1. `cu_seqlens_cpu` is never needed.
         use_gate_in_kernel: the log decay is `-exp(A_log) * softplus(g + dt_bias)`.
         use_beta_sigmoid_in_kernel: beta is a logit.
+        head_first: the heads come before the tokens, in the inputs and the output.
+        BT: FlagGems' chunk size. It is ignored, since the result does not depend on it.
     """
+    if head_first:
+        q, k, v, g, beta = (each.transpose(1, 2) for each in (q, k, v, g, beta))
     A_log, dt_bias = _gate_parameters(use_gate_in_kernel, A_log, dt_bias)
     g = g if A_log is None else activated_gate(g, A_log, dt_bias)
     beta = widened(beta).sigmoid() if use_beta_sigmoid_in_kernel else beta
@@ -70,6 +76,7 @@ def chunk_gated_delta_rule(
     scale = k.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = in_one_dtype(q, k, v)
     out, final = chunked_recurrence(q, k, v, g, beta, initial, cu_seqlens, scale, use_qk_l2norm_in_kernel, True)
+    out = out.transpose(1, 2) if head_first else out
     return out, None if not output_final_state else final.mT.contiguous() if state_v_first else final
 
 

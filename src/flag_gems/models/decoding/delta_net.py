@@ -14,7 +14,7 @@ from flag_gems.fused.conv1d import reference as conv_reference
 from flag_gems.fused.conv1d.causal import causal_conv1d_update
 from flag_gems.fused.recurrence import reference
 from flag_gems.fused.recurrence.stepwise import stepwise_recurrence
-from flag_gems.models.decoding.probe import expect
+from flag_gems.models.decoding.probe import cache_name, expect
 from flag_gems.models.decoding.projections import project, project_and_add
 from flag_gems.models.kernel import KernelType
 from flag_gems.models.origins import is_stock
@@ -109,8 +109,8 @@ class DeltaNetForward:
 
     def run(self, x: Any, kwargs: dict[str, Any], before: Any = None, residual: Tensor | None = None) -> Tensor | None:
         """residual + module(before(x)), or None if the module's own code must run."""
-        module, name = self.module, next((key for key, each in kwargs.items() if hasattr(each, "gems_layer")), None)
-        if name is None or not (is_ours(x) and x.ndim == 3 and x.shape[1] == 1):
+        module, name = self.module, cache_name(kwargs)
+        if not (name and is_ours(x) and x.ndim == 3 and x.shape[1] == 1):
             return None
         others = {key: each for key, each in kwargs.items() if key != name}
         if any(isinstance(each, Tensor) for each in others.values()):  # such as a mask

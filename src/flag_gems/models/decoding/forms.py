@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.decoding.reference import rotate
-from flag_gems.models.decoding.probe import CONSTANTS, Call, Probe, expect, same
+from flag_gems.models.decoding.probe import CONSTANTS, Call, Probe, cache_name, expect, same
 from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import globals_used
 from flag_gems.models.recognition.sizes import Unrecognised
 
-CACHE, TABLES, MASK = "past_key_values", "position_embeddings", "attention_mask"
+TABLES, MASK = "position_embeddings", "attention_mask"
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _NOT_ATTENTION = "it is not projections, norms and RoPE, then attention and one projection"
 _NOT_LAYER = "it is not attention and then an MLP, each added to the residual"
@@ -62,7 +62,7 @@ class LayerForm(NamedTuple):
 
 def _opaque(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The cache answers nothing, and the tensors are never `given`, so the code can only hand them on."""
-    return {**kwargs, CACHE: SimpleNamespace(gems_layer=None)}
+    return {**kwargs, cache_name(kwargs): SimpleNamespace(gems_layer=None)}
 
 
 def _sources(calls: list[Call], sizes: list[int]) -> Iterator[tuple[tuple[str, ...], list[Tensor]]]:
@@ -116,7 +116,7 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
         expect(name == "sdpa" and is_stock(function), "its attention function is not transformers' sdpa")
         return probe.unwatched(attend)
 
-    kwargs[CACHE].update = probe.unwatched(update)
+    kwargs[cache_name(kwargs)].update = probe.unwatched(update)
     result = probe.run(kwargs, {INTERFACE: SimpleNamespace(get_interface=get_interface)})
     expect(len(seen.updates) == len(seen.attentions) == 1 and len(probe.calls) > 1, _NOT_ATTENTION)
     (k, v, index), (q, scale, attended), (*earlier, output) = seen.updates[0], seen.attentions[0], probe.calls
@@ -146,16 +146,12 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
     raise Unrecognised(_NOT_ATTENTION)
 
 
-def _gets_cache(call: Call) -> bool:
-    return any(hasattr(each, "gems_layer") for each in call.kwargs.values())
-
-
 def _branch(calls: list[Call], at: int, x: Tensor) -> Branch:
     """`calls[at]` is the module, and each call must take the result of the one before."""
     expect(0 <= at <= 1 and 1 <= len(calls) - at <= 2, _NOT_LAYER)
     for call, source in zip(calls, [x, *[each.result for each in calls]]):
         fits = len(call.args) == 1 and same(call.args[0], source) and call.args[0].shape == call.result.shape == x.shape
-        expect(fits and (not call.kwargs or (call is calls[at] and _gets_cache(call))), _NOT_LAYER)
+        expect(fits and (not call.kwargs or (call is calls[at] and cache_name(call.kwargs))), _NOT_LAYER)
     return Branch(calls[0].name if at else None, calls[at].name, calls[-1].name if len(calls) - at == 2 else None)
 
 
@@ -163,12 +159,13 @@ def layer_form(module: nn.Module, x: Tensor, kwargs: dict[str, Any]) -> LayerFor
     """For `module(x, **kwargs)`. Raises `Unrecognised`. The children need not be norms and MLPs."""
     probe, kwargs = Probe(module, x), _opaque(kwargs)
     result, calls = probe.run(kwargs, {}), probe.calls
-    attentions = [i for i, each in enumerate(calls) if _gets_cache(each)]
+    attentions = [i for i, each in enumerate(calls) if cache_name(each.kwargs)]
     expect(len(attentions) == 1, _NOT_LAYER)
     attention = calls[attentions[0]]
     constants = {name: value for name, value in attention.kwargs.items() if isinstance(value, CONSTANTS)}
     others = {name: value for name, value in attention.kwargs.items() if name not in constants}
-    passed = {name: CACHE if value is kwargs[CACHE] else name for name, value in others.items()}
+    cache = cache_name(kwargs)
+    passed = {name: cache if value is kwargs[cache] else name for name, value in others.items()}
     expect(all(kwargs.get(passed[name]) is value for name, value in others.items()), "it changes attention's arguments")
     splits = [i for i in range(attentions[0] + 1, len(calls)) if same(calls[i].args[0], probe.x + calls[i - 1].result)]
     expect(splits, _NOT_LAYER)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from flag_gems.fused.decoding.attention import LARGEST_GROUP, LARGEST_HEAD, append_and_attend
 from flag_gems.models.decoding.delta_net import DeltaNetForward
-from flag_gems.models.decoding.forms import CACHE, MASK, TABLES, AttentionForm, LayerForm, attention_form, layer_form
-from flag_gems.models.decoding.probe import CONSTANTS
+from flag_gems.models.decoding.forms import MASK, TABLES, AttentionForm, LayerForm, attention_form, layer_form
+from flag_gems.models.decoding.probe import CONSTANTS, cache_name
 from flag_gems.models.decoding.projections import (
     MLPForward,
     NormForward,
@@ -33,7 +33,7 @@ class _Probed:
     forms: Forms
 
     def _form(self, find: Callable[..., Any], x: Any, kwargs: dict[str, Any]) -> Any:
-        if not (is_ours(x) and x.ndim == 3 and x.shape[1] == 1 and hasattr(kwargs.get(CACHE), "gems_layer")):
+        if not (is_ours(x) and x.ndim == 3 and x.shape[1] == 1 and cache_name(kwargs)):
             return None
         described = [(name, each if isinstance(each, CONSTANTS) else type(each)) for name, each in kwargs.items()]
         key = (self.name, x.dtype, min(len(x), 3), *described)
@@ -66,7 +66,7 @@ class AttentionForward(_Probed):
     def run(self, x: Any, kwargs: dict[str, Any], before: Any = None, residual: Tensor | None = None) -> Tensor | None:
         """residual + attention(before(x)), or None if the module's own code must run."""
         form: AttentionForm | None = self._form(attention_form, x, kwargs)
-        cache = form and kwargs[CACHE].gems_layer(form.index, kwargs.get(MASK))
+        cache = form and kwargs[cache_name(kwargs)].gems_layer(form.index, kwargs.get(MASK))
         if not (form and cache) or cache.keys.dtype is not x.dtype:
             return None
         batch, size = len(x), cache.keys.shape[3]

@@ -40,6 +40,11 @@ class Call(NamedTuple):
         return len(self.args) == 1 and not self.kwargs and same(self.args[0], x)
 
 
+def cache_name(kwargs: dict[str, Any]) -> str:
+    """The argument that holds the step's cache, or "". Its name differs between modules and releases."""
+    return next((name for name, each in kwargs.items() if hasattr(each, "gems_layer")), "")
+
+
 def same(a: Any, b: Tensor) -> bool:
     return isinstance(a, Tensor) and a.dtype is b.dtype and torch.equal(a.flatten(), b.flatten())
 
@@ -118,7 +123,7 @@ class Probe(TorchDispatchMode):
         result = self.random((*x.shape[:-1], width), x.dtype)
         others = {key: value for key, value in kwargs.items() if value is not x}
         self.calls.append(Call(name, (x.clone(), *args[1:]), others, result, not args))
-        is_attention = "past_key_values" in kwargs  # a recurrent layer has another name for the cache
+        is_attention = cache_name(kwargs) and not hasattr(child, "A_log")  # a recurrent layer returns no pair
         return (self.given(result), None) if is_attention else self.given(result)
 
     def run(self, kwargs: dict[str, Any], swaps: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from torch import nn
 from flag_gems.fused.decoding.linear import DTYPES, LONGEST_NORM
 from flag_gems.models.decoding.delta_net import DeltaNetForward, is_delta_net
 from flag_gems.models.decoding.experts import ExpertsForward
-from flag_gems.models.decoding.forms import CACHE, INTERFACE
+from flag_gems.models.decoding.forms import INTERFACE
 from flag_gems.models.decoding.layers import AttentionForward, Forms, LayerForward
 from flag_gems.models.decoding.projections import LinearForward, MLPForward, NormForward, weight_of
 from flag_gems.models.functions import globals_of
@@ -37,7 +37,7 @@ def _recognise(module: nn.Module) -> Any:
     if is_delta_net(module):
         return DeltaNetForward
     forward = original_class(module).forward
-    if CACHE in inspect.signature(forward).parameters:
+    if {"past_key_values", "cache"} & inspect.signature(forward).parameters.keys():
         if hasattr(module, "config_class"):  # a whole model
             return None
         return AttentionForward if INTERFACE in globals_of(forward) else LayerForward
