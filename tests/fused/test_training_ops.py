@@ -178,7 +178,7 @@ OPS = {
     "cross_entropy": lambda: (*leaves((3, 8)), labels(8, 3), None, "mean", -100, 0.0, False),
     "linear_cross_entropy": lambda: (
         *(*leaves((3, 8), (9, 8)), None, labels(9, 3)),
-        *(-100, 0.0, 1.0, None, None, [True, True, False], True),
+        *(-100, 0.0, 1.0, None, None, [True, False, False, True], True),
     ),
     "experts": lambda: (*mixture(), "silu"),
 }
@@ -293,9 +293,12 @@ def test_the_layer_norm_of_a_constant_row_is_zero(value, n):
     assert not out.any() and not torch.autograd.grad(out.sum(), weight)[0].any()
 
 
-@pytest.mark.parametrize("chunk_size, reduction", [(None, "mean"), (4, "mean"), (8, "none")])
-def test_linear_loss_gradients_are_rounded_once(chunk_size, reduction):
-    operands, target = (t(260, 32), t(40, 32) / 32, t(40) / 8), labels(40, 260)
+@pytest.mark.parametrize(
+    "tokens, chunk_size, reduction",
+    [(260, None, "mean"), (260, 4, "mean"), (260, 8, "none"), (64, None, "mean"), (33, None, "sum")],
+)
+def test_linear_loss_gradients_are_rounded_once(tokens, chunk_size, reduction):
+    operands, target = (t(tokens, 32), t(40, 32) / 32, t(40) / 8), labels(40, tokens)
 
     def gradients(loss, dtype):
         x, w, b = (each.bfloat16().to(dtype).requires_grad_() for each in operands)

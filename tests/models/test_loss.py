@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from tiny import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems import KernelType
@@ -194,6 +195,17 @@ def test_outputs_keep_their_places_and_generation_is_untouched():
     assert_same(models, lambda model: model(**tiny.batch(), logits_to_keep=6).loss)
     assert type(models[0](tiny.batch()["input_ids"]).logits) is torch.Tensor
     assert type(models[0].lm_head) is nn.Linear and not models[0].lm_head._forward_hooks
+
+
+class Checkpointed(Handwritten):
+    def forward(self, tokens, targets):
+        return None, checkpoint(lambda x: entropy(self.out(x), targets), self.embedding(tokens), use_reentrant=False)
+
+
+def test_a_checkpoint_inside_the_model_or_round_it():
+    assert_same(twins(Checkpointed()), lambda model: step(model)[1])
+    assert_same(twins(Handwritten()), lambda model: checkpoint(step, model, use_reentrant=False)[1])
+    assert is_fused()
 
 
 def test_evaluation_that_leaves_gradients_on():

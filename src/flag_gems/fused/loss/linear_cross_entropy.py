@@ -5,6 +5,8 @@ the backward only scales the results: three matmuls, as without fusion. Otherwis
 It also does in float16, where gradients underflow until the loss scale has been applied.
 
 The gradients of the weight and the bias add up over the chunks in float32, and are rounded once, after scaling.
+With few tokens, all the logits take less memory than that sum for the weight. Their gradient is then kept instead, and
+the backward pass multiplies it out.
 """
 
 from __future__ import annotations
@@ -42,7 +44,7 @@ class _Options(NamedTuple):
     scale: float
     cap: float | None
     chunk_size: int | None
-    gradients: Sequence[bool]  # which to compute, of x, weight and bias
+    gradients: Sequence[bool]  # which to compute, of x, weight and bias, and in the forward pass of the logits
 
 
 def _by_chunks(
@@ -52,7 +54,8 @@ def _by_chunks(
     head, wanted = Head(x, weight, bias), options.gradients
     head.check(options.chunk_size)
     valid(target.shape == x.shape[:1] and target.dtype in INDICES, "the target must be one class index a token")
-    rows = options.chunk_size or chunk_rows(len(x), len(weight) * x.itemsize)
+    keeps = any(wanted[3:])
+    rows = max(len(x), 1) if keeps else options.chunk_size or chunk_rows(len(x), len(weight) * x.itemsize)
     buffer = head.new_buffer(rows, len(weight))
     grad_x, grad_weight, grad_bias = empty_gradients(x, weight, wanted, compute_type(x.dtype))
     grad_bias.zero_()
@@ -66,11 +69,13 @@ def _by_chunks(
             accumulate(grad_weight, logits.t(), x[chunk], beta=1 if chunk.start else 0)
         if wanted[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
-    return torch.cat(losses), grad_x, grad_weight, grad_bias
+    if keeps and buffer.shape[1] > len(weight):
+        buffer[:, len(weight) :].zero_()
+    return torch.cat(losses), grad_x, grad_weight, grad_bias, buffer if keeps else x.new_empty(0)
 
 
 @op(
-    f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=reference.linear_cross_entropy,
     **_DECLARATION,
 )
@@ -87,7 +92,7 @@ def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, 
     **_DECLARATION,
 )
 def run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    gradients = _by_chunks(grad.expand(x.shape[:1]), x, weight, bias, target, _Options(*rest))[1:]
+    gradients = _by_chunks(grad.expand(x.shape[:1]), x, weight, bias, target, _Options(*rest))[1:4]
     return tuple([each.to(x.dtype) for each in gradients])
 
 
@@ -111,7 +116,9 @@ def plan_scale(p: PlanBuilder, x: TensorSpec, factor: TensorSpec, dtype: torch.d
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Any:
     wanted, sums = rest[-2:]
     compute = compute_type(x.dtype)
-    return x.new_empty(() if sums else x.shape[:1], dtype=compute), *empty_gradients(x, weight, wanted, compute)
+    loss = x.new_empty(() if sums else x.shape[:1], dtype=compute)
+    kept = Head(x, weight, None).new_buffer(x.shape[0], weight.shape[0]) if wanted[3] else x.new_empty(0)
+    return loss, *empty_gradients(x, weight, wanted, compute), kept
 
 
 def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -120,7 +127,10 @@ def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
 
 def _save(ctx: Any, result: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> None:
     ctx.options = _Options(*rest[:-1])
-    ctx.is_done = all(has or not needs for has, needs in zip(ctx.options.gradients, ctx.needs_input_grad))
+    of_x, of_weight, of_bias, ctx.keeps = ctx.options.gradients
+    ctx.is_done = all(
+        has or not needs for has, needs in zip((of_x, of_weight or ctx.keeps, of_bias), ctx.needs_input_grad)
+    )
     ctx.mark_non_differentiable(*result[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(x, weight, bias, target, *(result[1:] if ctx.is_done else ()))
@@ -131,8 +141,14 @@ def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
         return (None,) * 11
     needed, (x, weight, bias, target, *done) = ctx.needs_input_grad[:3], ctx.saved_tensors
     if ctx.is_done and not torch.is_grad_enabled():  # the finished gradients cannot be differentiated again
-        gradients = [_scale(done[0], grad) if needed[0] else None]
-        gradients += [_scale_to(each, grad, x.dtype) if needs else None for each, needs in zip(done[1:], needed[1:])]
+        gradients = [_scale(done[0], grad) if needed[0] else None, None, None]
+        if needed[1] and ctx.keeps:
+            factor = grad.where((target != ctx.options.ignore_index).any(), 0)  # infinite for the mean of no tokens
+            gradients[1] = done[3][:, : weight.shape[0]].t() @ _scale(x, factor)
+        elif needed[1]:
+            gradients[1] = _scale_to(done[1], grad, x.dtype)
+        if needed[2]:
+            gradients[2] = _scale_to(done[2], grad, x.dtype)
     else:
         gradients = _linear_backward(grad, x, weight, bias, target, *ctx.options[:-1], needed)
     return *[each if needs else None for each, needs in zip(gradients, needed)], *[None] * 8
@@ -169,8 +185,11 @@ def fused_linear_cross_entropy(
     sums = reduction != "none"
     in_forward = sums and inp.dtype is not torch.float16 and not torch_private.is_transforming()
     gradients = [in_forward and needs_grad(each) for each in (inp, weight, bias)]
+    keeps = False
+    if gradients[1] and chunk_size is None and target.numel() * inp.itemsize <= inp.shape[-1] * max(inp.itemsize, 4):
+        gradients[1], keeps = False, True
     operands = (inp.reshape(target.numel(), inp.shape[-1]), weight, bias, target.reshape(-1))
-    options = _Options(ignore_index, label_smoothing, float(logit_scale), softcap, chunk_size, gradients)
+    options = _Options(ignore_index, label_smoothing, float(logit_scale), softcap, chunk_size, [*gradients, keeps])
     loss = linear_cross_entropy(*operands, *options, sums)[0]
     if reduction == "mean":
         return loss / (target != ignore_index).sum()

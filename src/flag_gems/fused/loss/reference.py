@@ -102,9 +102,15 @@ def linear_cross_entropy(
     options = (target, ignore_index, smoothing, scale, cap)
     losses = _token_losses(widened(F.linear(x, weight, bias)), *options)
     grad_x, grad_weight, grad_bias = linear_cross_entropy_backward(
-        torch.ones_like(losses), x, weight, bias, *options, chunk_size, wanted
+        torch.ones_like(losses), x, weight, bias, *options, chunk_size, wanted[:3]
     )
-    return losses.sum() if sums else losses, grad_x, widened(grad_weight), widened(grad_bias)
+    kept = x.new_empty(0)
+    if wanted[3]:
+        (kept,) = gradients(
+            lambda each: _token_losses(each, *options), [F.linear(x, weight, bias)], losses.new_ones(())
+        )
+        kept = F.pad(kept.to(x.dtype), (0, -len(weight) % 8))
+    return losses.sum() if sums else losses, grad_x, widened(grad_weight), widened(grad_bias), kept
 
 
 def scale(x: Tensor, factor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -20,6 +20,7 @@ from flag_gems.models.loss import trl
 from flag_gems.models.loss.lazy import lazy_linear
 from flag_gems.models.loss.source import Source
 from flag_gems.models.patching import Patch, is_ours, original_class
+from flag_gems.runtime.adapters.torch_private import saved_tensors_hooks
 from flag_gems.runtime.planning.dtypes import FLOATS
 
 _LABELS = ("labels", "targets", "target", "y")
@@ -31,6 +32,7 @@ class _Deferral(TorchFunctionMode):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self.layer, self.thread, self.is_active = layer, threading.get_ident(), False
+        self.saving = saved_tensors_hooks()
         self.sources: list[Source] = []
 
     def start(self, *unused: Any) -> None:
@@ -44,7 +46,9 @@ class _Deferral(TorchFunctionMode):
             self.__exit__(None, None, None)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not nn.functional.linear or kwargs or not _can_defer(*args):
+        # A checkpoint inside the model runs the layer again in the backward pass, and must find the same ops.
+        is_linear = function is nn.functional.linear and not kwargs
+        if not (is_linear and saved_tensors_hooks() == self.saving and _can_defer(*args)):
             return function(*args, **kwargs or {})
         self.sources.append(Source(self.layer, *(*args, None)[:3]))
         return lazy_linear(self.sources[-1], args[0].shape[:-1])

@@ -30,7 +30,7 @@ _READERS = frozenset(
     __array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ as_subclass data_ptr is_shared numpy
     share_memory_ storage tolist untyped_storage
     """.split()
-)
+) | {Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
 # With these a program says that it keeps the values. An autograd function, such as DDP's, only passes them on.
 _KEEPERS = frozenset({Tensor.clone, Tensor.detach, torch.clone, torch.detach})
 _OBSERVERS = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})

@@ -8,6 +8,7 @@ logits that are still alive. The copy goes at the layer's next call, before the 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 
 import torch
@@ -23,6 +24,12 @@ _STALE = (
     " Read them earlier, as with `logits.detach()`, or use apply_kernels(model, exclude=KernelType.LOSS)"
 )
 _ALIVE: weakref.WeakSet[Source] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def _alive() -> list[Source]:
+    with _lock:
+        return list(_ALIVE)
 
 
 def _has_words(matrix: Tensor) -> bool:
@@ -38,7 +45,7 @@ class Source:
     """The operands of one call of an output layer, after autocast."""
 
     def __init__(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        for other in list(_ALIVE):
+        for other in _alive():
             if other.layer() is layer and other.is_stepped:
                 other.head = other.values = None
         self.layer = weakref.ref(layer)
@@ -52,13 +59,15 @@ class Source:
             x = x.clone(memory_format=torch.contiguous_format)
         if cast is weight and (torch_private.is_sharded_by_fsdp(layer) or not _has_words(weight)):
             cast = weight.clone()  # FSDP frees the memory of a gathered weight
-        self.head: Head | None = Head(x, cast, None if bias is None else bias.clone())  # with their history
-        self.values: Head | None = Head(x.detach(), cast.detach(), None if bias is None else self.head.bias.detach())  # type: ignore[union-attr]
+        bias = None if bias is None else bias.clone()
+        self.head: Head | None = Head(x, cast, bias)  # with their history
+        self.values: Head | None = Head(x.detach(), cast.detach(), None if bias is None else bias.detach())
         shared = self.values[: 1 + (cast is weight)]
         self._checksums = [_checksum(each) for each in shared if each is not None and _has_words(each)]
         self._has_copy, self._trains = cast is not weight, weight.requires_grad
         _watch_optimizers()
-        _ALIVE.add(self)
+        with _lock:
+            _ALIVE.add(self)
 
     def checked_values(self) -> Head:
         """Raises unless they are those of the forward pass. Waits for the device, once the model has returned."""
@@ -83,7 +92,7 @@ class Source:
 
 def _before_step(*unused: object) -> None:
     if not torch.compiler.is_compiling():
-        for source in list(_ALIVE):
+        for source in _alive():
             source.before_step()
 
 

@@ -183,6 +183,11 @@ def is_in_autograd_function() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, such as that of a checkpoint, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that prepares it for `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -70,8 +70,10 @@ def linear_losses(t: Tensors) -> Cases:
     ):
         operands = (t(tokens, 16), t(classes, 16) / 4, t(classes) if has_bias else None, _labels(t, classes, tokens))
         options = (-100, 0.1 * has_bias, 1.5, cap, chunk)
-        yield own("linear_cross_entropy", *operands, *options, [True, True, has_bias], True).but(tolerance=4.0)
-        yield own("linear_cross_entropy", *operands, *options, [False] * 3, False).but(tolerance=4.0)
+        yield own("linear_cross_entropy", *operands, *options, [True, has_bias, has_bias, not has_bias], True).but(
+            tolerance=4.0
+        )
+        yield own("linear_cross_entropy", *operands, *options, [False] * 4, False).but(tolerance=4.0)
         yield own("linear_cross_entropy_backward", t(tokens), *operands, *options, [True, has_bias, False]).but(
             tolerance=4.0
         )
