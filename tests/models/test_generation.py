@@ -303,11 +303,63 @@ class Counting(torch.nn.Module):
         ("beam search", {}, dict(num_beams=2)),
         ("use_cache", {}, dict(use_cache=False)),
         ("StaticCache", {}, dict(cache_implementation="static", disable_compile=True)),
-        ("waits for the host", dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), {}),
+        ("waits for the host", dict(family="mixtral", output_router_logits=False, experts_implementation="eager"), {}),
     ],
 )
 def test_what_cannot_be_captured_is_reported(because, changes, options):
     assert_same(*twins(**changes), prompt(), because, max_new_tokens=6, **options)
+
+
+_LONG_ROPE = dict(rope_type="longrope", short_factor=[1.0] * 8, long_factor=[4.0] * 8, factor=4.0, rope_theta=1e4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=1e4), max_position_embeddings=13),
+        dict(rope_parameters={**_LONG_ROPE, "original_max_position_embeddings": 13}),
+    ],
+    ids=["dynamic", "long"],
+)
+def test_steps_are_fixed_until_rope_changes_its_frequencies(changes):
+    ours, stock = twins(**changes)
+    assert_same(ours, stock, prompt(), max_new_tokens=8, **EVERYTHING)
+    assert_same(ours, stock, prompt(), "RoPE changes", max_new_tokens=11, **EVERYTHING)
+    because = "RoPE changes" if "max_position_embeddings" in changes else None
+    assert_same(ours, stock, prompt(length=15), because, max_new_tokens=6, **EVERYTHING)
+
+
+def test_a_logits_processor_that_steers_the_model():
+    def steered(model):
+        def steer(input_ids, scores):
+            model.model.layers[0].self_attn.scaling = input_ids.shape[1] / 4
+            return scores
+
+        return model.generate(**prompt(), max_new_tokens=8, logits_processor=[steer], **EVERYTHING).logits
+
+    ours, stock = twins()
+    torch.testing.assert_close(steered(ours), steered(stock), atol=1e-4, rtol=1e-4)
+    assert "changes the model" in reason(ours)
+
+
+def test_stop_strings():
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = tokenizers.models.BPE({chr(48 + index): index for index in range(VOCABULARY)}, [])
+    backend = tokenizers.Tokenizer(letters)
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    ours, stock = twins()
+    options = dict(do_sample=True, top_k=0, max_new_tokens=14)
+    strings = tokenizer.batch_decode(seeded(stock, prompt(), **options)[0][:, 14:17])
+    assert assert_same(ours, stock, prompt(), stop_strings=strings, tokenizer=tokenizer, **options).shape[1] == 17
+
+
+@pytest.mark.interpreter
+def test_sampling_from_nan_is_an_error():
+    ours, _ = twins()
+    ours.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(Exception, match="probability tensor contains"):
+        ours.generate(**prompt(), max_new_tokens=2, do_sample=True, top_k=0)
 
 
 def test_steps_that_do_more_than_launch_kernels_stay_ordinary():
@@ -390,3 +442,17 @@ def test_a_capture_that_fails_leaves_the_device_usable():
     torch.cuda.empty_cache()
     assert reserved - torch.cuda.memory_reserved() >= 1 << 28
     assert_same(*twins(), prompt(), do_sample=True, top_k=0)
+
+
+def test_real_weights_give_stocks_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(flag_gems.device)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    chats = [[dict(role="user", content=each)] for each in ("What is the capital of France?", "Name a colour.")]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    expected = model.generate(**inputs.to(model.device), max_new_tokens=9, do_sample=False)
+    got = apply_kernel(model, GenerationKernel).generate(**inputs, max_new_tokens=9, do_sample=False)
+    assert got.tolist() == expected.tolist() and "Paris" in tokenizer.decode(got[0]) and reason(model) is None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.models.decoding.twin import fused_twin
-from flag_gems.models.generation import store
+from flag_gems.models.generation import rope, store
 from flag_gems.models.generation.cache import bytes_for, cached_length, layout_of, recurrent_states
 from flag_gems.models.generation.errors import NotCapturable, require
 from flag_gems.models.generation.fingerprint import fingerprint
@@ -20,6 +20,7 @@ from flag_gems.models.generation.trial import Trial
 HEADROOM = 256  # tokens that a new cache has room for, at least
 _WORTH_CAPTURING = 4  # steps
 _MOST_FAILURES = 3  # before no more are risked. Another thread that synchronises can break a capture.
+_CHECKED_STEPS = frozenset(4**n for n in range(16))  # a fingerprint takes longer than a step
 _LONG_PROMPT = 16384  # tokens in the batch
 
 
@@ -65,8 +66,9 @@ class Decoder:
         self._update_kwargs()
         return self._outputs.logits[:, -1]
 
-    def begin(self, sequences: Tensor, steps: int) -> None:
+    def begin(self, sequences: Tensor, steps: int, runs_users_code: bool) -> None:
         """Find out whether fixed steps can follow the first new token. At most `steps` will."""
+        self._runs_users_code = runs_users_code
         try:
             self._examine(sequences, steps)
         except NotCapturable as error:
@@ -86,6 +88,7 @@ class Decoder:
         elif mask is not None:
             require(isinstance(mask, Tensor) and mask.shape[1:] == (length + 1,), "the model makes its own masks")
         self._first_length, self._steps = length or 0, steps
+        self._most_steps = rope.steps_until_change(self.modules, self._inputs.get("position_ids"), self._first_length)
         found = fingerprint(self.modules, self.device.type)
         if found != self.kept.fingerprint:
             self.kept.fingerprint, self.kept.steps, self.kept.verdicts, self.kept.failures = found, {}, {}, 0
@@ -95,10 +98,15 @@ class Decoder:
 
     @functools.cached_property
     def _twin(self) -> nn.Module:
-        return fused_twin(self.model, self.kept.forms, self.device)
+        return fused_twin(rope.without_checks(self.model), self.kept.forms, self.device)
 
     def fixed_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, valid until the next step. None if ordinary steps must take over from here."""
+        if self.steps_run >= self._most_steps:
+            return self._hand_over("the positions reached the point where RoPE changes its frequencies")
+        is_due = self._runs_users_code and self.steps_run in _CHECKED_STEPS
+        if is_due and fingerprint(self.modules, self.device.type) != self.kept.fingerprint:
+            return self._hand_over("a logits processor changes the model")
         step = self.step
         if step and step.graph and self._first_length + self.steps_run < step.cache.capacity:
             step.inputs["input_ids"].copy_(tokens)
@@ -114,14 +122,18 @@ class Decoder:
             is_ours = isinstance(error, NotCapturable)
             if self._step_is_unfinished and self.is_recurrent and self.steps_run:
                 raise
-            self.reason = str(error) if is_ours else f"the step raised {type(error).__name__}: {error}".split("\n")[0]
+            reason = str(error) if is_ours else f"the step raised {type(error).__name__}: {error}".split("\n")[0]
             self.kept.failures += not isinstance(error, torch.OutOfMemoryError)
             if is_ours or self.kept.failures >= _MOST_FAILURES:
-                self.kept.verdicts[self._signature] = self.reason
+                self.kept.verdicts[self._signature] = reason
         else:
             self.steps_run += 1
             return logits
         self.kept.steps = {}
+        return self._hand_over(reason)
+
+    def _hand_over(self, reason: str) -> Tensor | None:
+        self.reason = reason
         self._give_back(self.steps_run, shares_memory=True)
         for _ in range(self.steps_run):
             self._update_kwargs()

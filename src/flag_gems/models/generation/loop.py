@@ -40,7 +40,7 @@ def _decode(decoder: Decoder, sampler: Sampler, sequences: Sequences, logits: Te
             sequences.has_stopped()
             return
         if generated == 1:
-            decoder.begin(sequences.so_far, sequences.max_length - sequences.length)
+            decoder.begin(sequences.so_far, sequences.max_length - sequences.length, not sampler.is_pure)
         is_final = (decoder.is_recurrent and cache_is_seen) or sequences.length > (positions or sequences.length)
         if sequences.has_stopped(0 if is_final else None):
             return

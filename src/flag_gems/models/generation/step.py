@@ -30,7 +30,7 @@ class Signature(NamedTuple):
 
 
 def signature_of(inputs: dict[str, Any]) -> Signature:
-    """`inputs` are what `prepare_inputs_for_generation` gives for a step."""
+    """`inputs` come from `prepare_inputs_for_generation`, with the tokenizer of any stop strings."""
     caches, constants, tensors = [], [], []
     for name, value in inputs.items():
         if isinstance(value, Cache):
@@ -39,7 +39,7 @@ def signature_of(inputs: dict[str, Any]) -> Signature:
             value = value[..., -1:] if name == "mm_token_type_ids" else value
             require(value.shape[-1] == 1 and not value.is_floating_point(), f"{name} is not one integer for each row")
             tensors.append((name, value.shape, value.dtype))
-        elif name != "attention_mask" and not name.endswith(_OF_THE_PROMPT):
+        elif name not in ("attention_mask", "tokenizer") and not name.endswith(_OF_THE_PROMPT):
             require(isinstance(value, _CONSTANTS) or value == {}, f"each step is passed {name}")
             constants += [(name, value)] if value != {} else []
     require(len(caches) == 1, "the model keeps no transformers Cache")
