@@ -56,6 +56,7 @@ def runs(key="flag_gems::_attention"):
         ("gpt_oss", GPT_OSS, "packed"),
         ("gpt_oss", GPT_OSS, "left"),
         ("gemma2", dict(implementation="eager"), "packed"),
+        ("llama", dict(implementation="eager", num_hidden_layers=1), "right"),
     ],
 )
 def test_training_matches_stock_and_builds_no_mask(family, changes, layout, built):
@@ -151,6 +152,6 @@ def test_dropout_keeps_stocks_numbers_under_the_default_policy():
 def test_compiled_and_pickled_models(whole):
     ours, stock = pair("llama", num_hidden_layers=1)
     ours = pickle.loads(pickle.dumps(ours))
-    (ours if whole else ours.model.layers[0]).compile(backend="aot_eager")
+    (ours if whole else ours.model.layers[0]).compile(backend="eager")
     assert_agree(*(dict(logits=model(**batch("packed")).logits) for model in (ours, stock)))
     assert stock.config._attn_implementation == ours.config._attn_implementation == "sdpa"

@@ -52,7 +52,7 @@ def _mask_options(mask: Any, q: Tensor, k: Tensor, averages: bool) -> dict[str, 
     """`averages`: a query whose keys are all padding must average them, as it does in `eager` without sinks."""
     if isinstance(mask, Mask) and mask.computed is None and mask.shape == (len(q), 1, q.shape[2], k.shape[2]):
         pattern = mask.pattern
-        if not (averages and pattern.lengths and pattern.sequence_ids is None):
+        if not (averages and pattern.has_empty_rows):
             return dict(pattern.lengths, window=(pattern.left, pattern.right))
     return dict(mask=resolved(mask))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -39,6 +40,7 @@ class Pattern:
     sequence_ids: Tensor | None = None  # (batch, tokens), which never fall
     needs_sequence_ids: bool = False  # the window counts position ids, which step by one only within a sequence
     lengths: dict[str, Any] = field(default_factory=dict)  # keywords of `attend`
+    has_empty_rows: bool = False  # some query may see no key
 
     def narrow(self, left: int | None, right: int | None) -> None:
         pairs = (self.left, left), (self.right, right)
@@ -94,15 +96,19 @@ def _cumulative_lengths(ids: Tensor) -> Tensor:
     return F.pad(is_first, (0, 1), value=True).nonzero().flatten().int()
 
 
-def _padding_lengths(kept: Tensor, may_wait: bool) -> dict[str, Any]:
+def _add_padding(pattern: Pattern, kept: Tensor, queries: int, may_wait: bool) -> None:
     """Where each row's keys start and end. If some row has padding between its keys, the mask's one row instead."""
+    pattern.lengths, pattern.has_empty_rows = dict(mask=kept[:, None, None, :]), True
     if may_wait:
         seen = kept.cumsum(1, dtype=torch.int32)
-        first, count = (seen == 0).sum(1, dtype=torch.int32), seen[:, -1:]
-        end = first + count[:, 0]
-        if not ((seen > 0) & (seen < count) & ~kept).any():
-            return dict(leftpad_k=first, seqused_k=end)
-    return dict(mask=kept[:, None, None, :])
+        first, count = (seen == 0).sum(1, dtype=torch.int32), seen[:, -1]
+        has_holes = ((seen > 0) & (seen < count[:, None]) & ~kept).any(1)
+        end = first + count
+        holes, firsts, ends = torch.stack([has_holes.int(), first, end]).tolist()
+        if not any(holes):
+            pattern.lengths = dict(leftpad_k=first, seqused_k=end)
+            starts_late = max(firsts) > min(kept.shape[1] - 1, math.inf if pattern.right is None else pattern.right)
+            pattern.has_empty_rows = starts_late or (pattern.left is not None and queries - pattern.left > min(ends))
 
 
 def _describe(given: dict[str, Any]) -> Pattern | None:
@@ -111,6 +117,9 @@ def _describe(given: dict[str, Any]) -> Pattern | None:
     q_offset, k_offset = given.get("q_offset", 0), given.get("kv_offset", 0)
     if not pattern.add(given["mask_function"]) or (pattern.needs_sequence_ids and pattern.sequence_ids is None):
         return None
+    shift = q_offset - k_offset
+    pattern.left = None if pattern.left is None or pattern.left - shift >= queries else pattern.left - shift
+    pattern.right = None if pattern.right is None else pattern.right + shift
     padding = home.prepare_padding_mask(given.get("attention_mask"), keys, k_offset)
     if (ids := pattern.sequence_ids) is not None:
         if padding is not None or q_offset or k_offset or not ids.shape == (batch, queries) == (batch, keys):
@@ -121,10 +130,7 @@ def _describe(given: dict[str, Any]) -> Pattern | None:
     elif padding is not None:
         if not is_ours(padding) or padding.dtype is not torch.bool or padding.ndim != 2 or len(padding) != batch:
             return None
-        pattern.lengths = _padding_lengths(padding[:, k_offset : k_offset + keys], not home.is_tracing(padding))
-    shift = q_offset - k_offset
-    pattern.left = None if pattern.left is None or pattern.left - shift >= queries else pattern.left - shift
-    pattern.right = None if pattern.right is None else pattern.right + shift
+        _add_padding(pattern, padding[:, k_offset : k_offset + keys], queries, not home.is_tracing(padding))
     return pattern
 
 
