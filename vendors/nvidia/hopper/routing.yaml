@@ -326,6 +326,8 @@ attention_forward_specialised:
     measured: '4 cases, 0.54x to 1.06x stock'
 
 attention_backward_specialised:
+  - when: {backend: [cudnn], recurs: true, head: {min: 193}}
+    measured: '1 case, 0.89x stock with the forward pass'
   - when: {backend: [cudnn], recurs: true, head: [128], keys: {min: 4097}}
     measured: '2 cases, 0.86x to 1.02x stock'
   - when: {backend: [cudnn], recurs: true, causal: false, keys: {min: 2049}}

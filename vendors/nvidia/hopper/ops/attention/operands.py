@@ -15,6 +15,7 @@ from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.attention.work_items import FAR
 
 ROWS = 64  # of one warpgroup's wgmma
+_LEAST_PACKED_BYTES = 128 * 1024  # TMA may touch this much of a tensor that a descriptor declares to be larger
 _LAYOUTS = {
     width: gl.NVMMASharedLayout(swizzle_byte_width=min(2 * width, 128), element_bitwidth=16, rank=5)
     for width in (16, 32, 64, 128)
@@ -51,7 +52,7 @@ def fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
     if a.lengths.seqused_k is not False and a.lengths.leftpad_k is False:
         return False
     tensors = a.q, a.k, a.v, *others
-    if a.lengths.cu_seqlens_q is not False:
+    if a.lengths.cu_seqlens_q is not False and any(2 * each.extent < _LEAST_PACKED_BYTES for each in tensors):
         return False
     return min(a.q.shape[3], a.v.shape[3]) > 32 and all(map(tiles.suits_tma, tensors))
 
