@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +17,10 @@ import torch
 from torch import nn
 
 import flag_gems
-from flag_gems.benchmark import timing
+from flag_gems.benchmark import first_step
 from flag_gems.benchmark.models import VARIANTS, triton_share
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
-from flag_gems.benchmark.workloads import WORKLOADS
 from flag_gems.harness.workers import try_all
 from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.runtime.observe import notices
@@ -34,27 +34,14 @@ def _use_caches(folder: str) -> None:
     os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", FLAGGEMS_CACHE_DIR=f"{folder}/gems")
 
 
-def _first_step(subject: Result, caches: str) -> Iterator[Result]:
-    _use_caches(caches)
-    workload = WORKLOADS["llama-train"]
-    step = workload.prepare(workload.model.build())
-    timing.accelerator.synchronize()
-    start = time.perf_counter()
-    with VARIANTS[subject.variant][1]():
-        switched = time.perf_counter()
-        loss = step().item()
-    notes = f"of which enable() {switched - start:.1f} s; loss {loss:.4f}"
-    yield replace(subject, seconds=time.perf_counter() - start, notes=notes)
-
-
-def first_steps(caches: str) -> list[Task]:
-    """From `enable()` to the end of the first training step. Each needs a process of its own."""
-    WORKLOADS["llama-train"].model.load_code()
+def first_steps(models: Sequence[str]) -> Task:
+    chosen = [each for each in models if each != "timm" or importlib.util.find_spec("timm")]
     subjects = [
-        Result("host", "first-step", "Llama-1B, first training step", case, variant=variant)
-        for case, variant in (("empty caches", "enable"), ("warm caches", "enable"), ("", "stock"))
+        Result("host", "first-step", name, case, variant="enable")
+        for name in chosen
+        for case in ("empty caches", "warm caches")
     ]
-    return [Task([each], functools.partial(_first_step, each, caches)) for each in subjects]
+    return Task(subjects, functools.partial(first_step.measure, subjects))
 
 
 class _Start(NamedTuple):
@@ -115,6 +102,6 @@ def _start_together(subject: Result, caches: str) -> Iterator[Result]:
     yield replace(subject, notes=notes, error="; ".join(text for text, holds in problems.items() if holds))
 
 
-def start_together(caches: str) -> list[Task]:
+def start_together(caches: str) -> Task:
     subject = Result("soak", "soak", "soak-processes")
-    return [Task([subject], functools.partial(_start_together, subject, caches))]
+    return Task([subject], functools.partial(_start_together, subject, caches))

@@ -132,7 +132,7 @@ def speedups(results: Sequence[Result], by: str) -> Figure | None:
 
 @_styled
 def host_times(results: Sequence[Result]) -> Figure | None:
-    shown = _timed(results)
+    shown = _timed([each for each in results if each.suite != "first-step"])
     if not shown:
         return None
     figure = _figure(1.0 + 0.42 * len(shown))

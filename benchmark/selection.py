@@ -15,6 +15,7 @@ from flag_gems.benchmark import (
     case,
     cold_start,
     fine_tuning,
+    first_step,
     generation,
     host,
     kernels,
@@ -22,14 +23,16 @@ from flag_gems.benchmark import (
     shape_files,
     side_by_side,
     soak,
+    varying_lengths,
 )
 from flag_gems.benchmark.session import Session
 from flag_gems.benchmark.workloads import WORKLOADS
 from flag_gems.runtime.dispatch.overrides import get_overrides
 
 DEFAULT_NAMES = ("memory", "gemm", "host")
-_COLD = {"first-step": cold_start.first_steps, "soak-processes": cold_start.start_together}
-_FURTHER = ("host", *_COLD, *soak.TASKS, *generation.CASES, *fine_tuning.CASES)
+_FIRST_STEPS = {f"first-step-{each}": each for each in first_step.MODELS}
+_COLD = (*_FIRST_STEPS, "soak-processes")
+_FURTHER = ("host", *_COLD, *varying_lengths.CASES, *soak.TASKS, *generation.CASES, *fine_tuning.CASES)
 _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
@@ -37,6 +40,8 @@ GROUPS = {
     "architectures": ("phi3-train", "olmo2-train", "glm4-moe-train", "deepseek-v3-train", "qwen3-vl-train"),
     "losses": tuple(fine_tuning.LOSSES),
     "trl": tuple(fine_tuning.TRAINERS),
+    "first-step": tuple(_FIRST_STEPS),
+    "lengths": tuple(varying_lengths.CASES),
     "soak-models": _SOAK_MODELS,
     "soak": ("soak-processes", "soak-training", "soak-switching", *_SOAK_MODELS),
 }
@@ -54,14 +59,19 @@ class Selection(NamedTuple):
     against: Sequence[str] = ()
 
     def perform(self, session: Session, options: kernels.Options) -> None:
-        needs_transformers = self.workloads or {"first-step", "soak-training", *generation.CASES} & set(self.further)
+        needs_transformers = self.workloads or {
+            *_FIRST_STEPS,
+            *varying_lengths.CASES,
+            "soak-training",
+            *generation.CASES,
+        } & set(self.further)
         if needs_transformers and not importlib.util.find_spec("transformers"):
             raise ValueError("the whole-model benchmarks need transformers: pip install transformers")
-        for name in self.further:
-            if name in _COLD:
-                with tempfile.TemporaryDirectory() as caches:
-                    for task in _COLD[name](caches):
-                        session.perform(name, [task])
+        if starting := [_FIRST_STEPS[name] for name in self.further if name in _FIRST_STEPS]:
+            session.perform("first-step", [cold_start.first_steps(starting)])
+        if "soak-processes" in self.further:
+            with tempfile.TemporaryDirectory() as caches:
+                session.perform("soak-processes", [cold_start.start_together(caches)])
         if self.cases or self.workloads or set(self.further) - set(_COLD):
             get_overrides()  # built once, before the workers are forked
         if self.cases:
@@ -78,6 +88,8 @@ class Selection(NamedTuple):
         for name in self.further:
             if name in fine_tuning.CASES:
                 session.perform(name, [fine_tuning.task(name, self.against)])
+            if name in varying_lengths.CASES:
+                session.perform(name, [varying_lengths.task(name)])
             if name in soak.TASKS:
                 session.perform(name, [soak.TASKS[name]()])
 

@@ -16,6 +16,8 @@ if "GEMS_VENDOR" not in os.environ:
     found = subprocess.run([sys.executable, "-c", _FIND_VENDOR], capture_output=True, text=True, check=True)
     os.environ["GEMS_VENDOR"] = found.stdout.strip().replace("None", "interpreter")
 
+os.environ.setdefault("GEMS_COMPILE_WORKERS", "0")  # a test must know which kernel and which replay it runs
+
 import torch  # noqa: E402
 
 import flag_gems  # noqa: E402

@@ -40,6 +40,7 @@ ADAPTERS = (
     "torch_private.py",
     "triton_private.py",
     "triton_backports.py",
+    "triton_cache.py",
     "interpreter/execute.py",
     "interpreter/patching.py",
     "interpreter/repairs.py",

@@ -10,7 +10,18 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.benchmark import case, ceilings, cold_start, host, models, shape_files, soak, timing, workloads
+from flag_gems.benchmark import (
+    case,
+    ceilings,
+    cold_start,
+    host,
+    models,
+    shape_files,
+    soak,
+    timing,
+    varying_lengths,
+    workloads,
+)
 from flag_gems.benchmark.outputs import Outputs
 from flag_gems.benchmark.results import Result, load
 from flag_gems.benchmark.session import Session, Task
@@ -119,7 +130,7 @@ def test_results_are_saved_as_they_come_and_outlive_a_crash(pretend_device):
 
 
 def test_host(pretend_device, monkeypatch):
-    for name, value in dict(_OPS=["add"], _CALLS=1, _LENGTHS=2, _ROUNDS=2, _SWITCHES=1).items():
+    for name, value in dict(_OPS=["add"], _CALLS=1, _LENGTHS=3, _ROUNDS=2, _SWITCHES=1).items():
         monkeypatch.setattr(host, name, value)
     status, found = run("host")
     assert status == 0 and found.results[0].speedup
@@ -170,6 +181,17 @@ def test_the_soak_finds_a_leak(pretend_device, monkeypatch, leak):
     monkeypatch.setattr(soak, "_host_memory", lambda: sum(map(len, kept)) / 2**20)
     status, found = run("soak-switching")
     assert (status, found.results[0].error) == ((1, "host memory grows") if leak else (0, ""))
+
+
+def test_varying_lengths(pretend_device, monkeypatch):
+    sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    tiny = varying_lengths.CASES["lengths-bert"]._replace(model=workloads.Model("bert", "AutoModel", sizes))
+    monkeypatch.setitem(varying_lengths.CASES, "lengths-bert", tiny)
+    monkeypatch.setitem(models.VARIANTS, "enable", (lambda model: model, lambda: flag_gems.use_gems(include=["gelu"])))
+    for name, value in dict(_STEPS=4, _STOCK_STEPS=3, _BATCH=2, _LENGTHS=range(4, 12), _CHECKED_LENGTH=5).items():
+        monkeypatch.setattr(varying_lengths, name, value)
+    status, found = run("lengths-bert")
+    assert status == 0 and found.results[0].triton_share == 1 and len(found.results[0].series["seconds"]) == 5
 
 
 def test_processes_start_together(pretend_device, monkeypatch):

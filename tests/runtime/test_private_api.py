@@ -24,6 +24,8 @@ TRITON_PIECES = [
     "triton.runtime.interpreter:InterpreterBuilder.create_masked_load",
     "triton.runtime.interpreter:ScanOps.generic_scan",
     "triton:knobs.cache.scope",
+    "triton.runtime.cache:FileCacheManager.get_group",
+    "triton.runtime.jit:DependenciesFinder._update_hash",
 ]
 
 

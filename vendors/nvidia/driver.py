@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from flag_gems.runtime.adapters.triton_private import GPUTarget, build_cuda_utilities
-from flag_gems.runtime.devices.driver import CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
+from flag_gems.runtime.devices.driver import STREAM, CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
 from flag_gems.runtime.planning.operands import Descriptor
+from flag_gems.runtime.planning.plan import DESCRIPTOR, Launch
+from flag_gems.runtime.planning.variants import runtime_types
 from flag_gems.vendors.nvidia import VENDOR
+from flag_gems.vendors.nvidia.ctypes_launch import make_launch
 
 # By default Triton has libdevice flush denormals, which stock does not.
 COMPILE_OPTIONS = {"enable_reflect_ftz": False}
@@ -27,10 +32,21 @@ _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}
 class CudaDriver(TorchCudaDriver):
     compile_options = COMPILE_OPTIONS
     native_source = Path(__file__).with_name("launch.cpp")
+    has_stocks_bits = True
 
     def prepare_compiler(self) -> None:
-        super().prepare_compiler()
         build_cuda_utilities()
+        super().prepare_compiler()
+
+    def launcher(self, launch: Launch) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        kernel, descriptors = launch.kernel, [what for source, what in launch.parameters if source == DESCRIPTOR]
+        metadata = kernel.compiled.metadata
+        is_plain = metadata.num_ctas == 1 and not launch.scratch and (not descriptors or metadata.tensordesc_meta)
+        if not (self.awaits_native and is_plain):
+            return super().launcher(launch)
+        described = [self.native_descriptor(kernel, *each) for each in enumerate(descriptors)]
+        types = runtime_types(kernel.variant.signature)
+        return make_launch(self.native_kernel(kernel), launch.grid, types, described), (STREAM,)
 
     def target(self, index: int) -> str:
         return "sm_{}{}".format(*torch.cuda.get_device_capability(index))

@@ -21,9 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"{__name__}.{each.name}")
         if hasattr(module, "add_arguments"):
             command = commands.add_parser(each.name.replace("_", "-"), help=module.__doc__, description=module.__doc__)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, runs_as_user_would=each.name == "run")
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
+    if not arguments.runs_as_user_would:  # what checks, times or tunes our kernels has to wait for them
+        os.environ["GEMS_COMPILE_WORKERS"] = "0"
     output = sys.stdout  # a user's script may replace or close it
     try:
         status = arguments.run(arguments)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from flag_gems.cli.options import add_workload_arguments, is_workload, positive, read_workload
+from flag_gems.runtime.concurrency.cores import cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.save and not source:
         raise ValueError("--save keeps what a script called, and no script is given")
     calls = choosing.only(read_workload(source, arguments.save), names) if source else None
-    workers = arguments.jobs or compiling.cores()
+    workers = arguments.jobs or cores()
     session = Session(machine, arguments.seconds, workers, arguments.measurements, arguments.again)
     try:
         session.tune(subjects.from_calls(calls) if calls else choosing.by_name(names, session), arguments.compile_only)

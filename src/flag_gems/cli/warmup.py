@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from flag_gems.cli.options import add_workload_arguments, read_workload
+from flag_gems.runtime.concurrency.cores import cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +19,4 @@ def run(arguments: argparse.Namespace) -> int:
 
     machine = compiling.find_machine()
     calls = read_workload(arguments.what, arguments.save)
-    return 0 if warmup.warm_up(calls, machine, arguments.jobs or compiling.cores()) else 1
+    return 0 if warmup.warm_up(calls, machine, arguments.jobs or cores()) else 1

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import multiprocessing
 import multiprocessing.util
-import os
 import random
 import signal
 import sys
@@ -17,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from flag_gems.runtime import torch_device_fn
+from flag_gems.runtime.concurrency.cores import cores
 
 MOST_WORKERS = 16
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -72,7 +72,7 @@ def try_all(
     `on_outcome(index, outcome)` is called in this process, once for each index, as soon as its outcome is final.
     A job that runs out of memory beside others is tried again alone. Jobs start shuffled, unless `in_order`.
     """
-    workers = workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    workers = workers or min(cores(), MOST_WORKERS)
     outcomes: dict[int, Any] = {}
     crowded_out: list[int] = []
 

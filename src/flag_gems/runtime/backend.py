@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +73,7 @@ class BackendState:
 
     def load(self) -> None:
         """Import the generic ops and fused ops, and over them the vendor's and the architecture's."""
-        with interrupts.deferred(), LOCK:
+        with interrupts.deferred(), LOCK, _collector_paused():
             for layer in reversed(self.layers):
                 if layer not in self.loaded:
                     self._load_layer(layer)
@@ -139,6 +141,18 @@ class BackendState:
             self.__dict__.pop("tuning", None)
             self._planners.clear()
             self.load()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes many objects and little garbage, and each full collection would walk the user's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def import_tree(package: str, errors: dict[str, str] | None = None) -> None:

@@ -22,6 +22,13 @@ class Routed(Decline):
     """A call that PyTorch was measured to run faster, or whose random numbers we cannot reproduce."""
 
 
+class StillCompiling(Decline):
+    """A call that PyTorch serves, with the same bits, while another process compiles its kernel."""
+
+    REASON = "its kernel is still being compiled"
+    RETRY_SECONDS = 1  # for which the plan holds. As in replay.cpp
+
+
 class Unsupported(Decline):
     """A valid call that this planner has no kernel for. The next planner is tried; after the last, `strict` raises."""
 

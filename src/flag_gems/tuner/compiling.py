@@ -13,16 +13,18 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from flag_gems.harness.workers import try_all
 from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.configs.store import folder_for, gpu_name
+from flag_gems.runtime.background.lengths import OtherLengths
+from flag_gems.runtime.background.messages import Planned
 from flag_gems.runtime.devices.compiling import Compiler
-from flag_gems.runtime.devices.driver import Hardware, LoadedKernel, TritonDriver
+from flag_gems.runtime.devices.driver import LoadedKernel
 from flag_gems.runtime.devices.dry_driver import DryDriver
+from flag_gems.runtime.devices.machine import Machine
+from flag_gems.runtime.planning.builder import Call
 from flag_gems.runtime.planning.plan import INTEGER, Plan
 from flag_gems.runtime.planning.planner import Planning
 from flag_gems.tuner.workload import RecordedCall, under
@@ -30,36 +32,13 @@ from flag_gems.tuner.workload import RecordedCall, under
 _SECONDS_TO_COMPILE = 120
 
 
-class Machine(NamedTuple):
-    """What a child process learnt of the first device. A process that had asked for itself could not fork workers."""
-
-    gpu: str
-    arch_target: str | None
-    limits: Hardware
-    triton_target: Any  # None where kernels are interpreted
-
-    @property
-    def store_folder(self) -> Path:
-        return folder_for(self.gpu, get_backend_state().layers[0])
-
-    def hardware(self, index: int) -> Hardware:
-        return self.limits
-
-    def target(self, index: int) -> str | None:
-        return self.arch_target
-
-
 def find_machine() -> Machine:
+    """A child process asks the first device. A process that had asked for itself could not fork workers."""
     state = get_backend_state()
     if state.vendor is None:
         raise ValueError("found no accelerator. GEMS_VENDOR=interpreter tries the command out on the CPU")
 
-    def ask(_: int) -> Machine:
-        driver = state.driver
-        target = triton_private.current_target() if isinstance(driver, TritonDriver) else None
-        return Machine(gpu_name(driver, 0), driver.target(0), driver.hardware(0), target)
-
-    machine = try_all(ask, 1)[0]
+    machine = try_all(lambda _: Machine.of(state.driver, 0), 1)[0]
     if isinstance(machine, Exception):
         raise OSError(f"cannot use the device: {machine}")
     state.load()
@@ -74,9 +53,20 @@ class Planner:
         self._driver = DryDriver(get_backend_state().driver, machine)
 
     def plan(self, call: RecordedCall, routes: bool) -> Plan:
-        with under(call.settings):
-            planning = Planning(call.key, get_backend_state(), self._driver, routes)
-            return planning.plan_or_raise(call.for_planner(self._driver.device_type))
+        return self._plan(call.key, call.for_planner(self._driver.device_type), routes, call.settings)
+
+    def at_other_lengths(self, calls: Iterable[RecordedCall]) -> Iterator[Plan]:
+        """If the calls are a language model's, and its batches seem to vary in length."""
+        lengths = OtherLengths()
+        for call in calls:
+            lengths.add(Planned(call.key, call.for_planner(self._driver.device_type), True, call.settings, False))
+        for planned in iter(lengths.next_call, None):
+            with contextlib.suppress(Exception):  # the sizes are a guess
+                yield self._plan(planned.key, planned.call, planned.routes, planned.settings)
+
+    def _plan(self, key: str, call: Call, routes: bool, settings: dict[str, str]) -> Plan:
+        with under(settings):
+            return Planning(key, get_backend_state(), self._driver, routes).plan_or_raise(call)
 
 
 def kernels_of(plans: Iterable[Plan]) -> list[LoadedKernel]:
@@ -90,7 +80,7 @@ def digest(value: Any) -> str:
 @functools.cache
 def kernel_digest(kernel: LoadedKernel) -> str:
     source, *rest = kernel.variant
-    return digest((triton_private.as_jit(source).cache_key, rest))
+    return digest((triton_private.source_hash(source), rest))
 
 
 def plans_digest(plans: Iterable[Plan]) -> str:
@@ -98,10 +88,6 @@ def plans_digest(plans: Iterable[Plan]) -> str:
     launches = [launch for plan in plans for launch in plan.launches]
     integers = [[what for source, what in launch.parameters if source == INTEGER] for launch in launches]
     return digest([[(kernel_digest(launch.kernel), launch.grid) for launch in launches], integers])
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def compile_all(

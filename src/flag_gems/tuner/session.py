@@ -13,9 +13,10 @@ from flag_gems.harness.workers import begin_step, try_all
 from flag_gems.runtime.configs.journal import Journal, Record
 from flag_gems.runtime.configs.store import Store
 from flag_gems.runtime.devices.driver import LoadedKernel
+from flag_gems.runtime.devices.machine import Machine
 from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.tuner import measuring
-from flag_gems.tuner.compiling import Machine, Planner, compile_all, digest, in_background, kernels_of
+from flag_gems.tuner.compiling import Planner, compile_all, digest, in_background, kernels_of
 from flag_gems.tuner.subjects import Candidate, Subject, plain
 from flag_gems.tuner.verdict import CRASHED, Verdict
 

@@ -10,7 +10,8 @@ import flag_gems
 from flag_gems.harness.progress import progress
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.configs.store import Store
-from flag_gems.tuner.compiling import Machine, Planner, compile_all, kernels_of
+from flag_gems.runtime.devices.machine import Machine
+from flag_gems.tuner.compiling import Planner, compile_all, kernels_of
 from flag_gems.tuner.workload import RecordedCall
 
 
@@ -27,17 +28,19 @@ def warm_up(calls: Sequence[RecordedCall], machine: Machine, workers: int) -> bo
                 plans.append(planner.plan(call, routes=True))
             except Exception as error:
                 failures.append(f"{call}: {type(error).__name__}: {error}")
-    kernels = kernels_of(plans)
+        needed_now = kernels_of(plans)
+        kernels = list(dict.fromkeys(needed_now + kernels_of(planner.at_other_lengths(calls))))
     with progress(len(kernels), "compiling") as advance:
 
         def note(index: int, error: Any) -> None:
-            failures.extend([f"{kernels[index].variant.name}: {error}"] if error else [])
+            failures.extend([f"{kernels[index].variant.name}: {error}"] if error and index < len(needed_now) else [])
             advance(kernels[index].variant.name)
 
         compile_all(kernels, machine, workers, note)
     for failure in failures:
         print(f"FAILED {failure[-600:]}")
-    needed = f"{len(calls)} distinct calls need {len(kernels)} kernels"
+    needed = f"{len(calls)} distinct calls need {len(needed_now)} kernels"
+    needed += f", and {len(kernels) - len(needed_now)} more at other lengths" * (kernels != needed_now)
     if machine.triton_target is None:
         print(f"{needed}, which are interpreted here: there is nothing to compile")
     else:

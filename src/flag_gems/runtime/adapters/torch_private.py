@@ -21,6 +21,21 @@ _pending = threading.local()
 _prims = torch.library.Library("prims", "FRAGMENT")
 
 
+class EagerDispatchMode(TorchDispatchMode):
+    """For a process that never uses `torch.compile`: other modes spend two seconds importing it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def run_backward(result: torch.Tensor, gradient: torch.Tensor) -> None:
+    """`result.backward(gradient)`, without the import of sympy."""
+    torch.autograd.graph._engine_run_backward(
+        (result,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def qualified(key: str) -> str:
     return key if "::" in key else f"aten::{key}"
 
@@ -91,6 +106,11 @@ def has_stock_kernel(key: str, dispatch_key: str) -> bool:
 
 def dispatch_table(key: str) -> str:
     return _C._dispatch_dump(qualified(key))
+
+
+def kernel_count(key: str, dispatch_key: str) -> int:
+    """Of those registered at `dispatch_key`, one over another."""
+    return sum(line.startswith((f"{dispatch_key}:", f"{dispatch_key} (")) for line in dispatch_table(key).splitlines())
 
 
 def keyset(dispatch_key: str) -> Any:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import copy
 import importlib
-import os
 import types
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton
@@ -19,10 +17,10 @@ from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime import cache, driver
+from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from flag_gems.runtime.adapters import triton_backports
+from flag_gems.runtime.adapters import triton_backports, triton_cache
 from flag_gems.runtime.planning.dtypes import TRITON_NAMES
 from flag_gems.runtime.planning.variants import Constant, Variant, runtime_types, split_type
 
@@ -101,6 +99,11 @@ class _SourceWithMaths(ASTSource):
         return super().make_ir(*leading, module_map, context)
 
 
+def source_hash(kernel: Any) -> str:
+    with triton_cache.callees_hashed_first():
+        return as_jit(kernel).cache_key
+
+
 def _source(variant: Variant, maths: Any = None) -> Any:
     constants: dict[tuple[int, ...], Any] = {}
     attributes: dict[tuple[int, ...], Any] = {}
@@ -118,7 +121,7 @@ def _source(variant: Variant, maths: Any = None) -> Any:
 
     # A renamed copy: the name is what a profile shows, and has to be part of the cache key.
     kernel = copy.copy(variant.kernel)
-    kernel.hash = variant.kernel.cache_key + variant.name + (maths.digest if maths else "")
+    kernel.hash = source_hash(variant.kernel) + variant.name + (maths.digest if maths else "")
     kernel._repr = lambda _: variant.name
     signature = {
         name: describe(entry, (i,)) for i, (name, entry) in enumerate(zip(kernel.arg_names, variant.signature))
@@ -154,7 +157,7 @@ def _backports(options: dict[str, Any]) -> AbstractContextManager[None]:
 def compile_variant(variant: Variant, target: Any, vendor_options: dict[str, Any], maths: Any = None) -> Any:
     """Compile, or fetch from Triton's disk cache. Needs no device."""
     options = _options(variant, target, vendor_options)
-    with _backports(options):
+    with _backports(options), triton_cache.callees_hashed_first():
         return triton.compile(_source(variant, maths), target=target, options=options)
 
 
@@ -165,28 +168,12 @@ def portable_code(variant: Variant, target: Any, vendor_options: dict[str, Any],
     ir.load_dialects(context)
     backend.load_dialects(context)
     functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-    with _backports({}):
+    with _backports({}), triton_cache.callees_hashed_first():
         source = _source(variant, maths)
         module = source.make_ir(*([target] if VERSION >= (3, 5) else []), options, functions, modules, context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, *([source.language] if VERSION >= (3, 4) else []))
     return str(stages["ttir"](module, {}) if "ttir" in stages else module)
-
-
-@contextmanager
-def cache_directory(path: str) -> Iterator[None]:
-    if VERSION < (3, 4):  # it has no knobs
-        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=path):
-            yield
-    else:
-        with triton.knobs.cache.scope():
-            triton.knobs.cache.dir = path
-            yield
-
-
-def hash_installation() -> None:
-    """Every cache key includes this hash, which Triton keeps, and which takes most of a second."""
-    cache.triton_key()
 
 
 def build_cuda_utilities() -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from flag_gems.runtime.adapters import triton_private
+from flag_gems.runtime.adapters import triton_cache, triton_private
+from flag_gems.runtime.concurrency.claims import Claims
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.devices.math_library import MathLibrary
 from flag_gems.runtime.planning.dtypes import ANY_FP8, TRITON_NAMES, dtype_name
@@ -15,11 +17,22 @@ from flag_gems.runtime.planning.variants import Constant, Variant
 from flag_gems.runtime.vendor import Vendor
 
 TENSOR_MEMORY_COLUMNS = 512  # of one Blackwell SM. The compiler does not check it, and a launch that exceeds it faults
+_PATIENCE = 20.0  # seconds to wait for another process that is compiling the same kernel
 
 
 class Compiler:
-    def __init__(self, target: Any, options: dict[str, Any], vendor: Vendor | None) -> None:
+    def __init__(
+        self,
+        target: Any,
+        options: dict[str, Any],
+        vendor: Vendor | None,
+        on_miss: Callable[[Variant], None] = lambda variant: None,
+        waits: bool = True,
+    ) -> None:
+        """`on_miss` sees each variant that is not in the cache, and may raise. If another process is compiling it
+        already, one that `waits` takes that result, and any other raises `BlockingIOError`."""
         self.target = target
+        self._on_miss, self._waits = on_miss, waits
         self._options = options
         self._maths = MathLibrary(vendor) if vendor else None
         self._has_fp64 = vendor is None or vendor.support_fp64
@@ -37,7 +50,7 @@ class Compiler:
             raise Unsupported(self._declined[key])
         try:
             self.check_dtypes(variant)
-            with _declines_unwrapped():
+            with _declines_unwrapped(), self._compiling_once(variant):
                 compiled = triton_private.compile_variant(variant, self.target, self._options, self._maths)
         except Unsupported as decline:
             self._declined[key] = str(decline)
@@ -53,6 +66,17 @@ class Compiler:
             raise RuntimeError(f"{variant.name} needs {excess}")
         options["num_stages"] -= 1
         return self.compile(variant._replace(options=tuple(options.items())), shared_memory, tensor_memory)
+
+    @contextmanager
+    def _compiling_once(self, variant: Variant) -> Iterator[None]:
+        def claim(key: str) -> None:
+            self._on_miss(variant)
+            if not claims.claim(key, _PATIENCE * self._waits) and not self._waits:
+                raise BlockingIOError(f"another process is compiling {variant.name}")
+
+        claims = Claims(Path(triton_cache.folder() or "", "flag_gems.kernels"))
+        with closing(claims), triton_cache.managed(claim):
+            yield
 
     def triton_ir(self, variant: Variant) -> str:
         with _declines_unwrapped():

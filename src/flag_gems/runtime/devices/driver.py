@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from flag_gems.runtime.adapters import torch_private, triton_private
+from flag_gems.runtime.adapters import torch_private, triton_cache, triton_private
+from flag_gems.runtime.background.client import BACKGROUND
 from flag_gems.runtime.declines import Unsupported
 from flag_gems.runtime.devices.capabilities import (
     CPU_CAPABILITIES,
@@ -66,6 +67,9 @@ class Driver:
     native_source: Path | None = None  # implements native/driver.h; without it only the Python replay runs
     prefers_native = True
     has_random = True  # whether `reserve_random` ever succeeds
+    compiles_ahead = False  # whether a process without the device can compile for it
+    has_stocks_bits = False  # whether the ops of background/same_bits.py were checked on such a device
+    awaits_native = False  # set while the Python replay stands in for a native one that is being built
     vendor: Vendor | None = None
 
     def __init__(self) -> None:
@@ -93,6 +97,10 @@ class Driver:
 
     def target(self, index: int) -> str | None:
         """The device's architecture, spelled as `Vendor.archs` expects."""
+        return None
+
+    def triton_target(self, index: int) -> Any:
+        """None where kernels are not compiled."""
         return None
 
     def load(self, variant: Variant, index: int) -> LoadedKernel:
@@ -160,13 +168,17 @@ class TritonDriver(Driver):
 
     def prepare_compiler(self) -> None:
         if self.has_stock_triton:
-            triton_private.hash_installation()
+            triton_cache.hash_installation()
 
     def compiler(self, index: int) -> Compiler:
         if index not in self._compilers:
             with self.device_guard(index):
-                self._compilers[index] = Compiler(triton_private.current_target(), self.compile_options, self.vendor)
+                target = triton_private.current_target()
+            self._compilers[index] = Compiler(target, self.compile_options, self.vendor, BACKGROUND.kernel_is_missing)
         return self._compilers[index]
+
+    def triton_target(self, index: int) -> Any:
+        return self.compiler(index).target
 
     def hardware(self, index: int) -> Hardware:
         if index not in self._hardware:
@@ -194,7 +206,7 @@ class TritonDriver(Driver):
                 return self._compile_and_load(variant, index)
             except (OSError, json.JSONDecodeError, UnicodeDecodeError, _DamagedBinary) as error:
                 notices.warn_once("triton cache", f"Triton's cache is unusable ({error}); using a temporary one")
-                with triton_private.cache_directory(_temporary_cache()):
+                with triton_cache.moved_to(_temporary_cache()):
                     return self._compile_and_load(variant, index)
 
     def _compile_and_load(self, variant: Variant, index: int) -> LoadedKernel:
@@ -243,7 +255,7 @@ class TorchCudaDriver(TritonDriver):
     """With the shortcuts of PyTorch's own `cuda` device, and of Triton's own backends for it."""
 
     device_type = "cuda"
-    has_stock_triton = not triton_private.NEEDS_BACKPORTS
+    has_stock_triton = compiles_ahead = not triton_private.NEEDS_BACKPORTS
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,8 +21,9 @@ from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.dispatch import external
+from flag_gems.runtime.dispatch.launchers import python_kernel
 from flag_gems.runtime.dispatch.names import aten_ops_by_name, keys_by_name
-from flag_gems.runtime.dispatch.overrides import get_overrides, python_kernel
+from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.runtime.dispatch.registry import Implementation
 from flag_gems.runtime.dispatch.stock import Stock
 from flag_gems.runtime.observe import record, watch

@@ -2,112 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from pathlib import Path
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import BackendState, get_backend_state
+from flag_gems.runtime.background.client import worker_count
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.concurrency.locks import LOCK
-from flag_gems.runtime.declare import DECLARED, NAMESPACE, is_own, schema_for
-from flag_gems.runtime.declines import Decline, Unsupported
-from flag_gems.runtime.dispatch import external
-from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation, join_key
-from flag_gems.runtime.dispatch.stock import Stock
-from flag_gems.runtime.observe import notices, record, watch
-from flag_gems.runtime.observe.counters import tally
-from flag_gems.runtime.planning.planner import Planning
+from flag_gems.runtime.declare import DECLARED, is_own, schema_for
+from flag_gems.runtime.dispatch import interim
+from flag_gems.runtime.dispatch.launchers import Launcher, PythonLauncher
+from flag_gems.runtime.dispatch.registry import REGISTRY, join_key
+from flag_gems.runtime.observe import notices, watch
 from flag_gems.runtime.replay.native.build import BuildError
 from flag_gems.runtime.replay.native.launcher import NativeLauncher, native_library
-from flag_gems.runtime.replay.python import Fallback, PythonReplay
 
 LAUNCHERS = ("python", "native")
-
-
-class Launcher(Protocol):
-    """Registers one of the two replays with the dispatcher. Installing or removing a key twice does nothing."""
-
-    name: str
-
-    def install(self, keys: list[str]) -> None: ...
-
-    def remove(self, keys: list[str]) -> None: ...
-
-    def forget_plans(self) -> None: ...
-
-    def settings_changed(self) -> None:
-        """Called after the policy or the recorder has changed."""
-
-
-class PythonLauncher:
-    name = "python"
-
-    def __init__(self, state: BackendState) -> None:
-        assert state.vendor is not None
-        self.in_front: dict[str, Implementation] = {}  # the external kernels that `install` puts before the plans
-        self._state = state
-        self._dispatch_key = state.vendor.dispatch_key
-        self._kernels: dict[str, tuple[Stock, Callable[..., Any]]] = {}
-        self._removers: dict[str, Callable[[], None]] = {}
-        # Another thread may be waiting for the GIL inside a kernel that we remove. This keeps it alive for long enough.
-        self._retired: collections.deque[Any] = collections.deque(maxlen=16384)
-
-    def install(self, keys: list[str]) -> None:
-        for key in keys:
-            if key in self._removers:
-                continue
-            if key not in self._kernels:
-                stock = Stock(schema_for(key), self._dispatch_key)
-                self._kernels[key] = stock, python_kernel(key, self._state, stock.take_over)
-            stock, kernel = self._kernels[key]
-            stock.capture()
-            if key in self.in_front:
-                kernel = external.dispatcher_kernel(key, self.in_front[key], kernel)
-            self._removers[key] = torch_private.register_kernel(key, kernel, self._dispatch_key)
-
-    def remove(self, keys: list[str]) -> None:
-        for key in self._removers.keys() & keys:
-            self._retired.append(torch.library.get_kernel(schema_for(key).overload, self._dispatch_key))
-            self._removers.pop(key)()
-
-    def forget_plans(self) -> None:
-        PythonReplay.forget_all()
-
-    def settings_changed(self) -> None:
-        """Python kernels read the settings where they are."""
-
-
-def python_kernel(key: str, state: BackendState, fallback: Fallback, routes: bool = True) -> Callable[..., Any]:
-    if not DECLARED[key].composed:
-        return PythonReplay(Planning(key, state, routes=routes), fallback).kernel
-    schema = schema_for(key)
-
-    @torch_private.hidden_from_compiler
-    def composed(*args: Any, **kwargs: Any) -> Any:
-        arguments = schema.bind(args, kwargs)
-        try:
-            result = state.planners(key)[0](*arguments)
-        except Decline as decline:
-            declined = decline
-        except NotImplementedError as error:  # a private op of ours declined, as for a dtype that the vendor lacks
-            if not str(error).startswith(f"{NAMESPACE}::"):
-                raise
-            declined = Unsupported(str(error).partition(": ")[2])
-        else:
-            record.count(tally(key))
-            return result
-        return fallback(arguments, declined)
-
-    return composed
 
 
 class Overrides:
@@ -197,37 +114,38 @@ class Overrides:
         return [(self._python, in_python), (self.launcher, planned)]
 
 
-def _load_beside_the_build(state: BackendState) -> Future[Path] | None:
-    """Loads the ops while another thread builds the native replay, if that is wanted. Returns the finished build."""
+def _load_and_choose(state: BackendState) -> Callable[[], Launcher | None]:
+    """Loads the ops while the native replay is built, if that is wanted. Returns what makes its launcher."""
     wanted = os.environ.get("GEMS_LAUNCHER", "").strip().lower()
     if wanted and wanted not in LAUNCHERS:
         raise ValueError(f"GEMS_LAUNCHER={wanted!r} is no launcher. Choose from: {', '.join(LAUNCHERS)}")
-    if wanted == "python" or (not wanted and not (state.driver.native_source and state.driver.prefers_native)):
+    driver = state.driver
+    worker_count()  # a mistake in its variable is an error here, and not a failure of each kernel
+    if wanted == "python" or (not wanted and not (driver.native_source and driver.prefers_native)):
         state.load()
-        return None
-    driver, built = state.driver, Future[Path]()
+        return lambda: None
 
-    def build() -> None:
-        try:
-            built.set_result(native_library(driver))
-        except BaseException as error:
-            built.set_exception(error)
+    def load() -> None:
+        with ThreadPoolExecutor(1) as pool:  # it is joined, since the caller may fork next
+            pool.submit(driver.prepare_compiler)  # if that fails, the first compilation does it again, and reports it
+            state.load()
 
-    builder = threading.Thread(target=build)
-    builder.start()
+    def build_now() -> NativeLauncher | None:
+        return _native_launcher(state, lambda: native_library(driver))
+
+    if not wanted and interim.load_beside_build(state, load):
+        return lambda: interim.InterimLauncher(state, build_now)
+    with ThreadPoolExecutor(1) as builder:
+        built = builder.submit(native_library, driver)
+        load()
+    if built.exception() and interrupts.is_pending():  # Ctrl-C reaches the compiler too
+        return build_now
+    return lambda: _native_launcher(state, built.result)
+
+
+def _native_launcher(state: BackendState, library: Callable[[], Any]) -> NativeLauncher | None:
     try:
-        state.load()
-        if not built.done():
-            with contextlib.suppress(Exception):  # the first compilation does it again, and reports the failure
-                driver.prepare_compiler()
-    finally:
-        builder.join()  # the caller may fork next
-    return built
-
-
-def _native_launcher(state: BackendState, built: Future[Path]) -> Launcher | None:
-    try:
-        return NativeLauncher(state, built.result())
+        return NativeLauncher(state, library())
     except BuildError as error:
         if os.environ.get("GEMS_LAUNCHER", "").strip():
             raise RuntimeError(f"GEMS_LAUNCHER=native, but the native replay is unavailable: {error}") from None
@@ -244,10 +162,8 @@ def get_overrides() -> Overrides:
     if _overrides is None:
         state = get_backend_state()
         with interrupts.deferred(), LOCK:
-            built = None if _overrides else _load_beside_the_build(state)
-            was_killed = built and built.exception() and interrupts.is_pending()  # Ctrl-C reaches the compiler too
+            make_launcher = None if _overrides else _load_and_choose(state)
         with interrupts.deferred(), LOCK:
-            if _overrides is None:
-                built = _load_beside_the_build(state) if was_killed else built
-                _overrides = Overrides(state, _native_launcher(state, built) if built else None)
+            if _overrides is None and make_launcher:
+                _overrides = Overrides(state, make_launcher())
     return _overrides

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.background.client import BACKGROUND
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
-from flag_gems.runtime.declines import Decline, Invalid, NotOurs, Unsupported
+from flag_gems.runtime.declines import Decline, Invalid, NotOurs, StillCompiling, Unsupported
 from flag_gems.runtime.devices.driver import Driver
 from flag_gems.runtime.devices.restrictions import restrictions_of
 from flag_gems.runtime.observe import notices
@@ -58,7 +60,9 @@ class Planning:
         If a planner, its kernel or `prepare` fails, the next planner is tried. After the last, the plan declines.
         """
         failures: list[Exception] = []
-        plan, prepared = self._first_plan(call, prepare, failures)
+        is_shared = self.driver.compiles_ahead and call.refusal is None and call.device_index is not None
+        with BACKGROUND.planning(self, call) if is_shared else contextlib.nullcontext():
+            plan, prepared = self._first_plan(call, prepare, failures)
         self._retries = self._retries + 1 if plan.is_transient else self._retries if failures else 0
         if failures and not interrupts.is_pending():
             successor = "PyTorch" if plan.decline else "a more general kernel"
@@ -96,6 +100,8 @@ class Planning:
                 decline = Unsupported(_KERNEL_FAILED)
         plan = Plan(call.guards, settings, index)
         plan.decline = decline
+        if isinstance(decline, StillCompiling):
+            settings["routing"] = True  # the other policies wait for the kernel
         if failures:
             plan.is_transient = self._may_not_recur(failures)
         return plan, prepare(plan)

@@ -5,6 +5,7 @@ Each line of `PythonReplay.kernel` and `_Replay.run` is paid for on every call, 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -15,7 +16,7 @@ from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.adapters.triton_private import HostDescriptor
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.concurrency.locks import LOCK
-from flag_gems.runtime.declines import Decline, Invalid, NotOurs
+from flag_gems.runtime.declines import Decline, Invalid, NotOurs, StillCompiling
 from flag_gems.runtime.devices.driver import STREAM, Driver
 from flag_gems.runtime.dispatch.stock import OVERLAP
 from flag_gems.runtime.observe import record
@@ -171,6 +172,9 @@ class _Replay:
         guards: tuple[Any, ...] = tuple(tuple(guard) for guard in dict.fromkeys(self.plan.guards))
         settings = tuple((ambient.READERS[name], value) for name, value in self.plan.ambient.items())
         host_numbers, read_host_numbers = self.host_numbers, self._read_host_numbers
+        if isinstance(self.plan.decline, StillCompiling):
+            deadline = time.monotonic() + StillCompiling.RETRY_SECONDS
+            settings += ((lambda: time.monotonic() < deadline, True),)
         if not guards and not settings:
             return None
 
@@ -295,8 +299,13 @@ class _Replay:
         if made.bumps:
             torch_private.bump_versions([operands[operand_index] for operand_index in made.bumps])
         record.count(self.tally)
-        results = tuple([_result(each, operands) for each in made.results])
-        return results[0] if len(results) == 1 else results or None
+        return result_of(made, operands)
+
+
+def result_of(made: Plan, operands: list[Any]) -> Any:
+    """What the op returns. `operands` are the call's and the plan's buffers."""
+    results = tuple([_result(each, operands) for each in made.results])
+    return results[0] if len(results) == 1 else results or None
 
 
 def _result(described: Any, operands: list[Any]) -> Any:

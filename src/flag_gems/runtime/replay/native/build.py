@@ -14,24 +14,26 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from flag_gems.runtime.adapters import torch_private
+from flag_gems.runtime.concurrency.cores import cores
 from flag_gems.runtime.observe import notices
 from flag_gems.runtime.storage.files import write_whole
 
 Make = Callable[[Path], None]  # writes a library to the path, or raises `BuildError`
 
 _HERE = Path(__file__).parent
-_SOURCES = sorted(_HERE.glob("*.cpp"))
+_SOURCES = sorted(_HERE.glob("*.cpp"), key=lambda each: (each.stem != "replay", each))  # the slowest first
 _TORCH = Path(torch.__file__).parent
 _FLAGS = (
     *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-w", "-pipe"),
     "--param=ggc-min-heapsize=1048576",  # GCC then never stops to collect garbage, at 15% more memory
-    "-fno-access-control",  # for `current_kernel` in replay.cpp
+    "-fno-access-control",  # for stock.h
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_abi())}",
 )
 
@@ -63,11 +65,33 @@ def _temporary_folder() -> Path:
     return folder
 
 
-def library_for(driver_source: Path) -> Path:
-    """The path of the native replay, built against the installed PyTorch."""
-    sources = [*_SOURCES, *sorted(_HERE.glob("*.h")), driver_source]
+def library_for(driver_source: Path, jobs: int | None = None) -> Path:
+    """The path of the native replay, built against the installed PyTorch by `jobs` compilers at a time."""
+    make = functools.partial(_compile, driver_source, jobs or cores())
+    return cached_library("native", "replay", *_replay_inputs(driver_source), make)
+
+
+def find_library(driver_source: Path) -> Path | None:
+    """The native replay, or None if it is yet to be built into the cache. Raises `BuildError` without a compiler."""
+    found = _intact(cache_root() / "native", _stem("replay", *_replay_inputs(driver_source)))
+    if not found:
+        cxx_compiler()
+    return found
+
+
+def _replay_inputs(driver_source: Path) -> tuple[object, list[Path]]:
     identity = [torch.__version__, torch.version.git_version, platform.machine(), *platform.libc_ver(), *_FLAGS]
-    return cached_library("native", "replay", identity, sources, lambda output: _compile(driver_source, output))
+    return identity, [*_SOURCES, *sorted(_HERE.glob("*.h")), driver_source]
+
+
+def _stem(name: str, identity: object, inputs: Iterable[Path]) -> str:
+    return f"{name}-" + _digest(repr(identity).encode() + b"".join(each.read_bytes() for each in inputs))
+
+
+def is_cache_writable() -> bool:
+    with contextlib.suppress(OSError):
+        (cache_root() / "native").mkdir(parents=True, exist_ok=True)
+    return os.access(cache_root() / "native", os.W_OK)
 
 
 def cached_library(kind: str, name: str, identity: object, inputs: Iterable[Path], make: Make) -> Path:
@@ -75,7 +99,7 @@ def cached_library(kind: str, name: str, identity: object, inputs: Iterable[Path
 
     If the cache cannot be written, the library lasts only as long as the process.
     """
-    stem = f"{name}-" + _digest(repr(identity).encode() + b"".join(each.read_bytes() for each in inputs))
+    stem = _stem(name, identity, inputs)
     try:
         folder = cache_root() / kind
         return _intact(folder, stem) or _build_once(folder, stem, make)
@@ -125,25 +149,23 @@ def cxx_compiler() -> list[str]:
     raise BuildError(f"found no C++ compiler ({os.environ.get('CXX') or 'g++, c++ or clang++'})")
 
 
-def _compile(driver_source: Path, output: Path) -> None:
+def _compile(driver_source: Path, jobs: int, output: Path) -> None:
     """The sources side by side. Each includes as few of PyTorch's headers as it can, since those take most time."""
     compiler = [*cxx_compiler(), *_FLAGS]
     print("flag_gems: building the native replay for this PyTorch, once (about 10 s)", file=sys.stderr, flush=True)
     objects = {source: output.with_name(f"{at}.o") for at, source in enumerate([*_SOURCES, driver_source])}
     headers = [f"-I{_HERE}", f"-I{_TORCH / 'include'}"]
-    _run_all([*compiler, *headers, "-xc++", "-c", source, "-o", made] for source, made in objects.items())
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(_run, ([*compiler, *headers, "-xc++", "-c", each, "-o", made] for each, made in objects.items())))
     libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
-    _run_all([[*compiler, "-shared", *objects.values(), "-o", output, *libraries]])
+    _run([*compiler, "-shared", *objects.values(), "-o", output, *libraries])
     if not output.exists():
         raise BuildError(f"{compiler[0]} wrote no library")
 
 
-def _run_all(commands: Iterable[list[Any]]) -> None:
-    started = [
-        (each[0], subprocess.Popen(each, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)) for each in commands
-    ]
-    for name, messages, status in [(name, each.communicate()[1], each.returncode) for name, each in started]:
-        if status:
-            errors = [line for line in messages.decode(errors="replace").splitlines() if "error" in line]
-            cause = errors[0].strip() if errors else f"exit status {status}"
-            raise BuildError(f"{name} failed, and has to support C++20: {cause}")
+def _run(command: list[Any]) -> None:
+    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    if done.returncode:
+        errors = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line]
+        cause = errors[0].strip() if errors else f"exit status {done.returncode}"
+        raise BuildError(f"{command[0]} failed, and has to support C++20: {cause}")

@@ -16,9 +16,11 @@ import torch
 
 from flag_gems.runtime.adapters import torch_private, triton_private
 from flag_gems.runtime.backend import BackendState
+from flag_gems.runtime.background.client import BACKGROUND
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.concurrency.locks import LOCK
 from flag_gems.runtime.declare import NAMESPACE
+from flag_gems.runtime.declines import StillCompiling
 from flag_gems.runtime.devices.driver import Driver
 from flag_gems.runtime.dispatch.stock import OVERLAP, refusal_message
 from flag_gems.runtime.observe import record
@@ -50,7 +52,7 @@ class _Setup(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
     "gems_start": (c_char_p, c_void_p),
     "gems_declare": (c_void_p, c_char_p, c_char_p, c_int64, c_void_p, c_void_p),
-    "gems_install": (c_char_p, c_void_p, c_int64),
+    "gems_install": (c_char_p, c_void_p, c_int64, ctypes.c_int),
     "gems_remove": (None, c_void_p, c_int64),
     "gems_configure": (None, ctypes.c_int, ctypes.c_int, ctypes.c_int),
     "gems_forget_plans": (None,),
@@ -60,14 +62,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the argument
 }
 
 
-def native_library(driver: Driver) -> Path:
-    """Builds it if it is not cached. Raises `BuildError` if the native replay cannot be had."""
+def native_library(driver: Driver, builds: bool = True) -> Path | None:
+    """None if it is not cached, unless this `builds` it. Raises `BuildError` if the native replay cannot be had."""
     if driver.native_source is None:
         raise build.BuildError(f"the vendor {driver.vendor and driver.vendor.name} supplies no launch function")
     if driver.native_table() is None and triton_private.VERSION not in triton_private.KNOWN_CONVENTIONS:
         raise build.BuildError("it is not tested with how Triton {}.{} launches".format(*triton_private.VERSION))
     try:
-        return build.library_for(driver.native_source)
+        return (build.library_for if builds else build.find_library)(driver.native_source)
     except (OSError, ImportError) as error:
         raise build.BuildError(str(error)) from error
 
@@ -103,8 +105,15 @@ class NativeLauncher:
         atexit.register(self._before_exit)
 
     def install(self, keys: list[str]) -> None:
-        handles = array("Q", [self._handles.get(key) or self._declare(key) for key in keys])
-        if error := self._library.gems_install(*handles.buffer_info()):
+        self._install([self._handles.get(key) or self._declare(key) for key in keys], takes_over=False)
+
+    def take_over(self, key: str, has_stock: bool) -> None:
+        """Installs `key` over the Python replay, which the caller then removes. Declined calls skip that."""
+        self._install([self._handles.get(key) or self._declare(key, has_stock)], takes_over=True)
+
+    def _install(self, chosen: list[int], takes_over: bool) -> None:
+        handles = array("Q", chosen)
+        if error := self._library.gems_install(*handles.buffer_info(), takes_over):
             raise RuntimeError(error.decode())
 
     def remove(self, keys: list[str]) -> None:
@@ -122,8 +131,8 @@ class NativeLauncher:
         self._exiting = True
         self.settings_changed()
 
-    def _declare(self, key: str) -> int:
-        self._plannings.append(Planning(key, self._state))
+    def _declare(self, key: str, routes: bool = True) -> int:
+        self._plannings.append(Planning(key, self._state, routes=routes))
         schema = self._plannings[-1].schema
         count = len(schema.roles)
         words = array("q", [count, *schema.roles, count, *(position in schema.written for position in range(count))])
@@ -149,7 +158,8 @@ class NativeLauncher:
         def deliver(plan: Plan) -> None:
             words = array("q", wire.encode_plan(planned.key, plan, driver))
             self._library.gems_answer(answer, words.buffer_info()[0], plan.is_transient)
-            if inputs and not plan.is_transient:
+            is_lasting = not (plan.is_transient or isinstance(plan.decline, StillCompiling))
+            if inputs and is_lasting and not BACKGROUND.wants_every_shape(planned.key):
                 if template := make_template(planned, key_words, _words_at(inputs, key_size), values, words):
                     self._library.gems_answer_template(answer, template.buffer_info()[0])
 

@@ -91,9 +91,10 @@ struct Result {
 };
 
 struct Plan {
-  enum Outcome : int64_t { kRun, kResize, kDecline, kUnsupported, kHandOver } outcome;
+  enum Outcome : int64_t { kRun, kResize, kDecline, kUnsupported, kHandOver, kStillCompiling } outcome;
   int64_t* tally;
   int64_t ambient_mask, ambient = 0;
+  int64_t deadline = 0;  // of kStillCompiling, in milliseconds
   std::vector<Guard> guards;
   int device;
   std::vector<Overlap> overlaps;

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <mutex>
 #include <unordered_map>
@@ -14,6 +15,7 @@
 #include "ambient.h"
 #include "overlaps.h"
 #include "run.h"
+#include "stock.h"
 #include "templates.h"
 
 namespace gems {
@@ -66,6 +68,7 @@ struct Op {
   std::unordered_map<Key, Family, KeyHash> families = {};  // by `Pattern::key`
 };
 
+constexpr int64_t kRetryMilliseconds = 1000;  // as in declines.py
 constexpr int64_t kMostTemplateBytes = 32 << 20;
 constexpr size_t kLongestPattern = 256;  // longer keys are lists of parameters, whose sizes do not change
 
@@ -85,17 +88,13 @@ std::atomic<Op*>& entry_for(const c10::OperatorHandle& handle) {
   return ops[at];
 }
 
-// Reaches into the dispatcher, because the public getComputedKernelForDispatchKey leaks a token on every call, and
-// its result stops working if the kernel's owner unregisters it. A plain copy shares the kernel's functor.
-const c10::KernelFunction* current_kernel(const Op& op) {
-  if (!op.handle.hasComputedKernelForDispatchKey(dispatch_key)) return nullptr;
-  const c10::KernelFunction& now = op.handle.operatorDef_->op.lookup(c10::DispatchKeySet(dispatch_key));
-  const c10::KernelFunction* before = op.stock;
-  const bool is_same = before && before->_equalsBoxedAndUnboxed(now) && before->boxed_kernel_func_.getFunctor() == now.boxed_kernel_func_.getFunctor();
-  return is_same ? before : new c10::KernelFunction(now);
+int64_t milliseconds() {
+  using namespace std::chrono;
+  return duration_cast<std::chrono::milliseconds>(steady_clock::now().time_since_epoch()).count();
 }
 
 bool holds(const Plan& plan, const Call& call) {
+  if (plan.deadline && milliseconds() > plan.deadline) [[unlikely]] return false;
   for (const Guard& guard : plan.guards) {
     const Operand& operand = call.operands[guard.index];
     const bool inside = operand.is_float ? guard.low <= operand.as_float() && operand.as_float() <= guard.high
@@ -160,6 +159,7 @@ std::shared_ptr<const Plan> remember(Op& op, const Call& call, std::shared_ptr<c
   plan_hook(op.number, call.key.data(), std::ssize(call.key), inputs, numbers.data(), std::ssize(numbers), &answer);
   if (answer.is_transient) return answer.plan;
   answer.plan->ambient = read_ambient(answer.plan->ambient_mask, policy == kFastest);
+  if (answer.plan->outcome == Plan::kStillCompiling) answer.plan->deadline = milliseconds() + kRetryMilliseconds;
   const std::lock_guard lock(op.mutex);
   if (auto& made = answer.for_other_sizes) {
     made->example = answer.plan;
@@ -286,12 +286,13 @@ void* gems_declare(const char* name, const char* variant, int64_t number, const 
   return op;
 }
 
-const char* gems_install(void* const* chosen, int64_t size) {
+// With `takes_over`, the present kernel is the Python replay, which is about to be removed.
+const char* gems_install(void* const* chosen, int64_t size, int takes_over) {
   return caught([&] {
     for (int64_t i = 0; i < size; ++i) {
       Op& op = *static_cast<Op*>(chosen[i]);
       if (op.registration) continue;
-      op.stock = current_kernel(op);
+      op.stock = takes_over ? covered_kernel(op.handle) : current_kernel(op.handle, op.stock);
       op.registration = c10::Dispatcher::singleton().registerImpl(
           op.handle.operator_name(), dispatch_key, c10::KernelFunction::makeFromBoxedFunction<&replay>(), std::nullopt,
           nullptr, "flag_gems");

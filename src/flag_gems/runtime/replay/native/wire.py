@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flag_gems.runtime.adapters import torch_private
-from flag_gems.runtime.declines import NotOurs, Unsupported
+from flag_gems.runtime.declines import NotOurs, StillCompiling, Unsupported
 from flag_gems.runtime.devices.driver import Driver
 from flag_gems.runtime.observe.counters import tally
 from flag_gems.runtime.planning import ambient, describe
@@ -24,7 +24,7 @@ from flag_gems.runtime.planning.symbolic import as_float, as_word
 _NONE, _TENSOR, _BOOL_NUMBER, _INT_NUMBER, _FLOAT_NUMBER, _ODD_NUMBER, _GENERATOR = range(7)
 _LIST, _BOOL, _INT, _FLOAT, _STRING, _DEVICE = range(7, 13)
 _ALIGNED, _LAZY, _ON_HOST, _ELSEWHERE = (1 << bit for bit in range(16, 20))
-_RUN, _RESIZE, _DECLINE, _UNSUPPORTED, _HAND_OVER = range(5)
+_RUN, _RESIZE, _DECLINE, _UNSUPPORTED, _HAND_OVER, _STILL_COMPILING = range(6)
 _MOST_DESCRIPTORS = 16
 
 _CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
@@ -124,6 +124,8 @@ def encode_plan(key: str, plan: Plan, driver: Driver) -> list[int]:
     outcome = _UNSUPPORTED if isinstance(decline, Unsupported) else _DECLINE if decline else _RESIZE if resize else _RUN
     if isinstance(decline, HandOver):
         outcome, decline = _HAND_OVER, None
+    elif isinstance(decline, StillCompiling):
+        outcome = _STILL_COMPILING
     counted = tally(key, None if decline is None else str(decline))
     words = [outcome, counted.address, sum([_AMBIENT_BITS[name] for name in plan.ambient]), len(plan.guards)]
     for operand_index, low, high, inside in plan.guards:

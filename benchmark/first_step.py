@@ -1,0 +1,142 @@
+"""From importing flag_gems to the end of a model's first training step, on empty caches and on warm ones.
+
+It runs as a program, which imports the models' code once and then forks a process for each start.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+import flag_gems
+from flag_gems.benchmark import workloads
+from flag_gems.harness.workers import try_all
+
+if TYPE_CHECKING:
+    from flag_gems.benchmark.results import Result
+
+MODELS = ("llama", "bert", "moe", "timm")
+_MOST_SECONDS = 300
+
+
+class Start(NamedTuple):
+    seconds: float
+    enabling: float
+    loss: float
+
+
+def _masked_words(model: Any) -> workloads.Step:
+    tokens = torch.randint(model.config.vocab_size, (32, 384), device=flag_gems.device)
+    return functools.partial(workloads.train, model, workloads.adamw(model), dict(input_ids=tokens, labels=tokens))
+
+
+def _timm_step() -> workloads.Step:
+    import timm
+
+    with torch.device(flag_gems.device):
+        model = timm.create_model("vit_base_patch16_224").to(torch.bfloat16)
+        images, labels = torch.randn(64, 3, 224, 224, dtype=torch.bfloat16), torch.randint(1000, (64,))
+    optimizer = workloads.adamw(model)
+
+    def step() -> torch.Tensor:
+        loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def _preparer(name: str) -> Callable[[], workloads.Step]:
+    """Imports the model's code, and returns what builds it."""
+    if name == "timm":
+        importlib.import_module("timm")
+        return _timm_step
+    if name == "bert":
+        model, prepare = workloads.Model("bert", "AutoModelForMaskedLM", {}), _masked_words
+    else:
+        model, prepare = (workload := workloads.WORKLOADS[f"{name}-train"]).model, workload.prepare
+    model.load_code()
+    return lambda: prepare(model.build())
+
+
+def _start(prepare: Callable[[], workloads.Step], caches: str | None) -> Start:
+    """The model is built first, so that nothing compiles behind that work. Without `caches`, it runs in stock."""
+    torch.manual_seed(0)
+    step = prepare()
+    if flag_gems.device != "cpu":
+        torch.accelerator.synchronize()
+    began = time.perf_counter()
+    if caches:
+        os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", FLAGGEMS_CACHE_DIR=f"{caches}/gems")
+        flag_gems.enable()
+    enabled = time.perf_counter()
+    loss = step().item()
+    start = Start(time.perf_counter() - began, enabled - began, loss)
+    while caches and _is_incomplete(step):
+        time.sleep(0.5)
+    return start
+
+
+def _is_incomplete(step: workloads.Step) -> bool:
+    """Whether the caches still lack something that a step needs."""
+    from flag_gems.runtime.backend import get_backend_state
+    from flag_gems.runtime.declines import StillCompiling
+
+    flag_gems.reset_stats()
+    step().item()
+    is_compiling = any(StillCompiling.REASON in each.reasons for each in flag_gems.stats().values())
+    return is_compiling or get_backend_state().driver.awaits_native
+
+
+def _main(names: list[str]) -> None:
+    for name in names:
+        prepare = _preparer(name)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+            for folder in (None, caches, caches):
+                outcome = try_all(lambda _: _start(prepare, folder), 1, _MOST_SECONDS)[0]  # noqa: B023
+                if isinstance(outcome, Exception):
+                    raise outcome
+                print(json.dumps(outcome), flush=True)
+
+
+def _import_seconds() -> float:
+    """The forked processes find the package imported, though none of what `enable()` loads."""
+    code = "import time, torch; began = time.perf_counter(); import flag_gems; print(time.perf_counter() - began)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def measure(subjects: list[Result]) -> Iterator[Result]:
+    """`subjects` are both cases of each model in turn."""
+    importing = _import_seconds()
+    environment = {name: value for name, value in os.environ.items() if name != "GEMS_COMPILE_WORKERS"}
+    command = [sys.executable, "-m", __name__, *(each.name for each in subjects[::2])]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as program:
+        assert program.stdout is not None
+        starts = (Start(*json.loads(line)) for line in program.stdout)
+        for pair, stock, cold, warm in zip(zip(subjects[::2], subjects[1::2]), starts, starts, starts):
+            for subject, start in zip(pair, (cold, warm)):
+                seconds = importing + start.seconds
+                notes = (
+                    f"{seconds - stock.seconds:+.1f} s, of which enable() {start.enabling:.1f}; loss {start.loss:.4f}"
+                )
+                error = "the loss depends on the caches" * (cold.loss != warm.loss)
+                yield replace(subject, seconds=seconds, stock_seconds=stock.seconds, notes=notes, error=error)
+    if program.returncode:
+        raise RuntimeError(f"the first steps ended with exit status {program.returncode}")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Compiling ahead of need, in other processes. It changes how long a first call takes, and never a result."""

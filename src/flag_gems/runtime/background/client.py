@@ -1,0 +1,171 @@
+"""Starts a compile server when a kernel is missing from the cache, and tells it what this process plans.
+
+Nothing here waits for the server or needs it to succeed: the two meet only in the caches on disk.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+
+from flag_gems.runtime.adapters import triton_cache
+from flag_gems.runtime.background import messages, starting
+from flag_gems.runtime.background.messages import Planned
+from flag_gems.runtime.background.same_bits import has_stocks_bits
+from flag_gems.runtime.concurrency.cores import cores
+from flag_gems.runtime.declines import StillCompiling
+from flag_gems.runtime.devices.machine import Machine
+from flag_gems.runtime.observe import watch
+from flag_gems.runtime.planning import ambient
+
+if TYPE_CHECKING:
+    from flag_gems.runtime.backend import BackendState
+    from flag_gems.runtime.planning.builder import Call
+    from flag_gems.runtime.planning.planner import Planning
+    from flag_gems.runtime.planning.variants import Variant
+
+WORKERS_VARIABLE = "GEMS_COMPILE_WORKERS"
+
+_MOST_WORKERS = 16
+_MOST_CALLS = 2048  # that are kept or sent, apart from those that miss a kernel. A model's step has a few hundred
+_MOST_STARTS = 8
+_PATIENCE = 30.0  # seconds for which stock serves in a kernel's place, before we compile it ourselves
+
+
+def worker_count() -> int:
+    """For the whole machine. By default every rank keeps a core for itself."""
+    chosen = os.environ.get(WORKERS_VARIABLE, "").strip()
+    if chosen and not chosen.isdecimal():
+        raise ValueError(f"{WORKERS_VARIABLE}={chosen!r} is not a number of processes")
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(chosen) if chosen else min(max(cores() - (int(ranks) if ranks.isdecimal() else 1), 0), _MOST_WORKERS)
+
+
+class Background:
+    """Its methods are called with `LOCK` held."""
+
+    def __init__(self) -> None:
+        self._server = 0  # its process id
+        self._outbox: IO[bytes] | None = None
+        self._starts = 0
+        self._machine: Machine | None = None
+        self._history: list[Planned] = []
+        self._sent: set[int] = set()
+        self._missing_since: dict[Any, float] = {}
+        self._current: tuple[Planning, Planned] | None = None
+        self._embedded_shapes: set[tuple[int, ...]] = set()
+
+    @property
+    def is_running(self) -> bool:
+        with contextlib.suppress(ChildProcessError):
+            if self._server and not os.waitpid(self._server, os.WNOHANG)[0]:
+                return True
+        self._server = 0
+        return False
+
+    def can_start(self, state: BackendState) -> bool:
+        is_wanted = state.driver.compiles_ahead and self._starts < _MOST_STARTS and worker_count() > 0
+        return is_wanted and triton_cache.folder() is not None and bool(sys.executable)
+
+    def start(self, state: BackendState, builds_replay: bool = False, forks: bool = False) -> bool:
+        """Whether a server is running. Never fork inside an op, where the dispatcher is in the middle of a call."""
+        if self.is_running or not self.can_start(state):
+            return self.is_running
+        cache = triton_cache.folder()
+        assert cache is not None
+        self._starts += 1
+        self.forget_server()
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            self._outbox = tempfile.TemporaryFile(buffering=0, dir=cache)  # fails if the cache is read-only
+            arguments = self._outbox.fileno(), os.getpid(), worker_count(), int(builds_replay)
+            if forks:
+                self._server = starting.fork(*arguments)
+            else:
+                self._server = starting.spawn(*arguments, vendor=str(state.vendor_name), cache=cache)
+        except (OSError, NotImplementedError):
+            self._starts = _MOST_STARTS
+        return self.is_running
+
+    def stop(self) -> None:
+        """Does not wait for it."""
+        if self.is_running and self._server:  # to `kill`, 0 means the whole process group
+            os.kill(self._server, signal.SIGTERM)
+
+    def forget_server(self) -> None:
+        """It has ended, or belongs to the process that this one was forked from."""
+        if self._outbox:
+            self._outbox.close()
+        self._server, self._outbox, self._sent = 0, None, set()
+
+    def wants_every_shape(self, key: str) -> bool:
+        """Whether no template may serve `key` yet. The server learns from an embedding that lengths vary."""
+        return key == "embedding" and self.is_running and len(self._embedded_shapes) < 4
+
+    @contextlib.contextmanager
+    def planning(self, planning: Planning, call: Call) -> Iterator[None]:
+        settings = {name: read() for name, read in ambient.READERS.items()}
+        planned = Planned(planning.key, call, planning.routes, settings, torch.is_grad_enabled())
+        before, self._current = self._current, (planning, planned)
+        if self.wants_every_shape(planning.key):
+            self._embedded_shapes.add(call.arguments[1].shape)
+        try:
+            yield
+        finally:
+            self._current = before
+        if len(self._history) < _MOST_CALLS:
+            if not self.is_running or self._send(planning, planned):
+                self._history.append(planned)
+
+    def kernel_is_missing(self, variant: Variant) -> None:
+        """Called before a compilation. Raises `StillCompiling` if stock can serve the call meanwhile."""
+        if self._current is None:
+            return
+        planning, planned = self._current
+        key, now = (id(variant.kernel), *variant[1:]), time.monotonic()
+        if key not in self._missing_since and self.start(planning.state):
+            self._missing_since[key] = now
+            if self._send(planning, planned) and len(self._history) < _MOST_CALLS:
+                self._history.append(planned)
+        may_use_stock = planning.routes and planned.settings["routing"] and not watch.observers
+        if may_use_stock and self.is_running and now - self._missing_since.get(key, -_PATIENCE) < _PATIENCE:
+            if planning.driver.has_stocks_bits and has_stocks_bits(planned.key, planned.call):
+                raise StillCompiling(StillCompiling.REASON)
+
+    def _send(self, planning: Planning, planned: Planned) -> bool:
+        """Whether the call is new to the server. A new server first gets the machine, and the calls so far."""
+        if not self._sent:
+            self._machine = self._machine or Machine.of(planning.driver, planned.call.device_index or 0)
+            for message in (self._machine, *self._history):
+                self._write(message)
+        return self._write(planned)
+
+    def _write(self, message: Any) -> bool:
+        assert self._outbox is not None
+        try:
+            content = messages.encode(message)
+        except Exception:  # an argument that cannot be pickled
+            return False
+        if hash(content) in self._sent:
+            return False
+        self._sent.add(hash(content))
+        try:
+            if self._outbox.write(content) < len(content):
+                self.stop()
+        except OSError:  # the disk is full
+            self.stop()
+        return True
+
+
+BACKGROUND = Background()
+atexit.register(BACKGROUND.stop)
+os.register_at_fork(after_in_child=BACKGROUND.forget_server)
