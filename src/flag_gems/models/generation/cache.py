@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from flag_gems.models.generation.attention import mask_dtype
 from flag_gems.models.generation.errors import require
 
 _ATTENTION = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -51,10 +52,11 @@ def cached_length(cache: Any) -> int | None:
     return next((layer.get_seq_length() for layer in cache.layers if _has_keys(layer)), None)
 
 
-def layout_of(cache: Any, config: Any, batch: int, is_padded: bool, dtype: torch.dtype) -> Layout:
+def layout_of(cache: Any, model: Any, batch: int, is_padded: bool) -> Layout:
     """Raises `NotCapturable` for a cache that `FixedCache` cannot stand for."""
     require(type(cache) is cache_utils.DynamicCache, f"the cache is a {type(cache).__name__}")
     require(any(_has_keys(each) or recurrent_states(each) for each in cache.layers), "the model left the cache empty")
+    config = model.config.get_text_config(decoder=True)
     length, kinds = cached_length(cache), getattr(config, "layer_types", None)
     require(not getattr(config, "attention_chunk_size", None), "the model's attention is chunked")
     layers = []
@@ -71,11 +73,8 @@ def layout_of(cache: Any, config: Any, batch: int, is_padded: bool, dtype: torch
         layers.append((name, *shapes, *[(each.shape, each.dtype) for each in recurrent_states(layer)]))
     windows = {_window(each) for each in cache.layers} - {0}
     require(len(windows) <= 1 and windows != {1}, f"the sliding windows are {sorted(windows)}")
-    attention = config._attn_implementation
-    require(length is None or attention in ("sdpa", "eager"), f"attn_implementation is {attention!r}, not 'sdpa'")
-    return Layout(
-        tuple(layers), batch, max(windows, default=0), is_padded, torch.bool if attention == "sdpa" else dtype
-    )
+    dtype = torch.bool if length is None else mask_dtype(model, config)
+    return Layout(tuple(layers), batch, max(windows, default=0), is_padded, dtype)
 
 
 def bytes_for(cache: Any, capacity: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flag_gems.models.decoding.twin import fused_twin
 from flag_gems.models.generation import rope, store
+from flag_gems.models.generation.attention import with_sdpa
 from flag_gems.models.generation.cache import bytes_for, cached_length, layout_of, recurrent_states
 from flag_gems.models.generation.errors import NotCapturable, require
 from flag_gems.models.generation.fingerprint import fingerprint
@@ -79,8 +80,7 @@ class Decoder:
         self._inputs = self._prepare(sequences)
         self._signature = signature_of(self._inputs)
         self.cache, mask = self._inputs[self._signature.cache_name], self._inputs.get("attention_mask")
-        config = model.config.get_text_config(decoder=True)
-        self._layout = layout_of(self.cache, config, len(sequences), self._is_padded, model.dtype)
+        self._layout = layout_of(self.cache, model, len(sequences), self._is_padded)
         self.is_recurrent = any(map(recurrent_states, self.cache.layers))
         length = cached_length(self.cache)
         if length is None:  # only recurrent layers, which have no use for a mask after the prompt
@@ -98,7 +98,7 @@ class Decoder:
 
     @functools.cached_property
     def _twin(self) -> nn.Module:
-        return fused_twin(rope.without_checks(self.model), self.kept.forms, self.device)
+        return fused_twin(with_sdpa(rope.without_checks(self.model)), self.kept.forms, self.device)
 
     def fixed_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, valid until the next step. None if ordinary steps must take over from here."""

@@ -47,6 +47,8 @@ def _obstacle(model: Any, modules: list[nn.Module], input_ids: Tensor, config: A
         return "the model is drafting for assisted decoding"
     if not is_ours(input_ids) or input_ids.device != model.device or not len(input_ids):
         return f"the prompt is on {input_ids.device} and the model on {model.device}, or the batch is empty"
+    if input_ids.device.type not in ("cuda", "cpu"):  # a CPU runs the steps uncaptured, to test them
+        return f"{input_ids.device.type} has no CUDA graphs"
     if is_compiling() or is_under_dispatch_mode() or watch.observers or has_hooks(nn.Module()):
         return "the call is being traced or observed"
     hooked = next(filter(_runs_other_code, modules), None)
@@ -76,8 +78,9 @@ def _sample(
 
 
 def _validate_generation_mode(self: Any, generation_mode: Any, *args: Any, **kwargs: Any) -> None:
-    """Every call passes here, and those that go on to `_sample` put their own reason in this one's place."""
-    store.reasons[self] = f"the call uses {generation_mode.value.replace('_', ' ')} in a loop that is not ours"
+    """Every call passes here, also those that never reach `_sample`."""
+    if generation_mode.value not in ("greedy_search", "sample"):
+        store.reasons[self] = f"the last call used {generation_mode.value.replace('_', ' ')}"
     original_class(self)._validate_generation_mode(self, generation_mode, *args, **kwargs)
 
 
