@@ -45,6 +45,11 @@ def stepwise(rule, *inputs, cu_seqlens=None):
     return reference.stepwise(*inputs, cu_seqlens, 0.25, rule != "mamba2", rule != "mamba2")
 
 
+def in_chunks(rule, *inputs, cu_seqlens=None):
+    """The same recurrence, where token by token is too slow."""
+    return reference.chunked(*inputs, cu_seqlens, 0.25, rule != "mamba2", rule != "mamba2", 0)[:2]
+
+
 def with_gradients(function, inputs, dtype=None):
     """The results and every input's gradient, for upstream gradients that each dtype holds exactly."""
     leaves = [each.detach().to(dtype or each.dtype).requires_grad_() for each in inputs]
@@ -60,9 +65,9 @@ def assert_accurate(ours, exact, dtype):
     assert all(each <= 2 * TOLERANCES[dtype] for each in errors), " ".join(f"{each:.1e}" for each in errors)
 
 
-def check(rule, inputs, cu_seqlens=None, repeats=0):
+def check(rule, inputs, cu_seqlens=None, repeats=0, recurrence=stepwise):
     ours = with_gradients(lambda *x: chunked(rule, *x, cu_seqlens), inputs)
-    exact = with_gradients(lambda *x: stepwise(rule, *x, cu_seqlens=cu_seqlens), inputs, torch.float64)
+    exact = with_gradients(lambda *x: recurrence(rule, *x, cu_seqlens=cu_seqlens), inputs, torch.float64)
     assert_accurate(ours, exact, inputs[0].dtype)
     for _ in range(repeats):
         assert all(map(torch.equal, ours, with_gradients(lambda *x: chunked(rule, *x, cu_seqlens), inputs)))
@@ -85,7 +90,7 @@ def test_gates_at_full_size(rule, gates):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", RULES)
 def test_long_sequences_fill_the_gpu_and_repeat_their_bits(rule):
-    """The float64 recurrence of this length is too slow, so its chunked form checks the last head."""
+    """Only the last head is computed in float64."""
     inputs = make(rule, torch.bfloat16, 2, 8229, (8, 16), (128, 64 if rule == "mamba2" else 128), "usual")
     first = with_gradients(lambda *x: chunked(rule, *x), inputs)
     for _ in range(10):
@@ -102,11 +107,9 @@ def test_long_sequences_fill_the_gpu_and_repeat_their_bits(rule):
         out, final = chunked(rule, *whole)
         return out[1:, :, -1:], final[1:, -1:]
 
-    def exact(*leaves):
-        return reference.chunked(*leaves, None, 0.25, rule != "mamba2", rule != "mamba2", 0)[:2]
-
     part = last_head(*inputs)
-    assert_accurate(with_gradients(ours, part), with_gradients(exact, part, torch.float64), torch.bfloat16)
+    exact = with_gradients(lambda *x: in_chunks(rule, *x), part, torch.float64)
+    assert_accurate(with_gradients(ours, part), exact, torch.bfloat16)
 
 
 @pytest.mark.gpu
@@ -114,16 +117,16 @@ def test_long_sequences_fill_the_gpu_and_repeat_their_bits(rule):
 @pytest.mark.parametrize("dims", [(128, 128), (64, 64), (96, 192), (256, 40)], ids=str)
 @pytest.mark.parametrize("rule", RULES)
 def test_packed_sizes(rule, dims, dtype):
+    """The number of heads decides how wide the scans' blocks are."""
     bounds = torch.tensor([0, 1, 64, 64, 193, 257, 300], device=flag_gems.device, dtype=torch.int32)
-    check(rule, make(rule, dtype, 1, 300, (2, 4), dims, sequences=6), bounds, repeats=2)
+    for heads in ((1, 1), (12, 24)):
+        check(rule, make(rule, dtype, 1, 300, heads, dims, sequences=6), bounds, repeats=2, recurrence=in_chunks)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_chunked_reference_is_the_recurrence(rule):
     inputs, bounds = make(rule, torch.float64, 1, 80, (1, 2), (4, 3), "mixed", 2), torch.tensor([0, 7, 80])
-    ours = with_gradients(
-        lambda *x: reference.chunked(*x, bounds, 0.25, *[rule != "mamba2"] * 2, 0)[:2], inputs, torch.float64
-    )
+    ours = with_gradients(lambda *x: in_chunks(rule, *x, cu_seqlens=bounds), inputs, torch.float64)
     torch.testing.assert_close(
         ours, with_gradients(lambda *x: stepwise(rule, *x, cu_seqlens=bounds), inputs, torch.float64)
     )

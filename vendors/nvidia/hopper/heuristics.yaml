@@ -318,9 +318,13 @@ matvec_across:
     why: gains 1.18x
     measured: '1 case, 0.98x stock'
 
+recurrence_scan_backward:
+  - {when: {block: 32, chunk: 64}, use: {num_warps: 8}}
+
 # Keeping denormal decays and sigmoids would triple the cost of exp2.
 recurrence_channel_prepare: &flush_denormals
   - use: {enable_reflect_ftz: true}
 recurrence_channel_gradients: *flush_denormals
 causal_conv1d: *flush_denormals
+causal_conv1d_tiled: *flush_denormals
 causal_conv1d_backward: *flush_denormals

@@ -18,6 +18,7 @@ from flag_gems.fused.conv1d.kernels import (
     Sizes,
     gems_causal_conv1d,
     gems_causal_conv1d_backward,
+    gems_causal_conv1d_tiled,
     gems_causal_conv1d_update,
 )
 from flag_gems.fused.rows import writes
@@ -45,7 +46,7 @@ _DECLARATION: dict[str, Any] = dict(
 
 
 def _checked(p: PlanBuilder, x: Spec, weight: Spec, bias: Spec | None, seq_idx: Spec | None) -> dict[str, Any]:
-    """The arguments that all three kernels take."""
+    """The arguments that all the kernels take."""
     valid(x.ndim == 3, "x must be (batch, channels, tokens)")
     batch, channels, length = x.shape
     valid(weight.ndim == 2 and weight.shape[0] == channels and weight.shape[1], "the weight must be (channels, width)")
@@ -76,10 +77,13 @@ def plan_forward(p: PlanBuilder, x: Spec, weight: Spec, bias: Spec | None, seq_i
     shared = _checked(p, x, weight, bias, seq_idx)
     (batch, channels, length), is_last = x.shape, x.strides[1] == 1
     out = _empty_channels_last(p, x) if is_last else p.empty(x.shape, x.dtype)
-    default = dict(TOKENS=64, CHANNELS=64, num_warps=4) if is_last else dict(TOKENS=128, CHANNELS=16, num_warps=4)
-    config = p.config("causal_conv1d", default, channels_last=is_last, dtype=x.dtype)
+    if is_last:
+        config = p.config("causal_conv1d", dict(TOKENS=64, CHANNELS=256, STAGES=3, num_warps=1), dtype=x.dtype)
+    else:
+        config = p.config("causal_conv1d_tiled", dict(TOKENS=128, CHANNELS=16, num_warps=4), dtype=x.dtype)
     p.launch(
-        gems_causal_conv1d, batch * cdiv(length, config["TOKENS"]) * cdiv(channels, config["CHANNELS"]),
+        gems_causal_conv1d if is_last else gems_causal_conv1d_tiled,
+        batch * cdiv(length, config["TOKENS"]) * cdiv(channels, config["CHANNELS"]),
         out=_signal(out), x=_signal(x), seq_idx=seq_idx and Opaque(contiguous(p, seq_idx)), SILU=silu,
         **shared, **config,
     )  # fmt: skip

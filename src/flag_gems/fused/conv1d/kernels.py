@@ -1,7 +1,7 @@
 """out[t] = silu(bias + sum_lag weight[WIDTH - 1 - lag] * x[t - lag]), for each channel.
 
-The forward pass loads a tile once for each lag, which the L1 cache serves. Done that way, the backward pass would
-compute each activation WIDTH times. So there a thread walks along the tokens, with the last few in its registers.
+Where channels are contiguous, a thread walks along the tokens with the last few in its registers. A digit in a name is
+then a lag. For other layouts the forward pass loads a tile once for each lag, which the L1 cache serves.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def _sequence(seq_idx, batch, token, sizes):
 
 
 @triton.jit
-def gems_causal_conv1d(
+def gems_causal_conv1d_tiled(
     out, x, weight, bias, seq_idx, sizes,
     WIDTH: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -125,19 +125,54 @@ def _if_seen(value, seq_idx, earlier, current, LAG: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
+def _history(x, seq_idx, batch, channel, first, sizes):
+    """The three tokens before `first`, and their sequences."""
+    x1, id1 = _load_token(x, batch, channel, first - 1, sizes), _sequence(seq_idx, batch, first - 1, sizes)
+    x2, id2 = _load_token(x, batch, channel, first - 2, sizes), _sequence(seq_idx, batch, first - 2, sizes)
+    x3, id3 = _load_token(x, batch, channel, first - 3, sizes), _sequence(seq_idx, batch, first - 3, sizes)
+    return x1, x2, x3, id1, id2, id3
+
+
+@triton.jit
+def _taps(weight, channel, inside, WIDTH: tl.constexpr):
+    w0, w1 = _tap(weight, channel, inside, 0, WIDTH), _tap(weight, channel, inside, 1, WIDTH)
+    return w0, w1, _tap(weight, channel, inside, 2, WIDTH), _tap(weight, channel, inside, 3, WIDTH)
+
+
+@triton.jit
+def gems_causal_conv1d(
+    out, x, weight, bias, seq_idx, sizes,
+    WIDTH: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    batch, first, channel = _program(sizes, TOKENS, CHANNELS)
+    inside, end = channel < sizes.channels, tl.minimum(first + TOKENS, sizes.length)
+    w0, w1, w2, w3 = _taps(weight, channel, inside, WIDTH)
+    offset = _bias(bias, channel, inside)
+    x1, x2, x3, id1, id2, id3 = _history(x, seq_idx, batch, channel, first, sizes)
+    for start in tl.range(first, end, 4, num_stages=STAGES):
+        inputs = _load_four(x, batch, channel, start, sizes)
+        for i in tl.static_range(4):
+            x0, id0 = inputs[i], _sequence(seq_idx, batch, start + i, sizes)
+            total = offset + w0 * x0 + w1 * _if_seen(x1, seq_idx, id1, id0, 1, WIDTH)
+            total += w2 * _if_seen(x2, seq_idx, id2, id0, 2, WIDTH)
+            total += w3 * _if_seen(x3, seq_idx, id3, id0, 3, WIDTH)
+            if SILU:
+                total *= _sigmoid(total, out.data.dtype.element_ty)
+            tl.store(_pointers(out, batch, channel, start + i), total, inside & (start + i < end))
+            x1, x2, x3, id1, id2, id3 = x0, x1, x2, id0, id1, id2
+
+
+@triton.jit
 def gems_causal_conv1d_backward(
     grad_x, weight_parts, bias_parts, grad, x, weight, bias, seq_idx, sizes,
     WIDTH: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A digit in a name is a lag. A token's gradient is complete three tokens later, so the walk goes that far on."""
+    """A token's gradient is complete three tokens later, so the walk goes that far on."""
     batch, first, channel = _program(sizes, TOKENS, CHANNELS)
     inside, end = channel < sizes.channels, tl.minimum(first + TOKENS, sizes.length)
-    w0, w1 = _tap(weight, channel, inside, 0, WIDTH), _tap(weight, channel, inside, 1, WIDTH)
-    w2, w3 = _tap(weight, channel, inside, 2, WIDTH), _tap(weight, channel, inside, 3, WIDTH)
+    w0, w1, w2, w3 = _taps(weight, channel, inside, WIDTH)
     offset = _bias(bias, channel, inside)
-    x1, id1 = _load_token(x, batch, channel, first - 1, sizes), _sequence(seq_idx, batch, first - 1, sizes)
-    x2, id2 = _load_token(x, batch, channel, first - 2, sizes), _sequence(seq_idx, batch, first - 2, sizes)
-    x3, id3 = _load_token(x, batch, channel, first - 3, sizes), _sequence(seq_idx, batch, first - 3, sizes)
+    x1, x2, x3, id1, id2, id3 = _history(x, seq_idx, batch, channel, first, sizes)
     zero = tl.zeros((CHANNELS,), tl.float32)
     dx1, dx2, dx3, dw0, dw1, dw2, dw3, db = zero, zero, zero, zero, zero, zero, zero, zero
     for start in tl.range(first, end + 3, 4, num_stages=STAGES):

@@ -28,7 +28,7 @@ Spec = TensorSpec
 class Chunks:
     """One call, checked and cut into chunks. Creating it launches the part that needs no state.
 
-    A tile of 64 rows is never narrower than 64: with 32 columns, Triton 3.6 gave wrong gradients on Hopper.
+    A dot of 64 rows is never narrower than 64: with 32 columns, Triton 3.6 gave wrong results on Hopper.
     """
 
     def __init__(
@@ -67,29 +67,27 @@ class Chunks:
         p, width = self.p, self.form.BLOCK_K.value
         prepared = Prepared(inverse, scores, p.empty((self.programs, width), torch.float32))
         q_read, k_read, k_write = (as_heads(p, p.empty(g.shape, self.dtype)) for _ in range(3))
+        default = dict(BLOCK=min(2 * self.chunk, width), num_warps=self.chunk // 16, num_stages=1)
         p.launch(
             gems_recurrence_channel_prepare, self.programs,
             prepared=prepared, scales=self.factors, scale=self.scale, q_read=q_read, k_read=k_read, k_write=k_write,
-            **self.inputs, **self.gates, **self._channel_config("recurrence_channel_prepare"),
+            **self.inputs, **self.gates, **p.config("recurrence_channel_prepare", default, dtype=self.dtype),
         )  # fmt: skip
         layout = {**self.layout, "sizes": Opaque(self.sizes._replace(group=1))}
         return dict(q=q_read, k=k_read, k_write=k_write, prepared=prepared, **layout)
 
-    def _channel_config(self, name: str) -> dict[str, Any]:
-        default = dict(BLOCK=self.chunk, num_warps=self.chunk // 16, num_stages=1)
-        return self.p.config(name, default, dtype=self.dtype)
-
     def scan(self, kernel: Any, name: str, **arguments: Any) -> None:
-        """A step of a narrow block takes half the time of a wide one's, but every block loads all of q and k."""
+        """Narrow blocks shorten a step, but each loads all of q and k. So they widen until all run at once."""
         hardware, pairs = self.p.hardware, self.sizes.sequences * self.sizes.heads
         keys, values = self.form.BLOCK_K.value, self.form.V.value
-        is_wide = self.chunk > 16 and keys <= 128 and values > 32 and pairs * cdiv(values, 16) > 2 * hardware.sm_count
-        block = self.chunk if is_wide else 16
+        block, widest = 16, min(self.chunk, values, 8192 // keys)
+        while 2 * block <= widest and pairs * cdiv(values, block) > hardware.sm_count:
+            block *= 2
         stage_bytes = self.chunk * ((2 + self.per_channel) * keys + 2 * self.chunk + block + 8) * self.dtype.itemsize
-        is_shared = not is_wide and pairs * cdiv(values, block) > hardware.sm_count  # two programs to an SM
-        stages = min(max((hardware.shared_memory - block * keys * 4) // stage_bytes, 1), 3)
-        default = dict(BLOCK_V=block, STAGES=min(stages, 2) if is_shared else stages, num_warps=4)
-        config = self.p.config(name, default, pairs=pairs, dtype=self.dtype)
+        is_prefetch_deep = self.chunk == 32 and pairs * cdiv(values, block) <= hardware.sm_count
+        stages = min((hardware.shared_memory - block * keys * 4) // stage_bytes, 5 if is_prefetch_deep else 3)
+        default = dict(BLOCK_V=block, STAGES=max(stages, 1), num_warps=4)
+        config = self.p.config(name, default, pairs=pairs, block=block, chunk=self.chunk, dtype=self.dtype)
         self.p.launch(kernel, pairs * cdiv(values, config["BLOCK_V"]), **arguments, **self.scan_inputs, **config)
 
     def gradients(self, grads: Gradients, **scanned: Any) -> None:
@@ -100,7 +98,8 @@ class Chunks:
             shape = (*grads.beta.shape, width)
             parts = grads._replace(q=p.empty(shape, self.dtype), k=p.empty(shape, self.dtype))
         if self.per_channel:
-            config = self._channel_config("recurrence_channel_gradients")
+            default = dict(BLOCK=self.chunk, num_warps=self.chunk // 16, num_stages=2)
+            config = p.config("recurrence_channel_gradients", default, dtype=self.dtype)
             blocks = cdiv(width, config["BLOCK"])
             parts = parts._replace(beta=p.empty((*grads.beta.shape, blocks), torch.float32))
             p.launch(
