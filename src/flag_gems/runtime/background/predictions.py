@@ -48,10 +48,13 @@ class _Rehearsal(torch_private.EagerDispatchMode):
 
 def likely_calls(planned: Planned, state: BackendState, driver: Driver) -> Iterator[Planned]:
     """In about the order in which they will come."""
-    begins_model = planned.key == "embedding" and planned.call.arguments[0].shape[0] >= _SMALLEST_VOCABULARY
-    scripts: list[Callable[[Planned], None]] = [_positions, _norms, _activations, _loss] if begins_model else []
+    scripts: list[Callable[[Planned], None]] = []
+    if planned.key == "embedding" and planned.call.arguments[0].shape[0] >= _SMALLEST_VOCABULARY:
+        scripts = [_positions, _norms, _activations, _loss]
+    elif planned.key == "native_layer_norm" and planned.call.arguments[0].ndim == 3:
+        scripts = [_encoder_attention, _encoder_layers, _classification]
     if planned.has_backward and not schema_for(planned.key).written:
-        scripts += [_backward_pass, _adam] if begins_model else [_backward_pass]
+        scripts += [_backward_pass, _adam] if scripts else [_backward_pass]
     for script in scripts:
         rehearsal = _Rehearsal(planned, state, driver)
         with contextlib.suppress(Exception), rehearsal:  # as for an op without a gradient
@@ -127,10 +130,33 @@ def _loss(planned: Planned) -> None:
         _backward(F.cross_entropy(_empty(planned, tokens.numel, table.shape[0], dtype=dtype), labels))
 
 
+# An encoder such as BERT or ViT has a layer norm before its first matmul. Its heads nearly always have a size of 64.
+
+
+def _encoder_attention(planned: Planned) -> None:
+    batch, length, width = planned.call.arguments[0].shape
+    q, k, v = (_empty(planned, batch, length, width // 64, 64).transpose(1, 2) for _ in range(3))
+    _backward(torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0])
+
+
+def _encoder_layers(planned: Planned) -> None:
+    *rows, width = planned.call.arguments[0].shape
+    for inner, outer in ((width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)):
+        _backward(F.linear(_empty(planned, *rows, inner), _empty(planned, outer, inner), _empty(planned, outer)))
+    _backward(F.gelu(_empty(planned, *rows, 4 * width)))
+
+
+def _classification(planned: Planned) -> None:
+    batch, _, width = planned.call.arguments[0].shape
+    if planned.has_backward:
+        logits = F.linear(_empty(planned, batch, width), _empty(planned, 1000, width), _empty(planned, 1000))
+        _backward(F.cross_entropy(logits, _empty(planned, batch, dtype=torch.int64)))
+
+
 def _adam(planned: Planned) -> None:
     """The fused step, and then the default one."""
-    table = planned.call.arguments[0]
-    params, grads, means, squares = ([_on_meta(table) for _ in range(2)] for _ in range(4))
+    like = planned.call.arguments[0]
+    params, grads, means, squares = ([_on_meta(like) for _ in range(2)] for _ in range(4))
     steps = [torch.empty((), device="meta") for _ in params]
     options = dict(lr=1e-3, beta1=0.9, beta2=0.999, weight_decay=0.01, eps=1e-8, amsgrad=False, maximize=False)
     aten = torch.ops.aten
