@@ -147,7 +147,7 @@ def task(name: str, options: Options) -> Task:
         for each in VARIANTS
         if each in ("stock", *options.variants)
         and (workload.has_model_kernels or each not in ("kernels", "liger"))
-        and ("liger" not in each or importlib.util.find_spec("liger_kernel"))
+        and ("liger" not in each or (name != "flux-block" and importlib.util.find_spec("liger_kernel")))
         and ("fla" not in each or (name.startswith("qwen3.5") and importlib.util.find_spec("fla")))
     ]
     return Task(subjects, functools.partial(_measure, workload, subjects, options))

@@ -44,15 +44,16 @@ _SIZES = {
 }
 _SETTINGS = {name: value for value, names in _SIZES.items() for name in names.split()}
 _SETTINGS.update(is_decoder=True, initializer_range=0.1, eos_token_id=VOCABULARY - 1)
-_MAMBA2 = dict(num_heads=8, head_dim=16)
 _SPECIAL = {
     "bamba": dict(attn_layer_indices=[1]),
     "cohere": dict(use_qk_norm=True),
+    "dots1": dict(n_shared_experts=1),
     "falcon_h1": dict(mamba_n_heads=4),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"]),
     "jamba": dict(attn_layer_offset=1, attn_layer_period=2),
-    "mamba2": _MAMBA2,
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
+    "mamba2": dict(num_heads=8, head_dim=16),
     "recurrent_gemma": dict(num_hidden_layers=3),
     "xmod": dict(default_language="en_XX"),
 }
@@ -69,9 +70,9 @@ def _settings(default):
         found.pop("head_dim", None)
     if "qk_rope_head_dim" in found and "head_dim" in vars(default) and "head_dim" not in found:
         found["head_dim"] = 8
-    for name in ("num_experts_per_tok", "n_routed_experts", "pad_token_id"):
-        if vars(default).get(name, 0) is None:
-            found[name] = _SETTINGS[name]
+    for name in ("num_experts_per_tok", "n_routed_experts", "pad_token_id", "head_dim", "num_key_value_heads"):
+        if vars(default).get(name, 0) is None and name not in found:
+            found[name] = 4 if name == "num_key_value_heads" else _SETTINGS[name]
     layers = getattr(default, "num_hidden_layers", None)
     for name, value in vars(default).items():
         if isinstance(value, (list, tuple)) and len(value) == layers and layers > 2:  # one of each kind of layer

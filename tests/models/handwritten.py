@@ -98,6 +98,11 @@ def by_positions(q, k, cos, sin, positions):
     return q * cos + halves(q) * sin, k * cos + halves(k) * sin
 
 
+def by_sections(q, k, cos, sin, sections):
+    cos, sin = (torch.cat([x[i % 3] for i, x in enumerate(each.split(sections * 2, -1))], -1) for each in (cos, sin))
+    return q * cos[:, None] + halves(q) * sin[:, None], k * cos[:, None] + halves(k) * sin[:, None]
+
+
 def partial_pairs(x, cos, sin):
     part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     return torch.cat((part * cos + pairs(part) * sin, rest), -1)

@@ -34,10 +34,8 @@ def reasons(model):
 def test_discovery_is_in_order():
     dense = [KernelType.FLASH_ATTENTION, KernelType.RMSNORM, KernelType.SWIGLU, KernelType.ROPE, KernelType.LOSS]
     assert [each.type for each in flag_gems.discover_kernels(tiny.make())] == [*dense, KernelType.GENERATION]
-    assert [each.type for each in flag_gems.discover_kernels(tiny.make("qwen3_moe"))] == [
-        *list(KernelType)[:6],
-        KernelType.GENERATION,
-    ]
+    sparse = [each.type for each in flag_gems.discover_kernels(tiny.make("qwen3_moe"))]
+    assert sparse == [*dense[:4], KernelType.MOE, KernelType.LOSS, KernelType.GENERATION]
     assert flag_gems.discover_kernels(tiny.make().to("meta")) == []
     with pytest.warns(UserWarning, match="no model kernel fits"):
         flag_gems.apply_kernels(torch.nn.Linear(2, 2))

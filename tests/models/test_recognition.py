@@ -74,12 +74,13 @@ def caller_of(function):
     return type("Attention", (nn.Module,), {"forward": type(function)(forward, {"rotation": function})})()
 
 
-@pytest.mark.parametrize("name", ["by_positions", "partial_pairs", "complex_product", "backwards"])
+@pytest.mark.parametrize("name", ["by_positions", "by_sections", "partial_pairs", "complex_product", "backwards"])
 def test_rotations(name, device):
     q, k = randn(2, 5, 3, 8).transpose(1, 2), randn(2, 1, 5, 8)
     cos, sin = torch.randn(2, 5, 8, device=device)
     args = {
         "by_positions": (q, k, cos, sin, torch.randint(5, (2, 5), device=device)),
+        "by_sections": (q, k, *torch.randn(2, 3, 2, 5, 8, device=device), [2, 1, 1]),
         "partial_pairs": (q, cos[:, :4], sin[:, :4]),
         "complex_product": (randn(2, 5, 3, 8), torch.complex(cos, sin)[:, :4]),
         "backwards": (randn(2, 5, 5, 8), cos[None, :, None, :4], sin[None, :, None, :4]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -16,10 +16,13 @@ from flag_gems.runtime.adapters.torch_private import constant_for_compiler
 Function = Callable[..., Any]
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+@functools.lru_cache(64)
+def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     """Those of nested functions and comprehensions too."""
+    found: list[dis.Instruction] = []
     for each in dis.get_instructions(code):
-        yield from instructions(each.argval) if isinstance(each.argval, CodeType) else [each]
+        found += instructions(each.argval) if isinstance(each.argval, CodeType) else [each]
+    return tuple(found)
 
 
 @functools.lru_cache(4096)
@@ -32,6 +35,19 @@ def _names(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*[_names(each) for each in code.co_consts if isinstance(each, CodeType)])
 
 
+@functools.lru_cache(4096)
+def _stores_globals(code: CodeType) -> bool:
+    return any(each.opname == "STORE_GLOBAL" for each in instructions(code))
+
+
+def required_arguments(function: Any) -> int:
+    """The number of positional ones, with `self`."""
+    inner = inspect.unwrap(getattr(function, "__func__", function))
+    if not isinstance(inner, FunctionType):
+        return 0
+    return inner.__code__.co_argcount - len(inner.__defaults__ or ()) - inspect.ismethod(function)
+
+
 def entry_of(cls: type) -> str:
     """The method that a call runs. diffusers keeps attention's code in processors, which are no modules."""
     return "forward" if issubclass(cls, nn.Module) else "__call__"
@@ -40,13 +56,14 @@ def entry_of(cls: type) -> str:
 def methods_used(cls: type) -> dict[str, Any]:
     """The class's `forward`, and the methods that it may call, apart from those of `nn.Module`."""
     found, waiting = {}, [entry_of(cls)]
+    members = {name for base in cls.__mro__ if base not in (nn.Module, object) for name in vars(base)}
     for name in waiting:
         method = getattr(cls, name, None)
         if name in found or type(method) is not FunctionType or method is getattr(nn.Module, name, None):
             continue
         if type(inner := inspect.unwrap(method)) is FunctionType and inspect.getattr_static(cls, name) is method:
             found[name] = method
-            waiting += sorted(_names(inner.__code__))
+            waiting += sorted(name for name in _names(inner.__code__) if name in members)
     return found
 
 
@@ -72,7 +89,7 @@ def can_edit(function: Any) -> bool:
     if type(function) is not FunctionType:
         return False
     if not hasattr(function, "__wrapped__"):
-        return all(each.opname != "STORE_GLOBAL" for each in instructions(function.__code__))
+        return not _stores_globals(function.__code__)
     inner = function.__wrapped__
     return any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_edit(inner)
 

@@ -26,7 +26,7 @@ def _fits(rotation: Rotation, tensors: list[Tensor]) -> bool:
         if name != "h" and k.shape[dim] != q.shape[dim]:
             return False
     for dim, name in enumerate(rotation.table_layout):
-        size = 1 if name == "1" else q.shape[rotation.layout.index(name)]
+        size = int(name) if name in "13" else q.shape[rotation.layout.index(name)]
         if table.shape[dim] != size and not (name == "b" and table.shape[dim] == 1):
             return False
     return True

@@ -16,7 +16,7 @@ from flag_gems.models.recognition.specimen import SPECIMENS, Specimen
 from flag_gems.models.recognition.tracing import Example, Trace, isolated, trace
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler
 
-_TENSOR = "tensor"
+_TENSOR, _LIST = "<tensor>", "<list>"
 
 
 class Kind(NamedTuple):
@@ -65,6 +65,8 @@ def _describe(values: Any, tensors: list[Tensor]) -> Any:
             described.append((_TENSOR, value.dtype, value.ndim, operator.index(value.shape[-1]), transposed))
         elif type(value) is tuple and (inner := _describe(value, tensors)) is not None:
             described.append(inner)
+        elif type(value) is list and all(type(each) is int for each in value):  # such as M-RoPE's sections
+            described.append((_LIST, *map(operator.index, value)))
         elif value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 5):  # such as a dim
             described.append(value)
         else:
@@ -75,6 +77,8 @@ def _describe(values: Any, tensors: list[Tensor]) -> Any:
 def _kinds(described: Any) -> Any:
     if type(described) is not tuple:
         return described
+    if described[:1] == (_LIST,):
+        return list(described[1:])
     return Kind(*described[1:]) if described[:1] == (_TENSOR,) else tuple(map(_kinds, described))
 
 

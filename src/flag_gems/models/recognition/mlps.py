@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.activation.reference import ACTIVATIONS, gated
+from flag_gems.models.functions import required_arguments
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.calls import Call, Kind, verdict
-from flag_gems.models.recognition.norms import required_arguments
 from flag_gems.models.recognition.recording import Step
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Specimen, specimen_of
@@ -147,6 +148,6 @@ def mlp_of(module: nn.Module) -> GatedMLP | Activation | str | None:
     found = verdict(match_mlp, specimen, call)
     if isinstance(found, str) and not children:
         found = verdict(match_activation, specimen, call)
-    projections = [each for each in children if hasattr(each, "in_features")]
-    is_built_alike = len(projections) == 3 or (len(projections) == 2 and "chunk" in specimen.words)
-    return None if isinstance(found, str) and not is_built_alike else found
+    is_named_so = re.search("mlp|feedforward|ffn|glu", type(module).__name__.lower())
+    has_gate = sum(hasattr(each, "in_features") for each in children) + ("chunk" in specimen.words) == 3
+    return None if isinstance(found, str) and not (is_named_so and has_gate) else found

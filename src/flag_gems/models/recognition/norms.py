@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.normalization.norm import LONGEST_ROW
+from flag_gems.models.functions import required_arguments
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.calls import Call, Kind, verdict
 from flag_gems.models.recognition.sizes import Unrecognised
@@ -114,11 +114,6 @@ def match_norm(specimen: Specimen, call: Call) -> Norm:
             if (norm.adds or not returns_sum) and agree(results[0], _value(norm, found)):
                 return _as_rounded(norm._replace(returns_sum=returns_sum), found, call, seen)
     raise Unrecognised(_NO_MATCH)
-
-
-def required_arguments(function: Any) -> int:
-    parameters = inspect.signature(function).parameters.values()
-    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
 def norm_of(module: nn.Module) -> Norm | str | None:

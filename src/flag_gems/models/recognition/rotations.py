@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.rope.reference import rotate
+from flag_gems.models.functions import required_arguments
 from flag_gems.models.recognition.calls import Call, Kind, verdict
-from flag_gems.models.recognition.norms import required_arguments
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.models.recognition.tracing import Example, Trace, agree
 
 _NO_MATCH = "it is no rotation that we know"
-_SIZES = {"b": 3, "s": 5, "h": 2, "1": 1}
+_SIZES = {"b": 3, "s": 5, "h": 2, "1": 1, "3": 3}
 # The leading dims of q and k (batch, token, head), and those that the tables may then have.
+# M-RoPE has three tables in one: for time, height and width.
 _LAYOUTS = {
-    "bhs": ("bs", "s", "b1s", "11s", "1s"),
+    "bhs": ("bs", "s", "b1s", "11s", "1s", "3bs"),
     "bsh": ("bs", "s", "bs1", "1s1", "s1", "1s"),
     "sh": ("s", "s1"),
 }
@@ -40,6 +41,7 @@ class Rotation(NamedTuple):
     indexed: bool  # the last tensor holds each token's row of the tables
     dtype: torch.dtype  # of the results
     contiguous: bool  # the results are, and do not follow their inputs' strides
+    sections: tuple[int, ...] = ()  # the numbers of pairs that take their angles from each of M-RoPE's tables in turn
 
 
 def by_token(x: Tensor, layout: str) -> Tensor:
@@ -54,7 +56,10 @@ def angles(rotation: Rotation, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
         tables = [each[tensors[-1]] for each in tables]
     if rotation.tables == "complex":
         tables = list(torch.view_as_real(tables[0]).unbind(-1))
-    if rotation.table_layout != "bs":
+    if rotation.sections:
+        parts = [each.split(rotation.sections * 2, -1) for each in tables]
+        tables = [torch.cat([part[i % 3] for i, part in enumerate(each)], -1) for each in parts]
+    elif rotation.table_layout != "bs":
         tokens = tables[0].shape[rotation.table_layout.index("s")]
         tables = [
             each.reshape(each.shape[0] if rotation.table_layout[0] == "b" else 1, tokens, each.shape[-1])
@@ -117,11 +122,15 @@ def match_rotation(specimen: Specimen, call: Call) -> tuple[Rotation, ...]:
     if count not in (1, 2) or kinds[0][:3] != kinds[count - 1][:3] or kinds[count] != kinds[count + tables - 1]:
         raise Unrecognised(_NO_MATCH)
     matches, reason = [], _NO_MATCH
+    sections = next((tuple(each) for each in (*call.args, *call.kwargs.values()) if isinstance(each, list)), ())
+    if sections and (2 * sum(sections) != kinds[count].width or tables == 1):
+        raise Unrecognised(_NO_MATCH)
     for layout, table_layouts in _LAYOUTS.items():
         for table_layout in table_layouts if len(layout) + 1 == kinds[0].ndim else ():
             fits = (table_layout, kinds[count].ndim, kinds[-1].ndim) == ("bs", 2, 2)
-            if fits if indexed else len(table_layout) + 1 == kinds[count].ndim:
-                like = Rotation(count, layout, table_layout, "", "", "", False, indexed, torch.float32, False)
+            fits = fits if indexed else len(table_layout) + 1 == kinds[count].ndim
+            if fits and bool(sections) == (table_layout == "3bs"):
+                like = Rotation(count, layout, table_layout, "", "", "", False, indexed, torch.float32, False, sections)
                 try:
                     matches.append(_match_layout(specimen, call, kinds, like))
                 except Unrecognised as why:
@@ -137,6 +146,7 @@ def _usual_calls(count: int) -> Iterator[tuple[Any, ...]]:
         turn = table._replace(dtype=torch.complex64)
         calls = [(x, x, table, table), (x, table, table), (x, x, turn), (x, turn), (x, (table, table))]
         calls += [(x, x, table, table, Kind(torch.int64, 2, 1)), (x, x, (table, table))]
+        calls += [(x, x, table, table, [2, 3, 3])]
         yield from [each for each in calls if len(each) == count and (turn not in each or width == 8)]
 
 

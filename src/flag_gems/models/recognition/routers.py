@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.moe.routing import MOST_EXPERTS, Routing
+from flag_gems.models.functions import required_arguments
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.calls import Call, Kind, verdict
-from flag_gems.models.recognition.norms import required_arguments
 from flag_gems.models.recognition.recording import Step
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Specimen, specimen_of

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from flag_gems.models.functions import globals_of, instructions
+from flag_gems.models.functions import global_names, globals_of, instructions
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, registered_in
@@ -28,7 +28,7 @@ _LIBRARIES = re.compile(r"torch(?!\.nn\.modules)\b|(transformers|diffusers)\.uti
 _IMPURE = frozenset(
     """
     append extend insert update setdefault pop setattr print open random environ getenv time is_grad_enabled
-    is_inference_mode_enabled globals vars eval exec apply next __dict__
+    is_inference_mode_enabled globals vars eval exec apply next __dict__ warn warning warning_once
     """.split()
 )
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR")
@@ -45,6 +45,8 @@ def _words(code: CodeType) -> frozenset[str]:
     words = {each.argval for each in found if "_FAST" not in each.opname and isinstance(each.argval, str)}
     if any(each.opname in _STORES for each in found):
         words.add("setattr")
+    if "type" in global_names(code):
+        words.add("isinstance")
     return frozenset(filter(str.isidentifier, words))
 
 
@@ -240,7 +242,7 @@ class Specimen:
         return is_alike and not any(name in present[path] for path, name in self._absent)
 
     def check_pure(self) -> None:
-        impure = self.words & (_IMPURE | ({"isinstance", "type"} if self.leaves else set()))
+        impure = self.words & (_IMPURE | ({"isinstance"} if self.leaves else set()))
         if impure:
             raise Unrecognised(f"it uses {min(impure)}, which a trace cannot follow")
 
