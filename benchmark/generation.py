@@ -29,6 +29,7 @@ from flag_gems.benchmark.workloads import LLAMA_1B, QWEN3_5, QWEN3_MOE, Model
 from flag_gems.harness.workers import try_all
 from flag_gems.models import KernelType
 
+FIRST_CALL = "generate-first-call"
 SHORT, LONG = 32, 160  # tokens
 _TOLERANCE = 0.1  # of the logits' norm. With random weights, bfloat16 alone moves stock's by 3%, and more with experts.
 _TOP_P = dict(do_sample=True, temperature=0.8, top_p=0.9, top_k=0)
@@ -55,6 +56,7 @@ CASES = {
     "generate-qwen3.5": Case(Model("qwen3_5_text", "AutoModelForCausalLM", QWEN3_5)),
     "generate-int4": Case(_llama_8b, is_int4=True),
 }
+NAMES = (*CASES, FIRST_CALL)
 
 
 def build(case: Case) -> Any:
@@ -153,9 +155,6 @@ def _run(subjects: Sequence[Result], lock_file: str) -> list[Result]:
             notes = f"{case.batch / seconds:.0f} tokens/s, {floor / seconds:.0%} of the limit; "
             notes += f"{LONG} tokens in {long * 1e3:.0f} ms, 4 in {variant.seconds(4, 3) * 1e3:.0f} ms"
             problem = _reason(variant.model) if subject.variant == "kernels" else None
-            if subject.variant == "kernels":
-                fresh = Variant("kernels", original, case)
-                notes += f"; a new model's first call takes {fresh.seconds(LONG) - fresh.seconds(LONG):.2f} s more"
             figures = dict(seconds=seconds, stock_seconds=results[0].seconds if results else seconds)
             result = replace(subject, floor_seconds=floor, relative_error=error, notes=notes, **figures)  # type: ignore[arg-type]
             results.append(replace(result, error=problem or ("" if error <= _TOLERANCE else "it is wrong")))
@@ -184,3 +183,28 @@ def task(names: Sequence[str], variants: Sequence[str]) -> Task:
         chosen = ["stock", *(each for each in others if each in variants or not variants)]
         groups.append([Result("model", "generate", name, variant=each) for each in chosen])
     return Task([each for group in groups for each in group], functools.partial(_measure, groups))
+
+
+def _two_calls(name: str, _: int) -> tuple[float, float]:
+    case = CASES["generate-1b"]
+    variant = Variant(name, build(case), case)
+    return variant.seconds(SHORT), variant.seconds(SHORT)
+
+
+def _first_calls(subjects: Sequence[Result]) -> Iterator[Result]:
+    """Each in a new process. One before them fills the kernels' caches."""
+    names = ("kernels", *(each.variant for each in subjects))
+    _, *outcomes = (try_all(functools.partial(_two_calls, name), 1, 600)[0] for name in names)
+    for subject, outcome in zip(subjects, outcomes):
+        if isinstance(outcome, Exception):
+            raise outcome
+        first, second = outcome
+        notes = f"{first - second:.2f} s more than the second call"
+        yield replace(subject, seconds=first, stock_seconds=outcomes[0][0], notes=notes)
+
+
+def first_call_task() -> Task:
+    CASES["generate-1b"].model.load_code()
+    title = f"Llama-1B, first answer of {SHORT} tokens"
+    subjects = [Result("host", FIRST_CALL, title, variant=each) for each in ("stock", "kernels")]
+    return Task(subjects, functools.partial(_first_calls, subjects))

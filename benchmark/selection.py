@@ -32,7 +32,7 @@ from flag_gems.runtime.dispatch.overrides import get_overrides
 DEFAULT_NAMES = ("memory", "gemm", "host")
 _FIRST_STEPS = {f"first-step-{each}": each for each in first_step.MODELS}
 _COLD = (*_FIRST_STEPS, "soak-processes")
-_FURTHER = ("host", *_COLD, *varying_lengths.CASES, *soak.TASKS, *generation.CASES, *fine_tuning.CASES)
+_FURTHER = ("host", *_COLD, *varying_lengths.CASES, *soak.TASKS, *generation.NAMES, *fine_tuning.CASES)
 _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
@@ -63,7 +63,7 @@ class Selection(NamedTuple):
             *_FIRST_STEPS,
             *varying_lengths.CASES,
             "soak-training",
-            *generation.CASES,
+            *generation.NAMES,
         } & set(self.further)
         if needs_transformers and not importlib.util.find_spec("transformers"):
             raise ValueError("the whole-model benchmarks need transformers: pip install transformers")
