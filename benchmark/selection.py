@@ -85,6 +85,8 @@ class Selection(NamedTuple):
                 session.perform(name, [models.task(name, wanted)])
         if generating := [name for name in self.further if name in generation.CASES]:
             session.perform("generate", [generation.task(generating, self.against)])
+        if generation.FIRST_CALL in self.further:
+            session.perform(generation.FIRST_CALL, [generation.first_call_task()])
         for name in self.further:
             if name in fine_tuning.CASES:
                 session.perform(name, [fine_tuning.task(name, self.against)])
