@@ -63,6 +63,7 @@ NOT_NORMS = {
     "rounds": lambda m, x: m.w * rms(x, m.eps).bfloat16().float(),
     "rare branch": lambda m, x: m.w * rms(x, m.eps) if x.sum() < 1e9 else x,
     "long inputs": lambda m, x: m.w * rms(x, m.eps) if x.shape[1] < 4096 else x,
+    "long inputs by int": lambda m, x: m.w * rms(x, m.eps) if int(x.shape[1]) < 4096 else x,
     "first tokens": lambda m, x: m.w * rms(x[:, :4096], m.eps),
     "noise": lambda m, x: m.w * rms(x, m.eps) + 1e-12 * torch.randn_like(x),
     "state": counts_its_calls,
@@ -80,7 +81,34 @@ NOT_MLPS = {
     "clamped product": lambda m, x: m.c((F.silu(m.a(x)) * m.b(x)).clamp(-6e4, 6e4)),
     "other limits": lambda m, x: m.c(F.silu(m.a(x).clamp(max=800)) * m.b(x).clamp(-900, 900)),
     "residual": lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) + 1e-3 * x,
+    "frozen gate": lambda m, x: m.c(F.silu(torch.no_grad()(m.a)(x)) * m.b(x)),
+    "no autocast": lambda m, x: m.c(F.silu(torch.autocast("cpu", enabled=False)(m.a)(x)) * m.b(x)),
     "quick gelu": lambda m, x: m.c((gate := m.a(x)) * torch.sigmoid(1.702 * gate) * m.b(x)),
+}
+
+
+class Scores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.b = nn.Parameter(torch.randn(8, WIDTH) / 4), nn.Parameter(torch.randn(8))
+
+
+def softmax_of_the_best(m, x):
+    best, ids = F.linear(x, m.w, m.b).topk(3)
+    return best.softmax(1) * 1.5, ids
+
+
+def corrected_sigmoid(m, x):
+    scores = F.linear(x, m.w).sigmoid()
+    ids = (scores + m.b).topk(2, dim=-1).indices
+    return ids, scores.gather(1, ids) * 2.5
+
+
+ROUTERS = {
+    "softmax": lambda m, x: tuple(F.linear(x, m.w).softmax(-1).topk(2)),
+    "softmax of the best": softmax_of_the_best,
+    "sigmoid": corrected_sigmoid,
+    "lowest": lambda m, x: tuple(F.linear(x, m.w).softmax(-1).topk(2, largest=False)),
 }
 
 

@@ -28,7 +28,7 @@ def outcome(module, *args):
     torch.manual_seed(0)
     results = module(*args)
     results = results if isinstance(results, tuple) else (results,)
-    loss = sum((each * torch.randn(each.shape, device=each.device)).sum() for each in results)
+    loss = sum((each * torch.randn(each.shape, device=each.device)).sum() for each in results if each.requires_grad)
     leaves = [each for each in (*args, *module.parameters()) if getattr(each, "requires_grad", False)]
     return results, torch.autograd.grad(loss, leaves, allow_unused=True)
 
@@ -66,6 +66,19 @@ def test_look_alikes_are_left_alone(name):
     module = hand.norm(hand.NOT_NORMS[name]) if name in hand.NOT_NORMS else hand.mlp(hand.NOT_MLPS[name])
     compare(module, randn(2, 3, hand.WIDTH), tolerance=0 if name in hand.NOT_NORMS else 1e-5)
     assert recognised(module) is None and not ops_run()
+
+
+def test_a_weight_that_broadcasts_over_the_tokens():
+    module = hand.norm(hand.NORMS["llama"])
+    module.w = nn.Parameter(module.w[None].detach())
+    compare(module, randn(2, 3, hand.WIDTH))
+
+
+@pytest.mark.parametrize("name", hand.ROUTERS)
+def test_routers(name):
+    module = type("Router", (hand.Scores,), {"forward": hand.ROUTERS[name]})()
+    compare(module, randn(9, hand.WIDTH))
+    assert bool(ops_run()) == (name != "lowest")
 
 
 def caller_of(function):

@@ -19,11 +19,14 @@ from flag_gems.models.recognition.norms import Norm, match_norm, norm_of
 from flag_gems.models.recognition.specimen import specimen_of
 from flag_gems.models.rewriting import Fusions
 from flag_gems.runtime.adapters.torch_private import has_hooks
+from flag_gems.runtime.dispatch.reference import widened
 
 
 def _match(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
     found, tensors = match_call(match_norm, module.gems_norm, module, args, kwargs)
     if found is None or (found.heeds_autocast and torch.is_autocast_enabled(tensors[0].device.type)):
+        return None, tensors
+    if found.per_head and tensors[0].shape[-2] != getattr(module, found.weight).shape[0]:
         return None, tensors
     # The code after a norm of channels may count on its result having the input's strides.
     return found if tensors[0].stride(-1) == 1 and tensors[0].shape == tensors[-1].shape else None, tensors
@@ -31,7 +34,7 @@ def _match(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 def _parameters(module: Any, found: Norm) -> tuple[Any, Any]:
     weight, bias = found.weight and getattr(module, found.weight), found.bias and getattr(module, found.bias)
-    return weight + 1 if found.offset and found.style != "gemma" else weight, bias
+    return widened(weight) + 1 if found.offset and found.style != "gemma" else weight, bias
 
 
 def _run(module: Any, found: Norm, x: Tensor, second: Tensor | None = None) -> Any:
@@ -94,9 +97,9 @@ def modulate(module: Any, x: Any, scale: Any, shift: Any) -> Any:
         return module(x) * scale + shift
     (weight, bias), scale, shift = _parameters(module, found), scale.flatten(1), shift.flatten(1)
     if bias is not None:
-        shift = bias.float() * scale + shift
+        shift = widened(bias) * scale + shift
     if weight is not None:
-        scale = (weight.float() + 1 if found.style == "gemma" else weight.float()) * scale
+        scale = (widened(weight) + 1 if found.style == "gemma" else widened(weight)) * scale
     return norm(x, None, scale, shift, found.eps, "layer" if found.style == "layer" else "rms")
 
 

@@ -77,7 +77,8 @@ def _as_rounded(norm: Norm, found: Trace, call: Call, seen: Tensor) -> Norm:
     kinds = call.kinds
     dtype = torch.promote_types(kinds[0].dtype, kinds[1].dtype) if norm.adds else kinds[0].dtype
     weight = call.tensors.get(norm.weight or "")
-    per_head = any(found.tensors[name].ndim > 1 for name in (norm.weight, norm.bias) if name)
+    ranks = {found.tensors[name].ndim for name in (norm.weight, norm.bias) if name}
+    per_head = 2 in ranks
     style, is_plain = norm.style, not (norm.gate or per_head)
     if style == "rms" and norm.weight and is_plain:
         unscaled = _value(norm._replace(weight=None, bias=None), found)
@@ -88,7 +89,9 @@ def _as_rounded(norm: Norm, found: Trace, call: Call, seen: Tensor) -> Norm:
     takes_gate = style == "rms" and not (norm.bias or norm.offset or per_head)
     if seen.dtype != dtype or (norm.gate and not takes_gate) or (norm.group_size and not norm.gate):
         raise Unrecognised(_NO_MATCH)
-    if (norm.group_size or found.inputs[0].shape[-1]) > LONGEST_ROW or (per_head and (norm.adds or not norm.weight)):
+    if (norm.group_size or found.inputs[0].shape[-1]) > LONGEST_ROW or (
+        per_head and (norm.adds or 1 in ranks or not norm.weight)
+    ):
         raise Unrecognised("its rows are too long, or its weights differ from row to row")
     details = dict(dtype=dtype, transposed=not seen.is_contiguous(), heeds_autocast=found.heeds_autocast)
     return norm._replace(style=style, per_head=per_head, **details)

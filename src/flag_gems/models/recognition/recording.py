@@ -7,6 +7,7 @@ it does at one random point. A function with a kink, such as a clamp, is listed 
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -72,6 +73,11 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype, copy=True)
 
 
+def check_gradients() -> None:
+    if not torch.is_grad_enabled():
+        raise Unrecognised("it stops gradients, or has a backward pass of its own")
+
+
 def _default_epsilon(dtype: torch.dtype) -> float:
     """Releases differ: that of the input's dtype, or of float32."""
     is_coarse = torch.nn.functional.rms_norm(torch.full((1,), 1e-2, dtype=dtype), (1,)) < 0.9
@@ -113,7 +119,7 @@ class Recorder(TorchFunctionMode):
             if id(value) not in self._exact:
                 raise Unrecognised("it uses a tensor that is neither an argument nor an attribute")
             return self._exact[id(value)][1]
-        return int(value) if isinstance(value, FreeSize) else value
+        return operator.index(value) if isinstance(value, FreeSize) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -129,8 +135,7 @@ class Recorder(TorchFunctionMode):
             return self._dropout(*args, **kwargs)
         if name not in _CASTS | _MOVES | _ANALYTIC | _KINKS or func.__name__ == "__bool__":
             raise Unrecognised(f"it uses {name}")
-        if not torch.is_grad_enabled():
-            raise Unrecognised("it stops gradients, or has a backward pass of its own")
+        check_gradients()
         if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
             kwargs = {**kwargs, "eps": _default_epsilon(args[0].dtype)}
         exact_args, exact_kwargs = mapped(self.exact, args), mapped(self.exact, kwargs)
@@ -154,7 +159,7 @@ class Recorder(TorchFunctionMode):
     def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
         operands = list(flattened((args, kwargs)))
         if name in _ANALYTIC:
-            numbers = [each for each in operands if type(each) in (int, float)]
+            numbers = [each for each in operands if type(each) is int or isinstance(each, float)]
             if any(abs(each) > _LARGEST_CONSTANT and each not in self._widths for each in numbers):
                 raise Unrecognised("it has a constant that only large values would show")
             self.constants += numbers

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from operator import index
 from typing import Any, NoReturn
 
 
@@ -19,7 +20,8 @@ def _arithmetic(function: Callable[[int, int], int], reflected: bool = False) ->
     def method(self: int, other: Any) -> Any:
         if not isinstance(other, int):
             return _refuse() if isinstance(other, float) else NotImplemented
-        return FreeSize(function(int(other), int(self)) if reflected else function(int(self), int(other)))
+        operands = index(self), index(other)
+        return FreeSize(function(*operands[:: -1 if reflected else 1]))
 
     return method
 
@@ -28,13 +30,13 @@ class FreeSize(int):
     """It may size a view, or be asserted equal to itself. Any other test of it ends the trace."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FreeSize) and int(self) == int(other) or _refuse()
+        return isinstance(other, FreeSize) and index(self) == index(other) or _refuse()
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     __hash__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __mod__ = __rmod__ = __float__ = _refuse
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __and__ = __rand__ = __rshift__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __and__ = __rand__ = __rshift__ = __int__ = _refuse
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)

@@ -19,6 +19,7 @@ from torch.compiler import is_compiling
 from flag_gems.models.functions import global_names, globals_of, instructions
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.sizes import Unrecognised
+from flag_gems.runtime import device
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, registered_in
 
 _VALUES = (type(None), int, float, str, torch.dtype, torch.device, enum.Enum)
@@ -52,6 +53,12 @@ def _words(code: CodeType) -> frozenset[str]:
 
 def _is_value(value: Any) -> bool:
     return isinstance(value, _VALUES) or (isinstance(value, tuple) and all(map(_is_value, value)))
+
+
+def _is_comparable(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return all(map(_is_comparable, value.values() if isinstance(value, dict) else value))
+    return _is_value(value) or type(value) in (FunctionType, BuiltinFunctionType)
 
 
 def _is_inlined(child: nn.Module) -> bool:
@@ -163,7 +170,7 @@ class Specimen:
                     self._globals[id(function.__globals__), name] = (function.__globals__, name, kept)
                 self._follow(value)
         for cell in function.__closure__ or ():
-            if cell != CellType() and isinstance(cell.cell_contents, FunctionType):
+            if cell != CellType():
                 self._follow(cell.cell_contents)
 
     def _copy_module(self, module: nn.Module, path: str) -> nn.Module:
@@ -200,7 +207,7 @@ class Specimen:
         if isinstance(value, functools.partial):  # no two are equal
             parts = [self._copy(getattr(value, name), f"{path}.{name}") for name in ("func", "args", "keywords")]
             return functools.partial(parts[0], *parts[1], **parts[2])
-        if _is_value(value) or type(value) in (list, dict, FunctionType, BuiltinFunctionType):
+        if _is_comparable(value):
             self._attributes[path] = copy.copy(value) if type(value) in (list, dict) else self._follow(value)
             return self._attributes[path]
         if path.count(".") > 3:
@@ -243,6 +250,8 @@ class Specimen:
 
     def check_pure(self) -> None:
         impure = self.words & (_IMPURE | ({"isinstance"} if self.leaves else set()))
+        if device.name != "cpu" and {"device", "type", device.name} <= self.words:  # a trace runs on the CPU
+            impure.add("device.type")
         if impure:
             raise Unrecognised(f"it uses {min(impure)}, which a trace cannot follow")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from flag_gems.models.recognition.recording import Recorder, Step, flattened, mapped
+from flag_gems.models.recognition.recording import Recorder, Step, check_gradients, flattened, mapped
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Leaf, Specimen
 
@@ -61,6 +61,8 @@ def isolated(function: Callable[..., T], *args: Any) -> T | str:
             return pool.submit(function, *args).result()
         except Unrecognised as reason:
             return str(reason)
+        except (IndexError, RuntimeError) as error:  # shapes that no matcher expects
+            return f"comparing it with our formulas raised {type(error).__name__}"
 
 
 def _random(example: Example, generator: torch.Generator, spreads: bool = True) -> Tensor:
@@ -103,6 +105,10 @@ def trace(
         return recorder.introduce(exact, example.dtype)
 
     def leaf(name: str, width: int | None, /, *args: Any, **kwargs: Any) -> Any:
+        check_gradients()
+        torch.autocast_increment_nesting()
+        if torch.autocast_decrement_nesting():
+            raise Unrecognised("it sets autocast for a child")
         with recorder.paused():
             exact = mapped(
                 lambda each: each.clone() if isinstance(each, Tensor) else each, mapped(recorder.exact, (args, kwargs))
