@@ -35,7 +35,7 @@ def launches(eager, tolerance=2e-5):
         ("llama", {}, 0),
         ("qwen2", {}, 0),  # biases, and a window that wraps
         ("qwen3", {}, 0),  # norms of q and k
-        ("gemma2", {}, 2),  # norms after attention and the MLP
+        ("gemma2", dict(attn_implementation="eager"), 2),  # a softcap, and norms after attention and the MLP
         ("gemma3_text", {}, 2),
         ("phi3", dict(partial_rotary_factor=0.5), 0),  # packed projections
         ("glm4", {}, 2),  # interleaved RoPE
@@ -54,7 +54,7 @@ def test_whole_layers_are_fused(family, changes, norms):
         ("granite", dict(residual_multiplier=0.5), LAYERS),
         ("cohere", dict(use_qk_norm=True), LAYERS),  # attention and the MLP side by side
         ("olmo", dict(clip_qkv=0.5), 0),
-        ("llama", dict(attn_implementation="eager"), 0),
+        ("gpt_oss", dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=3), LAYERS),  # sinks
     ],
 )
 def test_other_layers_keep_their_own_code(family, changes, attentions):

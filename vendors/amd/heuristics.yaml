@@ -11,3 +11,6 @@ attention_forward: &one_stage [{use: {num_stages: 1}}]
 attention_backward_queries: *one_stage
 attention_backward_keys: *one_stage
 attention_packed: *one_stage
+attention_decode: *one_stage
+matmul_projection: *two_stages
+scaled_matmul_skinny: *two_stages

@@ -14,7 +14,7 @@ from flag_gems.harness.tensors import Tensors
 from flag_gems.testing.cases.fused.decoding import int4_weight, int8_weight
 
 HIDDEN, INNER = 4096, 14336
-_SHAPES = [(m, n, k) for m in (1, 16, 64, 256) for n, k in ((INNER, HIDDEN), (HIDDEN, INNER))]
+_SHAPES = [(m, n, k) for m in (1, 16, 64, 1024) for n, k in ((INNER, HIDDEN), (HIDDEN, INNER))]
 
 
 def _near(ours: Tensor, theirs: Tensor) -> bool:

@@ -33,8 +33,8 @@ Spec = TensorSpec
 LARGEST_HEAD, LARGEST_GROUP, _MOST_SPLITS = 256, 64, 32
 
 
-def _heads(x: Spec | None) -> Heads | None:
-    return x and Heads(x, *strides_of(x)[:2])
+def _heads(x: Spec) -> Heads:
+    return Heads(x, *strides_of(x)[:2])
 
 
 def _rope(q: Spec, cos: Spec | None, sin: Spec | None, width: int) -> Rope | None:
@@ -50,11 +50,11 @@ def _rope(q: Spec, cos: Spec | None, sin: Spec | None, width: int) -> Rope | Non
 def _default_config(p: PlanBuilder, streams: int, live: int, row_bytes: int) -> dict[str, Any]:
     block = max(16, min(128, 16384 // row_bytes))
     splits = 1 if live <= 4 * block else min(cdiv(live, block), 2 * p.hardware.sm_count // streams, _MOST_SPLITS)
-    return dict(BLOCK_N=block, SPLITS=max(1, splits), AHEAD=4, num_warps=4, num_stages=3)
+    return dict(BLOCK_N=block, SPLITS=max(1, splits), num_warps=4, num_stages=2)
 
 
 @op(
-    "flag_gems::decode_attention(Tensor q, Tensor? k, Tensor? v, Tensor(a!) keys, Tensor(b!) values, Tensor position,"
+    "flag_gems::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor position,"
     " Tensor? mask, int window, float scale, float softcap, Tensor? sinks, Tensor? cos, Tensor? sin, int rotated,"
     " bool interleaved, Tensor? q_weight, Tensor? k_weight, float eps, float offset) -> Tensor",
     reference=reference.attention,
@@ -62,7 +62,7 @@ def _default_config(p: PlanBuilder, streams: int, live: int, row_bytes: int) -> 
     **DECLARATION,
 )
 def plan_attention(
-    p: PlanBuilder, q: Spec, k: Spec | None, v: Spec | None, keys: Spec, values: Spec, position: Spec,
+    p: PlanBuilder, q: Spec, k: Spec, v: Spec, keys: Spec, values: Spec, position: Spec,
     mask: Spec | None, window: int, scale: Number, softcap: Number, sinks: Spec | None, cos: Spec | None,
     sin: Spec | None, rotated: int, interleaved: bool, q_weight: Spec | None, k_weight: Spec | None, eps: Number,
     offset: Number, *, start: Start = IN_ORDER,
@@ -75,22 +75,21 @@ def plan_attention(
     valid(mask is None or (mask.ndim == 2 and mask.shape[0] == batch and mask.dtype is torch.bool), "a wrong mask")
     valid(sinks is None or sinks.shape == (heads,), "there must be a sink for each head")
     valid(all(each.shape == (d,) for each in (q_weight, k_weight) if each), "a norm's weight must be [D]")
-    valid(all(each.dtype is q.dtype for each in (k, v, keys, values) if each), "q, k, v and the cache differ in dtype")
-    valid(window >= 0 and (k is None) == (v is None), "the window is negative, or only one of k and v is given")
+    valid(all(each.dtype is q.dtype for each in (k, v, keys, values)), "q, k, v and the cache differ in dtype")
+    valid(window >= 0, "the window is negative")
+    valid(
+        k.shape == (batch, kv_heads, d) and v.shape == (*k.shape[:2], values.shape[3]), "k or v does not fit the cache"
+    )
     group = heads // kv_heads
     supported(values.shape == keys.shape and q.numel, "no queries, or values of another size than the keys")
     supported(d <= LARGEST_HEAD and group <= LARGEST_GROUP, "a head or a group of heads is too large")
-    if k and v:
-        valid(k.shape == v.shape == (batch, kv_heads, d), "k and v must be [batch, KV heads, D]")
-        writes(p, keys, values)
+    writes(p, keys, values)
     rope = _rope(q, cos, sin, rotated)
     check_operands(q, k, v, keys, values, mask, sinks, cos, sin, q_weight, k_weight)
     live, block_d = min(window or capacity, capacity), max(16, next_power_of_2(d))
     default = _default_config(p, batch * kv_heads, live, block_d * q.itemsize)
     config = dict(p.config("attention_decode", default, dtype=q.dtype, streams=batch * kv_heads, keys=live, head=d))
-    block_n, splits, ahead = map(config.pop, ("BLOCK_N", "SPLITS", "AHEAD"))
-    is_dense = all(each.aligned and each.strides[2] == d and not d % 8 for each in (keys, values))
-    is_dense = is_dense and not any(stride % 8 for each in (keys, values) for stride in strides_of(each))
+    block_n, splits = config.pop("BLOCK_N"), config.pop("SPLITS")
     out = p.empty(q.shape, q.dtype)
     partials = p.empty((batch * heads, splits, block_d + 8), torch.float32) if splits > 1 else None
     options = Options(
@@ -101,7 +100,6 @@ def plan_attention(
         window=Opaque(live),
         mask_stride=Opaque(mask.strides[0] if mask else 0),
         mask_length=Opaque(mask.shape[1] if mask else 0),
-        ahead=Opaque(ahead * block_n if is_dense else 0),
     )
     tiles = Tiles(
         GROUP=constant(group),
@@ -109,11 +107,10 @@ def plan_attention(
         BLOCK_M=constant(max(16, next_power_of_2(group))),
         BLOCK_N=constant(block_n),
         BLOCK_D=constant(block_d),
-        ROTATED=constant(rotated),
+        ROTATED=constant(rotated if rope else 0),
         TABLE=constant(cos.shape[1] if cos else 0),
         INTERLEAVED=constant(interleaved),
         CAPS=constant(not softcap.equals(0)),
-        PREFETCH=constant(start.prefetch),
         BEGIN=constant(start.begin),
     )
     p.launch(
@@ -155,18 +152,4 @@ def _fake(q: Tensor, k: Any, v: Any, keys: Tensor, values: Tensor, *others: Any)
     return q.new_empty((*q.shape[:2], values.shape[3]))
 
 
-append_and_attend = forward_only("decode_attention", _fake)
-
-
-def decode_attention(
-    q: Tensor, keys: Tensor, values: Tensor, position: Tensor, mask: Tensor | None, window: int, scale: float,
-    softcap: float = 0.0, sinks: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """`q` [batch, heads, D] attends to the tokens up to `position`, which the cache holds already.
-
-    It sees the last `window` of them if that is not 0, and only those that `mask` [batch, tokens] is true for.
-    """
-    return append_and_attend(
-        q, None, None, keys, values, position, mask, window, scale, softcap, sinks, None, None, 0, False, None, None,
-        0.0, 0.0,
-    )  # fmt: skip
+decode_attention = forward_only("decode_attention", _fake)

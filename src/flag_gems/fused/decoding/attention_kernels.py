@@ -5,7 +5,8 @@
 The cache is [batch, KV heads, capacity, D], and token i lies in slot i % capacity. `position` is on the device, so one
 launch serves every step: the grid depends on the capacity, and the splits divide only the live tokens. One program
 takes all the query heads of a KV head. The first split also writes the new token, and attends to it from registers.
-A second launch merges the splits.
+It sees the last `window` tokens if that is not 0, and of the cached ones only those that `mask` [batch, tokens] is true
+for. A second launch merges the splits.
 """
 
 from __future__ import annotations
@@ -55,7 +56,6 @@ class Options(NamedTuple):
     window: Opaque  # at most the capacity
     mask_stride: Opaque
     mask_length: Opaque
-    ahead: Opaque  # how many tokens each program prefetches
 
 
 class Tiles(NamedTuple):
@@ -68,35 +68,55 @@ class Tiles(NamedTuple):
     TABLE: Constant  # the entries of cos and sin: one for each of those dims, or for each pair
     INTERLEAVED: Constant
     CAPS: Constant
-    PREFETCH: Constant
     BEGIN: Constant
 
 
 @triton.jit
-def _prepare(heads, inside, batch, norm, rope, tiles):
-    """Loads the heads at the pointers `heads` [rows, 1], and applies their norm and RoPE."""
-    dtype: tl.constexpr = heads.dtype.element_ty
-    HALF: tl.constexpr = tiles.ROTATED // 2
+def _read(heads, inside, tiles):
+    """The elements at the pointers `heads` [rows, 1], and the element that RoPE pairs each with."""
     d = tl.arange(0, tiles.BLOCK_D)[None, :]
-    x = tl.load(heads + d, inside & (d < tiles.D), 0.0).to(tl.float32)
+    x = tl.load(heads + d, inside & (d < tiles.D), 0.0)
+    if tiles.ROTATED == 0:
+        return x, x
+    else:
+        half = tiles.ROTATED // 2
+        partner = d ^ 1 if tiles.INTERLEAVED else tl.where(d < half, d + half, d - half)
+        return x, tl.load(heads + partner, inside & (d < tiles.ROTATED), 0.0)
+
+
+@triton.jit
+def _read_gains(norm, tiles):
+    if norm is None:
+        return 0.0, 0.0
+    else:
+        return _read(norm.weight + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), tiles)
+
+
+@triton.jit
+def _read_angles(rope, batch, tiles):
+    """cos, and sin with the sign that a partner takes."""
+    if rope is None:
+        return 1.0, 0.0
+    else:
+        d, half = tl.arange(0, tiles.BLOCK_D)[None, :], tiles.ROTATED // 2
+        is_first, pair = (d % 2 == 0, d // 2) if tiles.INTERLEAVED else (d < half, tl.where(d < half, d, d - half))
+        entry = d if tiles.TABLE == tiles.ROTATED else pair
+        cos = tl.load(rope.cos + batch * rope.cos_stride + entry, d < tiles.ROTATED, 1.0).to(tl.float32)
+        sin = tl.load(rope.sin + batch * rope.sin_stride + entry, d < tiles.ROTATED, 0.0).to(tl.float32)
+        return cos, tl.where(is_first, -sin, sin)
+
+
+@triton.jit
+def _norm_and_rotate(heads, gains, angles, norm, tiles):
+    dtype: tl.constexpr = heads[0].dtype
+    x, other = heads[0].to(tl.float32), heads[1].to(tl.float32)
     if norm is not None:
         rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / tiles.D + tl.cast(norm.eps, tl.float32))
         offset = tl.cast(norm.offset, tl.float32)
-        x = (x * rstd * (tl.load(norm.weight + d, d < tiles.D, 0.0).to(tl.float32) + offset)).to(dtype).to(tl.float32)
-    if rope is not None:
-        turns = d < tiles.ROTATED
-        if tiles.INTERLEAVED:
-            is_first, partner, pair = d % 2 == 0, d ^ 1, d // 2
-        else:
-            is_first, partner, pair = d < HALF, (d + HALF) % (2 * HALF), d % HALF
-        other = tl.load(heads + partner, inside & turns, 0.0).to(tl.float32)
-        if norm is not None:
-            gain = tl.load(norm.weight + partner, turns, 0.0).to(tl.float32) + offset
-            other = (other * rstd * gain).to(dtype).to(tl.float32)
-        entry = d if tiles.TABLE == tiles.ROTATED else pair
-        cos = tl.load(rope.cos + batch * rope.cos_stride + entry, turns, 1.0).to(tl.float32)
-        sin = tl.load(rope.sin + batch * rope.sin_stride + entry, turns, 0.0).to(tl.float32)
-        x = x * cos + tl.where(is_first, -other, other) * sin
+        x = (x * rstd * (gains[0].to(tl.float32) + offset)).to(dtype).to(tl.float32)
+        other = (other * rstd * (gains[1].to(tl.float32) + offset)).to(dtype).to(tl.float32)
+    if tiles.ROTATED > 0:
+        x = x * angles[0] + other * angles[1]
     return x.to(dtype)
 
 
@@ -112,12 +132,12 @@ def _logits(products, scale, softcap, CAPS: tl.constexpr):
 
 
 @triton.jit
-def _share(position, window, BLOCK_N: tl.constexpr, APPENDS: tl.constexpr):
+def _share(position, window, BLOCK_N: tl.constexpr):
     """The first cached token of this program's split, and the one after its last."""
-    oldest, end = tl.maximum(position + 1 - window, 0), position + (0 if APPENDS else 1)
-    each = tl.cdiv(tl.cdiv(end - oldest, tl.num_programs(1)), BLOCK_N) * BLOCK_N
+    oldest = tl.maximum(position + 1 - window, 0)
+    each = tl.cdiv(tl.cdiv(position - oldest, tl.num_programs(1)), BLOCK_N) * BLOCK_N
     first = oldest + tl.program_id(1) * each
-    return first, tl.minimum(first + each, end)
+    return first, tl.minimum(first + each, position)
 
 
 @triton.jit
@@ -128,23 +148,23 @@ def gems_decode_attention(out, partials, q, k, v, cache, mask, sinks, rope, q_no
     N: tl.constexpr = tiles.BLOCK_N
     BLOCK_D: tl.constexpr = tiles.BLOCK_D
     CAPS: tl.constexpr = tiles.CAPS
-    PREFETCH: tl.constexpr = tiles.PREFETCH
     BEGIN: tl.constexpr = tiles.BEGIN
     stream, split, capacity = tl.program_id(0), tl.program_id(1), options.capacity
     batch, kv_head = (stream // options.kv_heads).to(tl.int64), (stream % options.kv_heads).to(tl.int64)
     keys = cache.key_data + batch * cache.key_batch_stride + kv_head * cache.key_head_stride
     values = cache.value_data + batch * cache.value_batch_stride + kv_head * cache.value_head_stride
-    # An earlier kernel may still change the position, so this reading only guides the prefetch.
-    guess = tl.maximum(tl.load(cache.position, volatile=True).to(tl.int32), 0)
-    early, late = _share(guess, options.window, N, k is not None)
-    ahead = tl.minimum(tl.minimum(late - early, options.ahead), capacity - early % capacity)
-    PREFETCH(tl.where(tl.arange(0, 2) == 0, keys, values) + (early % capacity).to(tl.int64) * D, ahead * D)
     BEGIN()
     position = tl.load(cache.position).to(tl.int32)
     row, d = tl.arange(0, M), tl.arange(0, BLOCK_D)[None, :]
     head, is_head = kv_head * GROUP + row, row < GROUP
-    query_heads = q.data + batch * q.batch_stride + head[:, None] * q.head_stride
-    query = _prepare(query_heads, is_head[:, None], batch, q_norm, rope, tiles)
+    # A short context's time is latency, so all the small loads are issued before any is used.
+    query_heads = _read(q.data + batch * q.batch_stride + head[:, None] * q.head_stride, is_head[:, None], tiles)
+    angles, query_gains = _read_angles(rope, batch, tiles), _read_gains(q_norm, tiles)
+    is_mine = (d < D) & (split == 0)
+    key_head = k.data + batch * k.batch_stride + kv_head * k.head_stride + tl.zeros((1, 1), tl.int32)
+    key_heads, key_gains = _read(key_head, tl.full((1, 1), True, tl.int1), tiles), _read_gains(k_norm, tiles)
+    value = tl.load(v.data + batch * v.batch_stride + kv_head * v.head_stride + d, is_mine, 0.0)
+    query = _norm_and_rotate(query_heads, query_gains, angles, q_norm, tiles)
     scale, softcap = tl.cast(options.scale, tl.float32), tl.cast(options.softcap, tl.float32)
     peak, total = tl.full((M,), _LOWEST, tl.float32), tl.zeros((M,), tl.float32)
     sums = tl.zeros((M, BLOCK_D), tl.float32)
@@ -152,20 +172,16 @@ def gems_decode_attention(out, partials, q, k, v, cache, mask, sinks, rope, q_no
         sink = tl.load(sinks + head, is_head & (split == 0), float("-inf")).to(tl.float32) * _LOG2_E
         peak = tl.maximum(peak, sink)
         total = tl.exp2(sink - peak)
-    if k is not None:
-        key_head = k.data + batch * k.batch_stride + kv_head * k.head_stride + tl.zeros((1, 1), tl.int32)
-        key = _prepare(key_head, tl.full((1, 1), True, tl.int1), batch, k_norm, rope, tiles)
-        is_mine = (d < D) & (split == 0)
-        value = tl.load(v.data + batch * v.batch_stride + kv_head * v.head_stride + d, is_mine, 0.0)
-        newest = (position % capacity).to(tl.int64)
-        tl.store(keys + newest * cache.key_slot_stride + d, key, is_mine)
-        tl.store(values + newest * cache.value_slot_stride + d, value, is_mine)
-        logit = _logits(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale, softcap, CAPS)
-        logit = tl.where(split == 0, logit, float("-inf"))
-        higher = tl.maximum(peak, logit)
-        weight = tl.exp2(logit - higher)
-        peak, total, sums = higher, total * tl.exp2(peak - higher) + weight, weight[:, None] * value.to(tl.float32)
-    first, last = _share(position, options.window, N, k is not None)
+    key = _norm_and_rotate(key_heads, key_gains, angles, k_norm, tiles)
+    newest = (position % capacity).to(tl.int64)
+    tl.store(keys + newest * cache.key_slot_stride + d, key, is_mine)
+    tl.store(values + newest * cache.value_slot_stride + d, value, is_mine)
+    logit = _logits(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale, softcap, CAPS)
+    logit = tl.where(split == 0, logit, float("-inf"))
+    higher = tl.maximum(peak, logit)
+    weight = tl.exp2(logit - higher)
+    peak, total, sums = higher, total * tl.exp2(peak - higher) + weight, weight[:, None] * value.to(tl.float32)
+    first, last = _share(position, options.window, N)
     shift = first % capacity - first
     for start in range(first, last, N):
         token = start + tl.arange(0, N)

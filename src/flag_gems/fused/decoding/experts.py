@@ -56,7 +56,7 @@ def gems_decode_experts_up(
         both = tl.arange(0, 2 * BLOCK_N)
         row = tl.minimum(block * BLOCK_N + both // 2, sizes.inner - 1) + both % 2 * sizes.inner
         rows = weights.data + expert * weights.expert_stride + row.to(tl.int64) * weights.row_stride
-        sums = matvec(x + choice // TOP_K * x_stride, rows, None, 0, sizes.hidden, sizes.hidden, BLOCK_K)
+        sums = matvec(x + choice // TOP_K * x_stride, rows, None, 0, sizes.hidden, BLOCK_K)
         gate, up = tl.split(sums.to(out.dtype.element_ty).to(tl.float32).reshape(BLOCK_N, 2))
         column = block * BLOCK_N + tl.arange(0, BLOCK_N)
         tl.store(out + choice * sizes.inner + column, activate(gate, ACTIVATION)[0] * up, column < sizes.inner)
@@ -115,7 +115,7 @@ def plan_experts(
     shared: dict[str, Any] = dict(
         chosen=Opaque(chosen), sizes=Sizes(Opaque(experts), hidden, inner), TOP_K=top_k, BEGIN=start.begin
     )
-    default = dict(BLOCK_N=4, BLOCK_K=min(next_power_of_2(hidden), 1024), num_warps=4)
+    default = dict(BLOCK_N=2, BLOCK_K=min(max(16, next_power_of_2(hidden)), 1024), num_warps=4)
     config = p.config("matvec_experts_up", default, **features)
     p.launch(
         gems_decode_experts_up,
@@ -130,7 +130,7 @@ def plan_experts(
         **start.options,
     )
     choices = next_power_of_2(top_k)
-    default = dict(BLOCK_N=2, BLOCK_K=min(next_power_of_2(inner), 2048 // choices), num_warps=4)
+    default = dict(BLOCK_N=4, BLOCK_K=min(next_power_of_2(inner), 2048 // choices), num_warps=4)
     config = p.config("matvec_experts_down", default, **features)
     p.launch(
         gems_decode_experts_down,

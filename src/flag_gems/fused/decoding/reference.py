@@ -55,7 +55,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool) -
 
 
 def attention(
-    q: Tensor, k: Maybe, v: Maybe, keys: Tensor, values: Tensor, position: Tensor, mask: Maybe, window: int,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, position: Tensor, mask: Maybe, window: int,
     scale: float, softcap: float, sinks: Maybe, cos: Maybe, sin: Maybe, rotated: int, interleaved: bool,
     q_weight: Maybe, k_weight: Maybe, eps: float, offset: float,
 ) -> Tensor:  # fmt: skip
@@ -64,13 +64,12 @@ def attention(
         return x if cos is None or sin is None else rotate(x, cos, sin, rotated, interleaved)
 
     capacity, position = keys.shape[2], position.reshape(1).long()
-    if k is not None and v is not None:
-        keys.index_copy_(2, position % capacity, prepare(k, k_weight)[:, :, None])
-        values.index_copy_(2, position % capacity, v[:, :, None])
+    keys.index_copy_(2, position % capacity, prepare(k, k_weight)[:, :, None])
+    values.index_copy_(2, position % capacity, v[:, :, None])
     age = (position - torch.arange(capacity, device=q.device)) % capacity  # of the token in each slot
     seen = ((age <= position) & (age < (window or capacity)))[None]
     if mask is not None:
-        seen = seen & mask[:, (position - age).clamp(0, mask.shape[1] - 1)]
+        seen = seen & (mask[:, (position - age).clamp(0, mask.shape[1] - 1)] | (age == 0))
     grouped = widened(prepare(q, q_weight)).unflatten(1, (keys.shape[1], -1))
     logits = grouped @ widened(keys).mT * scale
     logits = (torch.tanh(logits / softcap) * softcap if softcap else logits).where(seen[:, None, None], -torch.inf)

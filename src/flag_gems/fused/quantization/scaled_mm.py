@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flag_gems.engines.layout import cdiv, index_type
+from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.quantization import reference
 from flag_gems.fused.quantization.formats import QUANTISED
@@ -56,7 +56,8 @@ class Sizes(NamedTuple):
     m: Opaque
     n: int | Opaque
     k: int | Multiple
-    SPAN_N: Constant  # the block that one scale covers
+    SPAN_M: Constant  # the block that one scale covers
+    SPAN_N: Constant
     SPAN_K: Constant
 
 
@@ -64,9 +65,10 @@ class Sizes(NamedTuple):
 def gems_scaled_matmul(
     out, a, b, a_scales, b_scales, bias, ends, sizes,
     LANES: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr = None,
 ):  # fmt: skip
     """Each K step is scaled before it is accumulated, so BLOCK_K must divide SPAN_K."""
+    SPAN_M: tl.constexpr = sizes.SPAN_M
     SPAN_N: tl.constexpr = sizes.SPAN_N
     SPAN_K: tl.constexpr = sizes.SPAN_K
     M, N, K = sizes.m, sizes.n, sizes.k
@@ -89,12 +91,12 @@ def gems_scaled_matmul(
         scaled_col = across * BLOCK_N if SPAN_N % BLOCK_N == 0 else tl.minimum(col, N - 1)[None, :]
         b_scale = b_scales.data + expert * b_scales.expert_stride + scaled_col // SPAN_N * b_scales.row_stride
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, tl.where(last > 0, K, 0), BLOCK_K):
+    for start in tl.range(0, tl.where(last > 0, K, 0), BLOCK_K, num_stages=STAGES):
         left = tl.load(a_tile, row_inside & (depth < K - start)[None, :], 0.0)
         right = tl.load(b_tile, col_inside & (depth < K - start)[:, None], 0.0)
         scale = 1.0
         if a_scales is not None:
-            at = row * a_scales.row_stride + start // SPAN_K * a_scales.col_stride
+            at = row // SPAN_M * a_scales.row_stride + start // SPAN_K * a_scales.col_stride
             scale = tl.load(a_scales.data + at, row < last, 0.0).to(tl.float32)[:, None]
         if b_scales is not None:
             scale = scale * tl.load(b_scale + start // SPAN_K * b_scales.col_stride).to(tl.float32)
@@ -147,16 +149,23 @@ def multiply_scaled(
     rows = cdiv(m, experts)
     height = 16 if rows <= 16 else 64
     default = dict(BLOCK_M=height, BLOCK_N=128 if rows > 16 else 32, num_warps=4, num_stages=4 if rows <= 16 else 3)
-    config = p.config("scaled_matmul", default, dtype=dtype, experts=experts, m=rows, n=n, k=k)
+    name = "scaled_matmul"
+    if is_8_bit and m <= 64 < n and not (ends or bias):
+        # The tensor cores take 64 rows of the left operand, and as few as 16 of the right.
+        a, b, out, (m, n), span_n, name = b, a, out.transpose(0, 1), (n, m), a.block[0], "scaled_matmul_skinny"
+        a_scales, b_scales = b_scales, a_scales
+        default = dict(BLOCK_M=64, BLOCK_N=max(16, next_power_of_2(n)), num_warps=4, num_stages=4)
+    config = p.config(name, default, dtype=dtype, experts=experts, m=cdiv(m, experts), n=n, k=k)
     step = math.gcd(span_k, 128 // dtype.itemsize)
     groups = Groups(as_batch(out), a.values, b.values, ends, False) if ends else None
     tile = config["BLOCK_M"], config["BLOCK_N"]
+    spans = map(constant, (a.block[0], span_n, span_k or 2**30))
     columns = length(n, strides_of(out)[1], strides_of(b.values)[1])
     p.launch(
         gems_scaled_matmul, groups.most_tiles(*tile) if groups else cdiv(m, tile[0]) * cdiv(n, tile[1]),
         out=_matrices(out), a=_matrices(a.values), b=_matrices(b.values), a_scales=a_scales, b_scales=b_scales,
         bias=bias and Opaque(Matrices(bias, 0, *strides_of(bias))), ends=Opaque(ends),
-        sizes=Sizes(Opaque(experts), Opaque(m), columns, _hinted(k), constant(span_n), constant(span_k or 2**30)),
+        sizes=Sizes(Opaque(experts), Opaque(m), columns, _hinted(k), *spans),
         LANES=groups.lanes if groups else 0, PRECISION=precision_of(p, dtype) if dtype is torch.float32 else None,
         INDEX=index_type(out, a.values, b.values.select(0, 0)), BLOCK_K=step, **config,
     )  # fmt: skip

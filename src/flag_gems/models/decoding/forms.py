@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.decoding.reference import rotate
+from flag_gems.models.attention.eager import is_plain
 from flag_gems.models.decoding.probe import CONSTANTS, Call, Probe, cache_name, expect, same
 from flag_gems.models.origins import is_stock
-from flag_gems.models.patching import globals_used
+from flag_gems.models.patching import globals_used, is_ours
 from flag_gems.models.recognition.sizes import Unrecognised
 
 TABLES, MASK = "position_embeddings", "attention_mask"
@@ -39,6 +40,8 @@ class AttentionForm(NamedTuple):
     rope: Rope | None
     heads: tuple[int, ...]  # of q, k and v
     scale: float
+    softcap: float  # 0 for none
+    sinks: str | None  # the name of the module's parameter
     index: int  # in the cache
     output: str
     is_gated: bool  # each head of q's projection has a second half, whose sigmoid multiplies that head's result
@@ -88,6 +91,18 @@ def _turned(x: Tensor, like: Tensor, rope: Rope | None, tables: list[Tensor]) ->
     return rotate(x.reshape(like[:, :, 0].shape), cos, sin, rope.width, rope.interleaved)
 
 
+def _softcap_and_sinks(eager: Any, module: Any, heads: Any, options: dict[str, Any]) -> tuple[float, str | None]:
+    """transformers' sdpa function has neither."""
+    if eager is None:
+        return 0.0, None
+    is_scaled = options.get("scaling") is not None
+    expect(is_scaled and is_plain(eager, module, heads[0] > heads[1], options), "its eager attention does more")
+    sinks = options.get("s_aux")
+    names = [name for name, each in module.named_parameters(recurse=False) if each is sinks]
+    expect(sinks is None or (names and is_ours(sinks) and sinks.shape == heads[:1]), "its sinks are no parameter")
+    return float(options.get("softcap") or 0), names[0] if names else None
+
+
 def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionForm:
     """For `module(x, **kwargs)`. Raises `Unrecognised`."""
     probe, seen = Probe(module, x), SimpleNamespace(updates=[], attentions=[])
@@ -108,22 +123,24 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
         expect(attention_mask is kwargs.get(MASK), "it makes its own mask")
         expect(not options.get("dropout") and options.get("position_bias") is None, "it has dropout or a bias")
         result = probe.random(q.transpose(1, 2).shape)
-        seen.attentions.append((q.clone(), options.get("scaling"), result))
+        seen.attentions.append((q.clone(), options, result))
         return probe.given(result), None
 
     def get_interface(name: str, default: Any) -> Any:
         function = stock.get_interface(name, default) if stock else None
-        expect(name == "sdpa" and is_stock(function), "its attention function is not transformers' sdpa")
+        seen.eager = function if function is default else None
+        expect(seen.eager or (name == "sdpa" and is_stock(function)), "its attention is neither sdpa nor eager")
         return probe.unwatched(attend)
 
     kwargs[cache_name(kwargs)].update = probe.unwatched(update)
     result = probe.run(kwargs, {INTERFACE: SimpleNamespace(get_interface=get_interface)})
     expect(len(seen.updates) == len(seen.attentions) == 1 and len(probe.calls) > 1, _NOT_ATTENTION)
-    (k, v, index), (q, scale, attended), (*earlier, output) = seen.updates[0], seen.attentions[0], probe.calls
+    (k, v, index), (q, options, attended), (*earlier, output) = seen.updates[0], seen.attentions[0], probe.calls
     expect(len(gates) <= 1 and all(each.result.numel() == attended.numel() for each in gates), _NOT_ATTENTION)
     attended = attended * gates[0].result.view_as(attended) if gates else attended
     expect(type(result) is tuple and result[1:] == (None,) and output.takes(attended), _NOT_ATTENTION)
     expect(same(result[0], output.result) and result[0].shape == output.result.shape == probe.x.shape, _NOT_ATTENTION)
+    scale = options.get("scaling")
     is_uniform = q.ndim == 4 and q.shape[2] == 1 and q.shape[2:] == k.shape[2:] and k.shape == v.shape
     expect(is_uniform and isinstance(scale, (float, int, type(None))), "its heads differ in size")
     heads, size = tuple(each.shape[1] for each in (q, k, v)), q.shape[3]
@@ -142,7 +159,8 @@ def attention_form(module: Any, x: Tensor, kwargs: dict[str, Any]) -> AttentionF
             if all(same(each, _turned(part, each, rope, tables)) for each, part in zip((q, k), parts)):
                 shaped = tuple(each and HeadNorm(each.name, tuple(each.result.shape[1:])) for each in norms)
                 factor = size**-0.5 if scale is None else float(scale)
-                return AttentionForm(names, shaped, rope, heads, factor, index, output.name, bool(gates))
+                extras = _softcap_and_sinks(seen.eager, module, heads, options)
+                return AttentionForm(names, shaped, rope, heads, factor, *extras, index, output.name, bool(gates))
     raise Unrecognised(_NOT_ATTENTION)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flag_gems.fused.decoding.attention import LARGEST_GROUP, LARGEST_HEAD, append_and_attend
+from flag_gems.fused.decoding.attention import LARGEST_GROUP, LARGEST_HEAD, decode_attention
 from flag_gems.models.decoding.delta_net import DeltaNetForward
 from flag_gems.models.decoding.forms import MASK, TABLES, AttentionForm, LayerForm, attention_form, layer_form
 from flag_gems.models.decoding.probe import CONSTANTS, cache_name
@@ -19,7 +19,7 @@ from flag_gems.models.decoding.projections import (
     forward_of,
     project,
     project_and_add,
-)  # fmt: skip
+)
 from flag_gems.models.patching import is_ours
 from flag_gems.models.recognition.tracing import isolated
 
@@ -83,7 +83,7 @@ class AttentionForward(_Probed):
         if form.rope:
             tables = [each[:, 0, : form.rope.entries] for each in kwargs[TABLES]]
             rope = (*tables, form.rope.width, form.rope.interleaved)
-        attended = append_and_attend(*parts, *cache, form.scale, 0.0, None, *rope, *norms)
+        attended = decode_attention(*parts, *cache, form.scale, form.softcap, self._child(form.sinks), *rope, *norms)
         attended = attended * gate.sigmoid() if form.is_gated else attended
         return project_and_add(residual, attended.view(batch, 1, -1), self._child(form.output))
 

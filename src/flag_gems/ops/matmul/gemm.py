@@ -96,17 +96,11 @@ def _begin_at_once():
     pass
 
 
-@triton.jit
-def _prefetch_nothing(rows, count):
-    pass
-
-
 class Start(NamedTuple):
     """How a kernel starts: in stream order, or early by programmatic dependent launch."""
 
     begin: triton.JITFunction  # the kernel calls it before it touches global memory
     options: dict[str, Any]  # for the launch
-    prefetch: triton.JITFunction = _prefetch_nothing  # asks L2 for `count` elements at each of `rows`, at any time
 
 
 IN_ORDER = Start(_begin_at_once, {})

@@ -5,6 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from flag_gems.ops.matmul.gemm import PlanGemm
+from flag_gems.ops.matmul.portable import plan_portable
+from flag_gems.ops.matmul.skinny.dequantise import plan_dequantised
 from flag_gems.ops.matmul.skinny.formats import Weight
 from flag_gems.ops.matmul.skinny.plan import MOST_ROWS, Choose, Skinny, choose_portable, plan_skinny
 from flag_gems.runtime.declare import op
@@ -42,11 +45,14 @@ def checked_weight(x: Spec, values: Spec, scales: Spec | None, bias: Spec | None
     return weight
 
 
-def _multiply(p: PlanBuilder, x: Spec, weight: Weight, choose: Choose) -> Spec:
-    """Each MOST_ROWS rows read the weight again."""
+def _multiply(p: PlanBuilder, x: Spec, weight: Weight, choose: Choose, plan_gemm: PlanGemm) -> Spec:
     m = x.shape[0]
-    supported(0 < m <= 4 * MOST_ROWS and x.strides[1] == 1, f"no rows, strided ones, or more than {4 * MOST_ROWS}")
+    supported(m, "no rows")
+    supported(x.strides[1] == 1, STRIDED)
     out = p.output((m, weight.rows), x.dtype)
+    if m > 2 * MOST_ROWS:
+        plan_dequantised(p, out, x, weight, plan_gemm)
+        return out
     for first in range(0, m, MOST_ROWS):
         count = min(MOST_ROWS, m - first)
         rows = x.narrow(0, first, count)
@@ -54,22 +60,24 @@ def _multiply(p: PlanBuilder, x: Spec, weight: Weight, choose: Choose) -> Spec:
     return out
 
 
-@op("_weight_int8pack_mm", dtypes=(*HALVES, torch.float32), opinfos=[], declines="more than 256 rows")
+@op("_weight_int8pack_mm", dtypes=(*HALVES, torch.float32), opinfos=[], declines=STRIDED)
 def weight_int8pack_mm(
-    p: PlanBuilder, x: Spec, values: Spec, scales: Spec, *, choose: Choose = choose_portable
-) -> Spec:
+    p: PlanBuilder, x: Spec, values: Spec, scales: Spec,
+    *, choose: Choose = choose_portable, plan_gemm: PlanGemm = plan_portable,
+) -> Spec:  # fmt: skip
     valid(x.ndim == values.ndim == 2, "the operands must be 2-d")
-    return _multiply(p, x, checked_weight(x, values, scales), choose)
+    return _multiply(p, x, checked_weight(x, values, scales), choose, plan_gemm)
 
 
-@op("_weight_int4pack_mm", dtypes=[torch.bfloat16], opinfos=[], declines="more than 256 rows; ROCm's packing")
+@op("_weight_int4pack_mm", dtypes=[torch.bfloat16], opinfos=[], declines="ROCm's packing")
 def weight_int4pack_mm(
-    p: PlanBuilder, x: Spec, words: Spec, group: int, scales: Spec, *, choose: Choose = choose_portable
-) -> Spec:
+    p: PlanBuilder, x: Spec, words: Spec, group: int, scales: Spec,
+    *, choose: Choose = choose_portable, plan_gemm: PlanGemm = plan_portable,
+) -> Spec:  # fmt: skip
     supported(p.stock.packs_int4_for_mma, "stock packs int4 weights in another layout")
     valid(x.ndim == 2 and words.ndim == 4 and x.is_contiguous(), "x must be a contiguous matrix, and the weight 4-d")
     valid(scales.ndim == 3 and scales.shape[0] * group == x.shape[1], "the scales do not fit the group size")
-    return _multiply(p, x, checked_weight(x, words, scales), choose)
+    return _multiply(p, x, checked_weight(x, words, scales), choose, plan_gemm)
 
 
 def dequantise_int4(words: Tensor, scales: Tensor) -> Tensor:

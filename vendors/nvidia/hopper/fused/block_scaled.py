@@ -3,7 +3,7 @@
     out = sum over K blocks of (a_block @ b_block.T) * a_scale * b_scale
 
 There is one program for each SM. A producer warp fills a multistage buffer with TMA loads. Two consumer warpgroups
-each multiply their own 64-row subtiles, so one uses the tensor cores while the other scales and adds its result.
+each multiply 64 rows of the 128 x 128 tile, so one uses the tensor cores while the other scales and adds its result.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import has_tma_layout
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
 
 Spec = TensorSpec
-_SPAN = gl.constexpr(128)  # of a scale, and of a tile along N and K
+_SPAN = gl.constexpr(128)  # of a scale, and of a tile along each dim
 _BAND = gl.constexpr(8)  # rows of tiles that are visited column by column, to share operands in L2
 
 
@@ -44,29 +44,28 @@ class Problem(NamedTuple):
 
 
 @gluon.jit
-def _tiles(problem, BLOCK_M: gl.constexpr):
-    return gl.cdiv(problem.M, BLOCK_M) * gl.cdiv(problem.N, _SPAN)
+def _tiles(problem):
+    return gl.cdiv(problem.M, _SPAN) * gl.cdiv(problem.N, _SPAN)
 
 
 @gluon.jit
-def _corner(tile, problem, BLOCK_M: gl.constexpr):
+def _corner(tile, problem):
     per_band = _BAND * gl.cdiv(problem.N, _SPAN)
     top = tile // per_band * _BAND
-    height = gl.minimum(gl.cdiv(problem.M, BLOCK_M) - top, _BAND)
-    return (top + tile % per_band % height) * BLOCK_M, tile % per_band // height * _SPAN
+    height = gl.minimum(gl.cdiv(problem.M, _SPAN) - top, _BAND)
+    return (top + tile % per_band % height) * _SPAN, tile % per_band // height * _SPAN
 
 
 @gluon.jit
-def _producer(a, b, left, right, barriers, problem, SUBTILES: gl.constexpr):
-    BLOCK_M: gl.constexpr = 2 * SUBTILES * WGMMA_M
+def _producer(a, b, left, right, barriers, problem):
     iteration = 0
-    for tile in range(gl.program_id(0), _tiles(problem, BLOCK_M), gl.num_programs(0)):
-        row, column = _corner(tile, problem, BLOCK_M)
+    for tile in range(gl.program_id(0), _tiles(problem), gl.num_programs(0)):
+        row, column = _corner(tile, problem)
         for step in range(problem.steps):
-            stage, full = multistage.producer_acquire(barriers, iteration + step, (BLOCK_M + _SPAN) * _SPAN)
+            stage, full = multistage.producer_acquire(barriers, iteration + step, 2 * _SPAN * _SPAN)
             tma_load(b, [column, step * _SPAN], full, right.index(stage))
-            for i in gl.static_range(2 * SUBTILES):
-                tma_load(a, [row + i * WGMMA_M, step * _SPAN], full, left.index(stage * 2 * SUBTILES + i))
+            for i in gl.static_range(2):
+                tma_load(a, [row + i * WGMMA_M, step * _SPAN], full, left.index(2 * stage + i))
         iteration += problem.steps
 
 
@@ -81,49 +80,49 @@ def _store(problem, sums, row, column):
 
 
 @gluon.jit
-def _consumer(left, right, barriers, problem, SUBTILES: gl.constexpr, CONSUMER: gl.constexpr):
-    BLOCK_M: gl.constexpr = 2 * SUBTILES * WGMMA_M
+def _consumer(left, right, barriers, problem, CONSUMER: gl.constexpr, AHEAD: gl.constexpr):
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
     iteration = 0
-    for tile in range(gl.program_id(0), _tiles(problem, BLOCK_M), gl.num_programs(0)):
-        row, column = _corner(tile, problem, BLOCK_M)
-        row += CONSUMER * SUBTILES * WGMMA_M
-        rows = row + gl.arange(0, WGMMA_M, gl.SliceLayout(1, MMA))
-        a_scales = ()
-        for i in gl.static_range(SUBTILES):
-            a_scales += (problem.a_scales + gl.minimum(rows + i * WGMMA_M, problem.M - 1) * problem.a_row_stride,)
+    for tile in range(gl.program_id(0), _tiles(problem), gl.num_programs(0)):
+        row, column = _corner(tile, problem)
+        row += CONSUMER * WGMMA_M
+        rows = gl.minimum(row + gl.arange(0, WGMMA_M, gl.SliceLayout(1, MMA)), problem.M - 1)
+        a_scales = problem.a_scales + rows * problem.a_row_stride
         b_scales = problem.b_scales + column // _SPAN * problem.b_row_stride
         product = gl.zeros([WGMMA_M, _SPAN], gl.float32, MMA)
-        sums = (product,) * SUBTILES
+        sums = product
+        a_next, b_next = gl.load(a_scales), gl.load(b_scales)
         for step in range(problem.steps):
-            b_scale, scales, added = gl.load(b_scales + step * problem.b_step_stride), (), ()
-            for i in gl.static_range(SUBTILES):
-                scales += (gl.load(a_scales[i] + step * problem.a_step_stride),)
+            if not AHEAD:
+                a_next, b_next = (
+                    gl.load(a_scales + step * problem.a_step_stride),
+                    gl.load(b_scales + step * problem.b_step_stride),
+                )
             stage = multistage.consumer_wait(barriers, iteration + step)
-            for i in gl.static_range(SUBTILES):
-                operands = left.index((stage * 2 + CONSUMER) * SUBTILES + i), right.index(stage).permute([1, 0])
-                pending = warpgroup_mma(operands[0], operands[1], product, use_acc=False, is_async=True)
-                product = warpgroup_mma_wait(0, deps=[pending])
-                if i == SUBTILES - 1:
-                    multistage.consumer_release(barriers, stage)
-                added += (sums[i] + product * (scales[i] * b_scale)[:, None],)
-            sums = added
+            operands = left.index(2 * stage + CONSUMER), right.index(stage).permute([1, 0])
+            pending = warpgroup_mma(operands[0], operands[1], product, use_acc=False, is_async=True)
+            scales, ahead = a_next * b_next, gl.minimum(step + 1, problem.steps - 1)
+            if AHEAD:
+                a_next = gl.load(a_scales + ahead * problem.a_step_stride)
+                b_next = gl.load(b_scales + ahead * problem.b_step_stride)
+            product = warpgroup_mma_wait(0, deps=[pending])
+            multistage.consumer_release(barriers, stage)
+            sums += product * scales[:, None]
         iteration += problem.steps
-        for i in gl.static_range(SUBTILES):
-            _store(problem, sums[i], row + i * WGMMA_M, column)
+        _store(problem, sums, row, column)
 
 
 @gluon.jit
-def gems_scaled_matmul_warp_specialized(a, b, problem, SUBTILES: gl.constexpr, STAGES: gl.constexpr):
-    left = gl.allocate_shared_memory(a.dtype, [STAGES * 2 * SUBTILES, WGMMA_M, _SPAN], a.layout)
+def gems_scaled_matmul_warp_specialized(a, b, problem, STAGES: gl.constexpr, AHEAD: gl.constexpr):
+    left = gl.allocate_shared_memory(a.dtype, [2 * STAGES, WGMMA_M, _SPAN], a.layout)
     right = gl.allocate_shared_memory(b.dtype, [STAGES, _SPAN, _SPAN], b.layout)
     barriers = multistage.make_barriers(STAGES, 2)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (left, right, barriers, problem, SUBTILES, 0)),
-            (_consumer, (left, right, barriers, problem, SUBTILES, 1)),
-            (_producer, (a, b, left, right, barriers, problem, SUBTILES)),
+            (_consumer, (left, right, barriers, problem, 0, AHEAD)),
+            (_consumer, (left, right, barriers, problem, 1, AHEAD)),
+            (_producer, (a, b, left, right, barriers, problem)),
         ],
         [4, 1],
         [232, 40],
@@ -132,7 +131,8 @@ def gems_scaled_matmul_warp_specialized(a, b, problem, SUBTILES: gl.constexpr, S
 
 def _takes(p: PlanBuilder, out: Spec, a: Scaled, b: Scaled) -> bool:
     (_, m, k), n, span = a.values.shape, b.values.shape[1], _SPAN.value
-    if not (p.capabilities.gluon and a.scales and b.scales and b.block == (span, span) and m > 64):
+    fills_gpu = m > 64 and 3 * cdiv(m, span) * cdiv(n, span) >= 2 * p.hardware.sm_count
+    if not (p.capabilities.gluon and a.scales and b.scales and b.block == (span, span) and fills_gpu):
         return False
     shapes = (out.shape, b.values.shape[2], a.scales.shape, b.scales.shape)
     return (
@@ -152,14 +152,12 @@ def _multiply(p: PlanBuilder, out: Spec, a: Scaled, b: Scaled, bias: Spec | None
         return multiply_scaled(p, out, a, b, bias)
     assert a.scales and b.scales
     (_, m, k), n, span, sm_count = a.values.shape, out.shape[1], _SPAN.value, p.hardware.sm_count
-    waves = [cdiv(cdiv(m, each * span) * cdiv(n, span), sm_count) * each for each in (1, 2)]
-    default = dict(SUBTILES=2, STAGES=4) if waves[1] <= 1.1 * waves[0] else dict(SUBTILES=1, STAGES=6)
-    config = p.config("scaled_matmul_warp_specialized", default, m=m, n=n, k=k)
+    config = p.config("scaled_matmul_warp_specialized", dict(STAGES=6, AHEAD=1), m=m, n=n, k=k)
     layout = gl.NVMMASharedLayout(swizzle_byte_width=span, element_bitwidth=8, rank=2)
     scalars = (m, cdiv(k, span), a.scales, *a.scales.strides[1:], b.scales, *b.scales.strides[1:])
     p.launch(
         gems_scaled_matmul_warp_specialized,
-        min(sm_count, cdiv(m, config["SUBTILES"] * span) * cdiv(n, span)),
+        min(sm_count, cdiv(m, span) * cdiv(n, span)),
         a=Descriptor(a.values.select(0, 0), (WGMMA_M.value, span), layout),
         b=Descriptor(b.values.select(0, 0), (span, span), layout),
         problem=Problem(out, out.strides[0], n, *map(Opaque, scalars)),

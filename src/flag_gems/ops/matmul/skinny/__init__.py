@@ -1,1 +1,1 @@
-"""Matmul of a few rows with large weights, which is bound by reading the weights: `formats`, `kernels`, `plan`."""
+"""Matmul of a few rows with large weights, which is bound by reading the weights, and quantised weights."""

@@ -2,10 +2,10 @@
 
     epilogue(y) = y * scales + biases, then either activation(y_0) * y_1 of two weights, or y + residual
 
-One program reads BLOCK_N rows of the weights. It asks L2 for them before it waits for the previous kernel, so memory
-stays busy between launches. One row of x is multiplied without tensor cores, and an RMSNorm folds in:
-norm(x) @ W.T = rstd * ((x * gain) @ W.T). For several rows, the weights are the dot's left operand, and each of SLICES
-warps takes its own part of K. With split-K, a second launch adds the float32 partial sums.
+One program reads BLOCK_N rows of the weights. One row of x is multiplied without tensor cores, and an RMSNorm folds in:
+norm(x) @ W.T = rstd * ((x * gain) @ W.T). For several rows, the weights are the dot's left operand. With split-K, a
+second launch adds the float32 partial sums. Prefetching the weights to L2 during the previous kernel gained nothing
+on an H100 for the first wave of programs, and cost up to 9% for all of them.
 """
 
 from __future__ import annotations
@@ -28,14 +28,12 @@ class Dims(NamedTuple):
     x_stride: int
     weight_stride: int | Multiple
     residual_stride: Opaque
-    ahead: Opaque  # how many elements of each row to prefetch
 
 
 class Tiling(NamedTuple):
     BLOCK_M: Constant  # 1 without tensor cores
     BLOCK_N: Constant
     BLOCK_K: Constant
-    SLICES: Constant
     WORDS: Constant  # of the int4 format, else 0
     GROUP: Constant
     PRECISION: Constant
@@ -106,79 +104,67 @@ def finish(out, partials, sums, token, column, scales, biases, counts, residual,
 
 
 @triton.jit
-def matvec(x, rows, norm, first, last, K, BLOCK_K: tl.constexpr):
+def _tile(rows, start, last, BLOCK_K: tl.constexpr):
+    k = start + tl.arange(0, BLOCK_K)[None, :]
+    return tl.load(rows[:, None] + k, k < last, 0, eviction_policy="evict_first")
+
+
+@triton.jit
+def matvec(x, rows, norm, first, last, BLOCK_K: tl.constexpr):
     """The dot product of `x` with each of the dense `rows`, over K from `first` to `last`."""
-    sums = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    N: tl.constexpr = rows.shape[0]
+    RUN: tl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth  # one thread's load, which it sums by itself
+    sums, squares = tl.zeros((N, BLOCK_K // RUN), tl.float32), tl.zeros((1, BLOCK_K // RUN), tl.float32)
     for start in range(first, last, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
-        tile = tl.load(rows[:, None] + k, k < K, 0, eviction_policy="evict_first")
-        vector = tl.load(x + k, k < K, 0.0).to(tl.float32)
+        tile = _tile(rows, start, last, BLOCK_K)
+        vector = tl.load(x + k, k < last, 0.0).to(tl.float32)
         if norm is not None:
-            squares += vector * vector
-            vector *= tl.load(norm.weight + k, k < K, 0.0).to(tl.float32) + tl.cast(norm.offset, tl.float32)
-        sums += tile.to(x.dtype.element_ty).to(tl.float32) * vector
+            squares += tl.sum((vector * vector).reshape(1, BLOCK_K // RUN, RUN), 2)
+            vector *= tl.load(norm.weight + k, k < last, 0.0).to(tl.float32) + tl.cast(norm.offset, tl.float32)
+        sums += tl.sum((tile.to(x.dtype.element_ty).to(tl.float32) * vector).reshape(N, BLOCK_K // RUN, RUN), 2)
     total = tl.sum(sums, 1)
     if norm is not None:
-        total *= tl.rsqrt(tl.sum(squares, 1) / K + tl.cast(norm.eps, tl.float32))
+        total *= tl.rsqrt(tl.sum(squares, 1) / last + tl.cast(norm.eps, tl.float32))
     return total
 
 
 @triton.jit
 def _matmul(x, rows, scales, scale_stride, first, last, dims, tiling):
     """[BLOCK_M, BLOCK_N]"""
-    M: tl.constexpr = tiling.BLOCK_M
-    N: tl.constexpr = tiling.BLOCK_N
     BLOCK_K: tl.constexpr = tiling.BLOCK_K
-    SLICES: tl.constexpr = tiling.SLICES
     WORDS: tl.constexpr = tiling.WORDS
     GROUP: tl.constexpr = tiling.GROUP
     PRECISION: tl.constexpr = tiling.PRECISION
-    token, slices = tl.arange(0, M)[None, :], tl.arange(0, SLICES) * BLOCK_K
-    if SLICES == 1:  # wgmma takes no batch
-        across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
-        sums = tl.zeros((N, M), tl.float32)
-    else:
-        depth = slices[:, None] + tl.arange(0, BLOCK_K)[None, :]
-        across, down = depth[:, None, :], depth[:, :, None]
-        sums = tl.zeros((SLICES, N, M), tl.float32)
-    for start in range(first, last, SLICES * BLOCK_K):
+    token, depth = tl.arange(0, tiling.BLOCK_M)[None, :], tl.arange(0, BLOCK_K)[:, None]
+    sums = tl.zeros((rows.shape[0], token.shape[1]), tl.float32)
+    for start in range(first, last, BLOCK_K):
         if WORDS:
-            tile = int4_tile(rows, scales, scale_stride, start + slices, dims.K, BLOCK_K, WORDS, GROUP)
-            if SLICES == 1:
-                tile = tile.reshape(N, BLOCK_K)
+            tile = int4_tile(rows, scales, scale_stride, start, dims.K, BLOCK_K, WORDS, GROUP)
         else:
-            tile = tl.load(rows[:, None] + (start + across), start + across < dims.K, 0, eviction_policy="evict_first")
-        right = tl.load(x + token * dims.x_stride + (start + down), (token < dims.M) & (start + down < dims.K), 0.0)
+            tile = _tile(rows, start, dims.K, BLOCK_K)
+        right = tl.load(x + token * dims.x_stride + (start + depth), (token < dims.M) & (start + depth < dims.K), 0.0)
         sums = tl.dot(tile.to(right.dtype), right, sums, input_precision=PRECISION)
-    if SLICES > 1:
-        sums = tl.sum(sums, 0)
     return sums.trans()
 
 
 @triton.jit
 def gems_skinny_matmul(
     out, partials, x, weights, scales, biases, counts, norm, residual, dims, gate, tiling,
-    PREFETCH: tl.constexpr, BEGIN: tl.constexpr,
+    BEGIN: tl.constexpr,
 ):  # fmt: skip
     M: tl.constexpr = tiling.BLOCK_M
     N: tl.constexpr = tiling.BLOCK_N
     BLOCK_K: tl.constexpr = tiling.BLOCK_K
     WORDS: tl.constexpr = tiling.WORDS
-    block, split = tl.program_id(0), tl.program_id(1)
-    column = block * N + tl.arange(0, N)
+    column = tl.program_id(0) * N + tl.arange(0, N)
     part, row = locate(tl.minimum(column, dims.N - 1), counts, gate)
     rows = choose(weights, part) + row_offset(row, dims.weight_stride, WORDS)
-    first = split * dims.span
+    first = tl.program_id(1) * dims.span
     last = tl.minimum(first + dims.span, dims.K)
-    if WORDS:  # eight rows are interleaved, with K words in all, and each asks for an eighth of those
-        ahead = tl.minimum(dims.ahead, last - first) // 8
-        PREFETCH(rows + first + row % 8 * (ahead - 4 * WORDS), ahead)
-    else:
-        PREFETCH(rows + first, tl.minimum(dims.ahead, last - first))
     BEGIN()
     if M == 1:
-        sums = matvec(x, rows, norm, first, last, dims.K, BLOCK_K)[None, :]
+        sums = matvec(x, rows, norm, first, last, BLOCK_K)[None, :]
     elif WORDS:
         sums = _matmul(x, rows, choose(scales, part) + row, choose(counts, part), first, last, dims, tiling)
     else:

@@ -1,4 +1,4 @@
-"""Plans a skinny matmul: its tiles, its splits of K, and how much of the weights to prefetch."""
+"""Plans a skinny matmul: its kernel, its tiles and its splits of K."""
 
 from __future__ import annotations
 
@@ -55,14 +55,16 @@ def choose_portable(p: PlanBuilder, x: TensorSpec, weights: Sequence[Weight], st
     (m, k), n, first = x.shape, sum(each.rows for each in weights), weights[0]
     itemsize, features = first.values.itemsize, dict(dtype=first.values.dtype, m=m, n=n, k=k)
     if m == 1 and not first.is_int4:
-        block_k = min(next_power_of_2(k), 2048 // itemsize)
-        default = dict(BLOCK_N=4, BLOCK_K=block_k, SLICES=1, SPLITS=1, AHEAD=8192 // itemsize, num_warps=4)
-        return Choice(gems_skinny_matmul, p.config("matvec_skinny", default, **features), 1, True, start)
-    block_k = 256 if first.is_int4 else 256 // x.itemsize
-    splits = min(8, max(1, 2 * p.hardware.sm_count // cdiv(n, 64)))
-    default = dict(BLOCK_N=64, BLOCK_K=block_k, SLICES=1, SPLITS=splits, AHEAD=4 * block_k, num_warps=4, num_stages=4)
-    config = dict(p.config("matmul_skinny", default, **features))
-    return Choice(gems_skinny_matmul, config, max(config.pop("LEAST_M", 16), next_power_of_2(m)), False, start)
+        block_k = min(max(16, next_power_of_2(k)), 2048 if itemsize == 2 and k >= 4096 else 1024)
+        default = dict(BLOCK_N=4, BLOCK_K=block_k, SPLITS=1, num_warps=2 if itemsize == 1 else 4)
+        return Choice(gems_skinny_matmul, p.config("matvec_projection", default, **features), 1, True, start)
+    block_k = 128 if first.is_int4 else (256 if m <= 16 else 128) // x.itemsize
+    # A short K is not worth a second launch, unless the weights need converting or there are many rows.
+    programs = p.hardware.sm_count * (2 if k >= 8192 or first.scales else 1 if m > 16 else 0)
+    splits = min(8, max(1, programs // cdiv(n, 64)))
+    default = dict(BLOCK_N=64, BLOCK_K=block_k, SPLITS=splits, num_warps=4, num_stages=3)
+    config = p.config("matmul_projection", default, **features)
+    return Choice(gems_skinny_matmul, config, max(16, next_power_of_2(m)), False, start)
 
 
 def _each(tensors: Sequence[TensorSpec | None]) -> Opaque | None:
@@ -70,36 +72,27 @@ def _each(tensors: Sequence[TensorSpec | None]) -> Opaque | None:
     return Opaque(tuple(tensors)) if tensors[0] else None
 
 
-def _as_pairs(scales: TensorSpec) -> TensorSpec:
-    groups, n, _ = scales.shape
-    return TensorSpec(scales.operand_index, (groups, n), (n, 1), torch.int32, scales.aligned, False, scales.byte_offset)
-
-
 def plan_skinny(p: PlanBuilder, problem: Skinny, choice: Choice) -> None:
     out, x, weights, norm, gate, residual = problem
     (m, k), first = x.shape, weights[0]
     n, stride = sum(each.rows for each in weights), first.values.strides[0]
-    layouts = {(each.values.dtype, each.values.shape[1:], each.values.strides) for each in weights}
+    layouts = {(each.values.dtype, each.values.shape[1:], each.values.strides, each.group) for each in weights}
     supported(len(layouts) == 1, "the weights differ in format")
     supported(m <= MOST_ROWS, f"more than {MOST_ROWS} rows")
     config, start = dict(choice.config), choice.start
-    block_n, block_k, slices, splits, ahead = map(config.pop, ("BLOCK_N", "BLOCK_K", "SLICES", "SPLITS", "AHEAD"))
-    splits, steps = even_split(cdiv(k, slices * block_k), 1 if norm else splits)
+    block_n, block_k, splits = map(config.pop, ("BLOCK_N", "BLOCK_K", "SPLITS"))
+    splits, steps = even_split(cdiv(k, block_k), 1 if norm else splits)
     blocks = cdiv(n, block_n)
     partials = p.empty((splits, m, blocks * block_n), torch.float32) if splits > 1 else None
-    scales, group = [each.scales for each in weights], 0
-    if first.is_int4 and first.scales:
-        scales, group = [each and _as_pairs(each) for each in scales], k // first.scales.shape[0]
-    is_aligned = all(each.values.aligned for each in weights) and not (k % 16 or stride * first.values.itemsize % 16)
+    scales = [each.pairs if each.is_int4 else each.scales for each in weights]
     dims = Dims(
         M=Opaque(m),
         N=Opaque(n),
         K=hinted(k),
-        span=hinted(steps * slices * block_k),
+        span=hinted(steps * block_k),
         x_stride=strides_of(x)[0],
         weight_stride=hinted(stride),
         residual_stride=Opaque(residual.strides[0] if residual else 0),
-        ahead=Opaque(ahead if is_aligned else 0),
     )
     precision = precision_of(p, x.dtype) if x.dtype is torch.float32 else None
     shared = dict(
@@ -120,8 +113,7 @@ def plan_skinny(p: PlanBuilder, problem: Skinny, choice: Choice) -> None:
         weights=tuple(each.values for each in weights),
         scales=_each(scales),
         norm=norm,
-        tiling=Tiling(*map(constant, (choice.block_m, block_n, block_k, slices, first.words, group, precision))),
-        PREFETCH=start.prefetch,
+        tiling=Tiling(*map(constant, (choice.block_m, block_n, block_k, first.words, first.group, precision))),
         **shared,
         **config,
     )

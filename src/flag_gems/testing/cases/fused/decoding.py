@@ -7,13 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flag_gems.accuracy import compare
 from flag_gems.harness.calls import AtenCall, call
 from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.matmul.weight_only import STRIDED, dequantise_int4
 from flag_gems.testing.cases.fused.layers import own
-from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, reference
+from flag_gems.testing.hooks import EXPECTED_DECLINES, Cases, cases, comparison, reference
 
-for _name in ("decode_norm", "decode_linear", "decode_attention", "decode_experts", "weight_int4pack_mm"):
+for _name in (
+    "decode_norm",
+    "decode_linear",
+    "decode_attention",
+    "decode_experts",
+    "weight_int4pack_mm",
+    "weight_int8pack_mm",
+):
     EXPECTED_DECLINES[_name] = {STRIDED, "dtype float64"}
 
 
@@ -41,15 +49,25 @@ def int8_matmul(x: Tensor, values: Tensor, scales: Tensor) -> Tensor:
 
 @cases("weight_int4pack_mm")
 def int4_matmuls(t: Tensors) -> Cases:
-    for m, n, k, words, group in ((1, 72, 768, 4, 128), (5, 24, 192, 2, 32), (70, 8, 256, 1, 256)):
+    for m, n, k, words, group in (
+        (1, 72, 768, 4, 128),
+        (5, 24, 192, 2, 32),
+        (70, 8, 256, 1, 256),
+        (130, 24, 384, 4, 64),
+    ):
         packed, scales = int4_weight(t, n, k, words, group)
         yield call("_weight_int4pack_mm", t(m, k), packed, group, scales)
+    for m, n in () if t.on_cpu else ((1, 6144), (1, 9000), (16, 4096), (9, 9000), (300, 9000)):  # the larger tiles
+        packed, scales = int4_weight(t, n, 4096, 4, 128)
+        yield call("_weight_int4pack_mm", t(m, 4096), packed, 128, scales)
 
 
 @cases("weight_int8pack_mm")
 def int8_matmuls(t: Tensors) -> Cases:
-    for m, n, k in ((1, 20, 2560), (3, 72, 576), (66, 8, 32)):
+    for m, n, k in ((1, 20, 2560), (3, 72, 576), (66, 8, 32), (130, 24, 272)):
         yield call("_weight_int8pack_mm", t(m, k), *int8_weight(t, n, k))
+    for m in () if t.on_cpu else (1, 16, 300):
+        yield call("_weight_int8pack_mm", t(m, 4096), *int8_weight(t, 9000, 4096))
 
 
 @cases("decode_norm")
@@ -77,13 +95,13 @@ def linears(t: Tensors) -> Cases:
         yield _linear(t(1, 512), list(values), scales=list(scales), norm=t(512), residual=t(1, 24))
 
 
-def _attention(t: Tensors, shape: tuple[int, ...], group: int, position: int, appends: bool, **given: Any) -> AtenCall:
+def _attention(t: Tensors, shape: tuple[int, ...], group: int, position: int, **given: Any) -> AtenCall:
     batch, kv_heads, _, d = shape
     q, k, v = t(batch, (group + 2) * kv_heads, d).split([group * kv_heads, kv_heads, kv_heads], 1)
     defaults = dict(mask=None, window=0, scale=d**-0.5, softcap=0.0, sinks=None, cos=None, sin=None, rotated=0)
     defaults |= dict(interleaved=False, q_weight=None, k_weight=None, eps=1e-6, offset=0.0)
     cache = (t(*shape), t(*shape), torch.tensor([position], device=t.device))
-    return own("decode_attention", q, *((k, v) if appends else (None, None)), *cache, *{**defaults, **given}.values())
+    return own("decode_attention", q, k, v, *cache, *{**defaults, **given}.values())
 
 
 @cases("decode_attention")
@@ -93,11 +111,19 @@ def attentions(t: Tensors) -> Cases:
         return dict(cos=angles.cos(), sin=angles.sin(), rotated=rotated)
 
     padding = torch.arange(640, device=t.device) >= torch.tensor([[0], [300]], device=t.device)
-    yield _attention(t, (2, 1, 640, 16), 3, 400, True, mask=padding, **rope(2, 16, 16), sinks=t(3))
-    yield _attention(t, (1, 2, 8, 24), 1, 0, True, **rope(1, 6, 12), interleaved=True)
+    yield _attention(t, (2, 1, 640, 16), 3, 400, mask=padding, **rope(2, 16, 16), sinks=t(3))
+    yield _attention(t, (1, 2, 8, 24), 1, 0, **rope(1, 6, 12), interleaved=True)
     ring = dict(window=37, q_weight=t(32), k_weight=t(32), offset=1.0, softcap=3.0)
-    yield _attention(t, (2, 2, 37, 32), 2, 100, True, **rope(1, 8, 16), **ring)
-    yield _attention(t, (2, 1, 200, 16), 17, 150, False, window=140, mask=padding)
+    yield _attention(t, (2, 2, 37, 32), 2, 100, **rope(1, 8, 16), **ring)
+    yield _attention(t, (2, 1, 200, 16), 17, 150, window=140, mask=padding)
+
+
+@comparison("flag_gems::decode_attention")
+def _compare_attention(called: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
+    """The weights are rounded to the operands' dtype, as in every fused attention kernel."""
+    for a, b, c in zip(ours, stock, exact):
+        floor = c.abs().max().item() * torch.finfo(a.dtype).eps * (0.25 if a.itemsize == 2 else 4)
+        compare.assert_accurate(a, b, c, floor, tolerance=2)
 
 
 @cases("decode_experts")

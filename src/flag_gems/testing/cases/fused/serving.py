@@ -79,6 +79,11 @@ comparison("flag_gems::scaled_matmul", "flag_gems::served_experts")(_agree_in_no
 def scaled_matmuls(t: Tensors) -> Cases:
     floats, halves = t.of(torch.float32), t.of(torch.bfloat16)
     yield own("scaled_matmul", t(70, 272), t(200, 272), floats(70, 3), floats(2, 3), None, [128, 128], halves(70, 200))
+    scales = floats(3, 2), floats(2, 2)
+    yield own("scaled_matmul", t(3, 256), t(136, 256), *scales, None, [128, 128], halves(3, 136))
+    if not t.on_cpu:  # enough tiles for a kernel that fills the GPU
+        scales = floats(1100, 3), floats(17, 3)
+        yield own("scaled_matmul", t(1100, 272), t(2100, 272), *scales, None, [128, 128], halves(1100, 2100))
     yield own("scaled_matmul", t(3, 96), t(40, 96), floats(3, 3), floats(3, 3), None, [16, 32], floats(3, 40))
     a, b = floats(70, 128).to(FNUZ), floats(40, 128).to(FNUZ)
     yield own("scaled_matmul", a, b, floats(70, 1), floats(1, 1), None, [128, 128], halves(70, 40)).but(declined=True)

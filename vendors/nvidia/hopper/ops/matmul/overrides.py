@@ -27,8 +27,8 @@ PLANNERS: dict[str, Callable[..., object]] = {
     "vdot": partial(vectors.dot, plan_gemm=plan_gemm),
     "_int_mm": partial(quantized.int_mm, plan_gemm=plan_gemm),
     "_scaled_mm": partial(quantized.scaled_mm, plan_gemm=plan_gemm),
-    "_weight_int8pack_mm": partial(weight_only.weight_int8pack_mm, choose=choose_skinny),
-    "_weight_int4pack_mm": partial(weight_only.weight_int4pack_mm, choose=choose_skinny),
+    "_weight_int8pack_mm": partial(weight_only.weight_int8pack_mm, choose=choose_skinny, plan_gemm=plan_gemm),
+    "_weight_int4pack_mm": partial(weight_only.weight_int4pack_mm, choose=choose_skinny, plan_gemm=plan_gemm),
     "_grouped_mm": partial(grouped.grouped_mm, plan_gemm=plan_gemm, plan_groups=plan_groups),
     "convolution": partial(convolution.convolution, plan_gemm=plan_gemm),  # a 1x1 convolution is a GEMM
     "convolution_backward": partial(convolution.convolution_backward, plan_gemm=plan_gemm),
