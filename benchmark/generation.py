@@ -145,7 +145,8 @@ def _run(subjects: Sequence[Result], lock_file: str) -> list[Result]:
             each.generate(LONG)
         fcntl.flock(lock, fcntl.LOCK_UN)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        floor, results = bytes_read(original) / ceilings.bytes_per_second(), []
+        floor = bytes_read(original) / ceilings.bytes_per_second()
+        results: list[Result] = []
         for subject in subjects:
             variant, error = variants[subject.variant], errors[subject.variant]
             repeats = 1 if subject.variant == "stock" else 3

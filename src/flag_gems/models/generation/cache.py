@@ -148,7 +148,8 @@ class FixedCache(cache_utils.DynamicCache):
         self._taken = 0  # layers whose contents are here, and not in transformers' cache
 
     def _add_layer(self, stock: Any) -> None:
-        layer: Any = object.__new__(_fixed_class(type(stock)) if _has_keys(stock) else type(stock))
+        kind: Any = type(stock)
+        layer: Any = object.__new__(_fixed_class(kind) if _has_keys(stock) else kind)
         vars(layer).update(vars(stock))
         for name, value in vars(stock).items():
             if name in _STATES:
