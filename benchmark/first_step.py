@@ -64,6 +64,7 @@ def _preparer(name: str) -> Callable[[], workloads.Step]:
     if name == "timm":
         importlib.import_module("timm")
         return _timm_step
+    prepare: Callable[[Any], workloads.Step]
     if name == "bert":
         model, prepare = workloads.Model("bert", "AutoModelForMaskedLM", {}), _masked_words
     else:

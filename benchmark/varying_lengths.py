@@ -98,7 +98,8 @@ def _steps(case: Case, variant: str, lengths: Sequence[int], cache: str) -> tupl
     change, setting = VARIANTS[variant]
     model = case.model.build()
     run = case.prepare(model, change)
-    seconds, results = [], []
+    seconds: list[float] = []
+    results: list[torch.Tensor] = []
     batches = [_batch(model.config.vocab_size, each) for each in (_CHECKED_LENGTH, *lengths)]
     with setting():
         for batch in batches:

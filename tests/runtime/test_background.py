@@ -21,7 +21,9 @@ from flag_gems.runtime.concurrency import cores
 from flag_gems.runtime.concurrency.claims import Claims
 from flag_gems.runtime.declare import schema_for
 from flag_gems.runtime.devices.dry_driver import DryDriver
+from flag_gems.runtime.devices.machine import Machine
 from flag_gems.runtime.planning.describe import describe
+from flag_gems.tuner import compiling, workload
 
 # An H100 that is not there: everything but loading a kernel is as on a real one.
 ABSENT_GPU = """
@@ -215,6 +217,20 @@ def test_calls_at_other_lengths_keep_their_layouts():
         resized = [lengths.next_call() for _ in calls(37)]
         length = resized[0].call.arguments[1].shape[1]
         assert list(map(layouts, resized)) == list(map(layouts, calls(length)))
+
+
+@pytest.mark.parametrize("length, varies", [(37, True), (128, False)])
+def test_warmup_compiles_for_other_lengths_if_the_first_is_not_round(length, varies):
+    def recorded(key, *arguments):
+        return workload.RecordedCall(key, workload.encode(schema_for(key).bind(arguments, {}), "meta"), {})
+
+    calls = [
+        recorded("embedding", meta(5000, 256), meta(2, length, dtype=torch.int64)),
+        recorded("_softmax", meta(64, length, dtype=torch.float32), 1, False),
+    ]
+    planner = compiling.Planner(Machine.of(get_backend_state().driver, 0))
+    own = compiling.kernels_of(planner.plan(each, routes=True) for each in calls)
+    assert bool({*compiling.kernels_of(planner.at_other_lengths(calls))} - {*own}) == varies
 
 
 def test_workers_stay_within_the_cpu_quota(tmp_path, monkeypatch):

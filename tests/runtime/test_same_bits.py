@@ -10,6 +10,7 @@ from flag_gems.runtime.declare import DECLARED
 
 aten = torch.ops.aten
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WITH_TWO_DTYPES = ("to", "cat", "add tensor", "mul tensor", "div tensor", "lt tensor", "mixed alpha", "mixed where")
 
 
 def _values(dtype, seed):
@@ -33,6 +34,11 @@ def _calls(x, y, device):
         for label, other in {"tensor": y, "float": 0.3, "int": 7, "0-dim": y[0, 0], "host": y[0, 0].cpu()}.items():
             if label == "tensor" or (y.dtype is x.dtype and name in ("add", "rsub", "mul", "div", "lt")):
                 yield f"{name} {label}", lambda name=name, other=other: getattr(torch, name)(x, other)
+    for name in ("add", "sub", "mul", "div", "lt") if y.dtype is x.dtype else ():
+        yield f"{name} host first", lambda name=name: getattr(torch, name)(y[9, 9].cpu(), x)
+        yield f"{name} 0-dim first", lambda name=name: getattr(torch, name)(y[9, 9], x)
+    yield "mixed alpha", lambda: torch.add(x, y, alpha=3)
+    yield "mixed where", lambda: torch.where(mask, x, y)
     yield "to", lambda: x.to(y.dtype, copy=True)
     yield "copy", lambda: torch.empty_like(y).copy_(x)
     yield "cat", lambda: torch.cat((x, y))
@@ -41,6 +47,8 @@ def _calls(x, y, device):
         return
     for name in ("add", "sub", "rsub"):
         yield f"{name} alpha", lambda name=name: getattr(torch, name)(x, y, alpha=0.3)
+        yield f"{name} strided alpha", lambda name=name: getattr(torch, name)(x[:, ::2], y[:, 1::2], alpha=0.3)
+        yield f"{name} host first alpha", lambda name=name: getattr(torch, name)(y[9, 9].cpu(), x, alpha=0.3)
         yield f"{name} number alpha", lambda name=name: getattr(torch, name)(x, 0.7, alpha=0.3)
     for name in "isnan isinf logical_not bitwise_not tril triu".split():
         yield name, lambda name=name: getattr(torch, name)(x)
@@ -69,7 +77,7 @@ def test_what_stock_may_serve_has_our_bits(device, dtype):
     for other in same_bits.DTYPES:
         x, y = _values(dtype, 0).to(device), _values(other, 1).to(device)
         for label, run in _calls(x, y, device):
-            if other is not dtype and label not in ("to", "cat", "add tensor", "mul tensor", "div tensor", "lt tensor"):
+            if other is not dtype and label not in _WITH_TWO_DTYPES:
                 continue
             try:
                 expected = run()

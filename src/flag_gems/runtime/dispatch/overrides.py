@@ -162,8 +162,8 @@ def get_overrides() -> Overrides:
     if _overrides is None:
         state = get_backend_state()
         with interrupts.deferred(), LOCK:
-            make_launcher = None if _overrides else _load_and_choose(state)
+            make_launcher = (lambda: None) if _overrides else _load_and_choose(state)
         with interrupts.deferred(), LOCK:
-            if _overrides is None and make_launcher:
+            if _overrides is None:
                 _overrides = Overrides(state, make_launcher())
     return _overrides

@@ -30,7 +30,7 @@ Opcode = enum.IntEnum(  # type: ignore[misc]
     "VALUE EQ LT LE FEQ FLT FLE",
     start=0,
 )
-_NEUTRAL = {Opcode.ADD: 0, Opcode.SUB: 0, Opcode.MUL: 1, Opcode.FLOORDIV: 1}
+_NEUTRAL: dict[int, int] = {Opcode.ADD: 0, Opcode.SUB: 0, Opcode.MUL: 1, Opcode.FLOORDIV: 1}
 
 
 def as_float(word: int) -> float:
