@@ -26,7 +26,8 @@ from flag_gems.harness.workers import try_all
 if TYPE_CHECKING:
     from flag_gems.benchmark.results import Result
 
-MODELS = ("llama", "bert", "moe", "timm")
+MODELS = ("llama", "bert", "moe", "timm", "qwen3.5")
+_WITH_MODEL_KERNELS = ("qwen3.5",)  # their time includes `apply_kernels`
 _MOST_SECONDS = 300
 
 
@@ -59,24 +60,24 @@ def _timm_step() -> workloads.Step:
     return step
 
 
-def _preparer(name: str) -> Callable[[], workloads.Step]:
-    """Imports the model's code, and returns what builds it."""
+def _preparer(name: str) -> Callable[[], tuple[workloads.Step, Any]]:
+    """Imports the model's code, and returns what builds its step, and the model if it is to get model kernels."""
     if name == "timm":
         importlib.import_module("timm")
-        return _timm_step
+        return lambda: (_timm_step(), None)
     prepare: Callable[[Any], workloads.Step]
     if name == "bert":
         model, prepare = workloads.Model("bert", "AutoModelForMaskedLM", {}), _masked_words
     else:
         model, prepare = (workload := workloads.WORKLOADS[f"{name}-train"]).model, workload.prepare
     model.load_code()
-    return lambda: prepare(model.build())
+    return lambda: (prepare(built := model.build()), built if name in _WITH_MODEL_KERNELS else None)
 
 
-def _start(prepare: Callable[[], workloads.Step], caches: str | None) -> Start:
+def _start(prepare: Callable[[], tuple[workloads.Step, Any]], caches: str | None) -> Start:
     """The model is built first, so that nothing compiles behind that work. Without `caches`, it runs in stock."""
     torch.manual_seed(0)
-    step = prepare()
+    step, model = prepare()
     if flag_gems.device != "cpu":
         torch.accelerator.synchronize()
     began = time.perf_counter()
@@ -84,6 +85,8 @@ def _start(prepare: Callable[[], workloads.Step], caches: str | None) -> Start:
         os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", FLAGGEMS_CACHE_DIR=f"{caches}/gems")
         flag_gems.enable()
     enabled = time.perf_counter()
+    if caches and model:
+        flag_gems.apply_kernels(model)
     loss = step().item()
     start = Start(time.perf_counter() - began, enabled - began, loss)
     while caches and _is_incomplete(step):

@@ -169,6 +169,17 @@ def test_decoding_continues_a_prompt(rule):
     torch.testing.assert_close((torch.cat([out, rest], 1), final), whole)
 
 
+def test_second_derivatives_come_from_the_reference():
+    def curvature(function, dtype):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
+        grads = torch.autograd.grad(function("delta", *leaves)[0].square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in grads), leaves)
+
+    inputs = make("delta", torch.float32, 1, 3, (1, 1), (16, 16))
+    with flag_gems.only_enable(include=[], policy="fastest"):
+        assert_accurate(curvature(chunked, torch.float32), curvature(stepwise, torch.float64), torch.float32)
+
+
 def test_heads_first():
     inputs = make("delta", torch.float32, 1, 3, (1, 2), (16, 16))[:5]
     q, k, v, g, beta = (each.transpose(1, 2).contiguous() for each in inputs)

@@ -93,6 +93,16 @@ def test_a_decoding_step_is_fused(family, changes, linears):
     assert (counts["linear"], counts["attention"]) == (linears, 1)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])
+def test_autocast_with_checkpointing(family):
+    ours, eager = pair(family)
+    ours.gradient_checkpointing_enable()
+    with torch.autocast(flag_gems.device, torch.bfloat16):
+        found = gradients(ours.train(), **batch(), use_cache=False)
+    assert_agree(found, gradients(eager.train(), **batch(), use_cache=False), 0.1)
+    assert "chunked_recurrence_backward" in ops_run()
+
+
 def test_another_activation_runs_the_models_own_convolution():
     eager = make("qwen3_5_text", **_DELTA, hidden_act="gelu")
     ours = pickle.loads(pickle.dumps(flag_gems.apply_kernel(copy.deepcopy(eager), LinearAttentionKernel)))

@@ -278,6 +278,20 @@ fused_norm_backward:
   - gen: true
     param_map: {META: {TILE: 2048, PER_THREAD: [8, 16], RESIDENT: [2, 4], STAGES: 3}}
 
+recurrence_scan: &recurrence_scan
+  - gen: true
+    param_map: {META: {BLOCK_V: [16, 32], STAGES: [2, 3]}, num_warps: [4, 8]}
+recurrence_scan_backward: *recurrence_scan
+
+recurrence_steps:
+  - gen: true
+    param_map: {META: {BLOCK_V: [16, 32, 64]}, num_warps: [1, 2, 4]}
+
+causal_conv1d: &causal_conv1d
+  - gen: true
+    param_map: {META: {TOKENS: [64, 128], CHANNELS: [128, 256], STAGES: [1, 3]}, num_warps: 1}
+causal_conv1d_backward: *causal_conv1d
+
 rotary:
   - gen: true
     param_map: {META: {TILE: [1024, 2048, 4096]}, num_warps: [2, 4, 8]}
