@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 from flag_gems.engines import maths
 from flag_gems.engines.maths import libdevice
-from flag_gems.engines.pointwise import (
-    float_function,
-)
+from flag_gems.engines.pointwise import float_function
 
 
 @float_function()
@@ -94,10 +93,14 @@ def atan2(y, x):
     return libdevice.atan2(y, x)
 
 
+_NEGATIVE_ZERO_HAS_ANGLE_PI = tl.constexpr(Version(torch.__version__).release >= (2, 16))
+
+
 @float_function(dtypes=(torch.float32, torch.float64))
 @triton.jit
 def angle(x):
-    return tl.where(x != x, x, tl.where(x < 0, tl.full(x.shape, 3.141592653589793, x.dtype), 0))
+    is_negative = maths.signbit(x) if _NEGATIVE_ZERO_HAS_ANGLE_PI else x < 0
+    return tl.where(x != x, x, tl.where(is_negative, tl.full(x.shape, 3.141592653589793, x.dtype), 0))
 
 
 @float_function()
