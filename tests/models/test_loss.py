@@ -308,6 +308,19 @@ def test_peft(options, computed):
     assert is_fused() and not computed
 
 
+def test_a_wrapper_that_computes_the_loss_of_a_transformers_model(computed):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny.make(num_hidden_layers=1)
+
+        def forward(self, tokens, labels):
+            return entropy(self.inner(tokens).logits, labels)
+
+    assert_same(twins(Wrapper()), step)
+    assert is_fused() and not computed
+
+
 def test_an_offloaded_layer(device, computed):
     accelerate = pytest.importorskip("accelerate")
     eager = tiny.make(num_hidden_layers=1, tie_word_embeddings=False)

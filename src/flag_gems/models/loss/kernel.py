@@ -50,7 +50,7 @@ class _Deferral(TorchFunctionMode):
         is_linear = function is nn.functional.linear and not kwargs
         if not (is_linear and saved_tensors_hooks() == self.saving and _can_defer(*args)):
             return function(*args, **kwargs or {})
-        self.sources.append(Source(self.layer, *(*args, None)[:3]))
+        self.sources.append(Source(self.layer, *args))
         return lazy_linear(self.sources[-1], args[0].shape[:-1])
 
 
@@ -66,18 +66,19 @@ def _can_defer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
 
 
-def _output_layer(model: Any) -> Any:
-    """As transformers names it, or else the last linear layer that has a class for each row of an embedding."""
-    if hasattr(type(model), "get_output_embeddings"):
-        try:
-            return original_class(model).get_output_embeddings(model)
-        except (AttributeError, NotImplementedError):
-            return None
-    modules = list(model.modules())
-    sizes = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
-    return next(
-        (each for each in reversed(modules) if isinstance(each, nn.Linear) and each.out_features in sizes), None
-    )
+def _likely_output_layer(model: nn.Module) -> str | None:
+    """The name of the last linear layer that has a class for each row of an embedding."""
+    sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
+    layers = [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+    return next((name for name, each in reversed(layers) if each.out_features in sizes), None)
+
+
+def _output_layer(model: Any, name: str | None) -> Any:
+    """Without a name, as transformers finds it. It is looked up for each call, since it may have been replaced."""
+    try:
+        return model.get_submodule(name) if name else original_class(model).get_output_embeddings(model)
+    except (AttributeError, NotImplementedError):
+        return None
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -96,7 +97,7 @@ def _forward(self: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     # Whatever leaves a compiled, traced or captured graph has to be in memory.
     if labels is None or torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing():
         return own(self, *args, **kwargs)
-    layer = _output_layer(self)
+    layer = _output_layer(self, self.gems_output_layer)
     if _obstacle(layer):
         return own(self, *args, **kwargs)
     deferral = _Deferral(layer)
@@ -131,10 +132,11 @@ class LossKernel(ModuleKernel):
     @classmethod
     def examine(cls, module: nn.Module) -> Patch | str | None:
         labels = next(module.children(), None) is not None and _labels_parameter(module)
-        layer = _output_layer(module) if labels else None
-        if layer is None:
+        if not labels or type(module).__module__.startswith("peft."):  # PEFT passes the labels on to its base model
             return None
-        patch: Patch = dict(gems_forward=_forward, gems_labels=labels)
         if hasattr(type(module), "get_output_embeddings"):
-            patch.update(get_output_embeddings=_get_output_embeddings)
-        return _obstacle(layer) or patch
+            patch: Patch = dict(gems_output_layer=None, get_output_embeddings=_get_output_embeddings)
+        else:
+            patch = dict(gems_output_layer=_likely_output_layer(module))
+        layer = _output_layer(module, patch["gems_output_layer"])
+        return None if layer is None else _obstacle(layer) or dict(patch, gems_forward=_forward, gems_labels=labels)

@@ -44,15 +44,15 @@ def _checksum(matrix: Tensor) -> Tensor:
 class Source:
     """The operands of one call of an output layer, after autocast."""
 
-    def __init__(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         for other in _alive():
             if other.layer() is layer and other.is_stepped:
                 other.head = other.values = None
-        self.layer = weakref.ref(layer)
+        self.layer: weakref.ref[nn.Module] = weakref.ref(layer)
         self.is_training = layer.training
         self.in_forward = True  # nothing changes the weights before the model returns
         self.is_observed = False  # somebody wants the gradient of the logits
-        self.is_stepped = False  # an optimizer has stepped, and the weight here is a copy
+        self.is_stepped: bool = False  # an optimizer has stepped, and the weight here is a copy
 
         x, cast, bias = autocast(x.reshape(-1, x.shape[-1]), weight, bias)
         if not _has_words(x):

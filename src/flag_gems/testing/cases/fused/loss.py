@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -116,7 +118,8 @@ def divergences(t: Tensors) -> Cases:
         yield own("_chunk_divergence_backward", t(3, classes), wide(3), stats, *operands).but(tolerance=8.0)
     for tokens, beta, has_bias, chunk in ((7, 0.5, True, 3), (3, 0.0, False, None), (0, 1.0, False, None)):
         heads = (t(tokens, 16), t(50, 16) / 4, t(50) if has_bias else None, t(tokens, 8), t(50, 8) / 4, None)
-        operands = (*heads, _labels(t, 2, tokens) >= 0 if has_bias else None, beta, 1.25, None, 0.5, 2.0, chunk)
-        yield own("linear_divergence", *operands).but(tolerance=8.0)
-        stats, wanted = reference.linear_divergence(*operands)[1], [True, True, has_bias]
-        yield own("linear_divergence_backward", wide(tokens), stats, *operands, wanted).but(tolerance=8.0)
+        mask = _labels(t, 2, tokens) >= 0 if has_bias else None
+        arguments: tuple[Any, ...] = (*heads, mask, beta, 1.25, None, 0.5, 2.0, chunk)
+        yield own("linear_divergence", *arguments).but(tolerance=8.0)
+        stats, wanted = reference.linear_divergence(*arguments)[1], [True, True, has_bias]
+        yield own("linear_divergence_backward", wide(tokens), stats, *arguments, wanted).but(tolerance=8.0)
