@@ -56,9 +56,10 @@ def test_sft(saved, tokenizer, family, settings, options):
     assert_same_training("linear_log_probs", "SFT", folder, tokenizer, dict(completion=GOOD), **options)
 
 
-def test_sft_with_lora_and_every_kernel(saved, tokenizer):
+def test_sft_with_lora_packing_and_every_kernel(saved, tokenizer):
     lora = dict(peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"))
-    assert_same_training("linear_log_probs", "SFT", saved(), tokenizer, dict(completion=GOOD), lora, exclude=())
+    options = dict(exclude=(), packing=True, max_length=16)
+    assert_same_training("linear_log_probs", "SFT", saved(), tokenizer, dict(completion=GOOD), lora, **options)
 
 
 def test_dpo(saved, tokenizer):
