@@ -230,7 +230,12 @@ def test_the_gradient_of_the_logits_can_be_watched():
         logits, loss = step(model)
         return torch.autograd.grad(loss, logits, create_graph=True)[0].square()
 
-    for use in (retained, hooked, penalised):
+    def asked(model):
+        logits, loss = step(model)
+        loss.backward(inputs=[logits], retain_graph=True)
+        return logits.grad.square().sum() + loss
+
+    for use in (asked, retained, hooked, penalised):
         assert_same(twins(Handwritten()), use)
 
 
@@ -244,6 +249,40 @@ def test_logits_read_after_a_step_are_those_of_the_forward_pass(fused):
         return logits.softmax(-1), entropy(logits * 2, tiny.batch()["labels"])
 
     torch.testing.assert_close(*map(accuracy, twins(Handwritten())))
+
+
+@pytest.mark.parametrize("length", [3, 6])  # the logits are smaller than the weight, or larger
+def test_logits_of_an_evaluation_outlive_training(length):
+    ours, eager = twins(Handwritten())
+    tokens, optimizer = tiny.batch(length=length)["input_ids"], torch.optim.SGD(ours.parameters(), lr=0.5)
+    with torch.no_grad():
+        kept = [ours(tokens, tokens)[0] for _ in range(3)]
+    for _ in range(2):
+        step(ours)[1].backward()
+        optimizer.step()
+    copies = {values.weight.data_ptr() for each in kept if (values := each.contents.source.values)}
+    assert len(copies) == (length == 6)
+    assert all(torch.equal(each, eager(tokens)[0]) for each in kept)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_step_that_leaves_the_layer_alone_copies_nothing(is_frozen, device):
+    ours, eager = twins(Handwritten())
+    ours.out.requires_grad_(not is_frozen)
+    with torch.autocast(device, torch.bfloat16):
+        logits = step(ours)[0]
+        torch.optim.SGD((ours if is_frozen else eager).parameters()).step()
+        step(ours)
+        assert logits.contents.source.values.weight.data_ptr() == ours.out.weight.data_ptr()
+        assert torch.equal(logits, step(eager)[0])
+
+
+def test_logits_under_autocast_have_stocks_gradients(device):
+    def use(model):
+        with torch.autocast(device, torch.bfloat16):
+            return step(model)[0].float().square()
+
+    assert_same(twins(Handwritten()), use, 1e-2)
 
 
 CHANGES = {

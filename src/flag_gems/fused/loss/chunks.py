@@ -89,6 +89,10 @@ class Head(NamedTuple):
         shape = torch.sym_min(rows, self.x.shape[0]), cdiv(torch.sym_min(columns, self.weight.shape[0]), 8) * 8
         return self.x.new_empty(shape, dtype=dtype)
 
+    def logits(self) -> Tensor:
+        with torch.autocast(self.x.device.type, enabled=False):
+            return torch.nn.functional.linear(*self)
+
     def logits_in(self, buffer: Tensor) -> Tensor:
         x, weight, bias = self
         logits = buffer[: len(x), : len(weight)]

@@ -38,11 +38,12 @@ def _route_forward(ctx: Any, loss: Tensor, logits: Tensor, source: Source, *reci
 def _route_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     """To the fused loss, or if somebody watches the gradient of the logits, through them as in the model's own code."""
     source, (steps, layout, target, options) = ctx.source(), ctx.recipe
-    if grad is None or source is None or not source.is_observed:
+    if grad is None or source is None or not source.is_observed():
         return grad, *[None] * 6
-    keeps_graph, values = torch.is_grad_enabled(), source.checked_values()
+    keeps_graph = torch.is_grad_enabled()
+    head = source.differentiable() if keeps_graph else None
     with torch.enable_grad():
-        logits = layout.view(replay(source.head if keeps_graph else values, steps)).requires_grad_()
+        logits = layout.view(replay(head.logits() if head else source.logits(), steps)).requires_grad_()
         loss = cross_entropy(logits.to(grad.dtype), target, **options)
     return None, *torch.autograd.grad(loss, logits, grad, create_graph=keeps_graph), *[None] * 5
 
@@ -62,13 +63,14 @@ def lazy_cross_entropy(
         return None
     if target.shape != (logits.shape[0], *logits.shape[2:]) or not logits.numel():
         return None
-    needs_grad, head = logits.requires_grad and torch.is_grad_enabled(), source.differentiable()
-    if head is None or (needs_grad and not _has_plain_history(logits, source)):
+    needs_grad = logits.requires_grad and torch.is_grad_enabled()
+    if needs_grad and not _has_plain_history(logits, source):
         return None
     shape, strides = ([each[0], *each[2:], each[1]] for each in layout[:2])  # classes last
     widens = torch.is_autocast_enabled(device_type) and logits.itemsize == 2
     with torch.set_grad_enabled(needs_grad), torch.autocast(device_type, enabled=False):
-        folded = fold(head, steps, Layout(shape, strides, layout.offset))
+        head = source.differentiable()
+        folded = head and fold(head, steps, Layout(shape, strides, layout.offset))
         if folded is None:
             return None
         (x, weight, bias), scale, cap = folded

@@ -18,7 +18,7 @@ from flag_gems.fused.loss.chunks import is_capturing
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.loss import trl
 from flag_gems.models.loss.lazy import lazy_linear
-from flag_gems.models.loss.source import Source
+from flag_gems.models.loss.source import Source, saves_memory
 from flag_gems.models.patching import Patch, is_ours, original_class
 from flag_gems.runtime.adapters.torch_private import saved_tensors_hooks
 from flag_gems.runtime.planning.dtypes import FLOATS
@@ -48,7 +48,8 @@ class _Deferral(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A checkpoint inside the model runs the layer again in the backward pass, and must find the same ops.
         is_linear = function is nn.functional.linear and not kwargs
-        if not (is_linear and saved_tensors_hooks() == self.saving and _can_defer(*args)):
+        fits = is_linear and saved_tensors_hooks() == self.saving and _can_defer(*args)
+        if not (fits and saves_memory(self.layer, *args[:2])):
             return function(*args, **kwargs or {})
         self.sources.append(Source(self.layer, *args))
         return lazy_linear(self.sources[-1], args[0].shape[:-1])

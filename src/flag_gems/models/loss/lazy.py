@@ -58,6 +58,8 @@ class LazyLogits(Tensor):
     def like(cls, meta: Tensor, device: torch.device, contents: _Contents) -> LazyLogits:
         tensor = torch_private.tensor_without_storage(cls, meta, device)
         tensor.contents = contents
+        if contents.source is not None:
+            contents.source.tensors.append(weakref.ref(tensor))
         return tensor
 
     def compute(self) -> Tensor:
@@ -65,7 +67,7 @@ class LazyLogits(Tensor):
         contents = self.contents
         if contents.source is not None:
             with _mode_of(self), torch.no_grad():
-                contents.values = replay(contents.source.checked_values(), contents.steps).detach()
+                contents.values = replay(contents.source.logits(), contents.steps).detach()
             contents.source = None
         assert contents.values is not None
         return contents.values
@@ -95,6 +97,8 @@ class LazyLogits(Tensor):
             if op in _RESHAPES_IN_PLACE:
                 with torch_private.without_subclass_dispatch():
                     return op(*args, **kwargs)
+            if op in (aten.resize_.default, aten.resize_as_.default, aten.as_strided_.default):
+                raise RuntimeError(f"lazy logits cannot be given another layout by {op}: use `logits.clone()`")
             result = NotImplemented if first.contents.source is None else first.defer(op, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
@@ -152,7 +156,7 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         while node is not None and not isinstance(getattr(node, "source", None), weakref.ref):
             node = node.next_functions[0][0] if node.next_functions else None
         if node is not None and (source := node.source()) is not None:
-            source.is_observed, node.observed = True, source  # which keeps it for the backward pass
+            source.has_hook, node.observed = True, source  # which keeps it for the backward pass
 
 
 def _linear_forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, source: Source, shape: Any) -> Tensor:
@@ -167,8 +171,8 @@ def _linear_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]
     if grad is None:
         return (None,) * 5
     (x, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
-    grad_x, grad_weight = grad @ weight if needed[0] else None, grad.t() @ x if needed[1] else None
-    return grad_x, grad_weight, grad.sum(0) if needed[2] else None, None, None
+    grad_x = grad @ weight.to(x.dtype) if needed[0] else None
+    return grad_x, grad.t() @ x if needed[1] else None, grad.sum(0) if needed[2] else None, None, None
 
 
 _linear = autograd_function("lazy_linear", _linear_forward, _linear_backward)

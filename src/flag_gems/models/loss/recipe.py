@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from flag_gems.fused.loss.chunks import Head
 
@@ -67,10 +66,9 @@ def step_for(logits: Tensor, op: Any, args: tuple[Any, ...], kwargs: dict[str, A
     return Step(layout, op, args, kwargs) if is_known else None
 
 
-def replay(head: Head, steps: Sequence[Step]) -> Tensor:
-    """The values that the model's own code would have computed."""
-    with torch.autocast(head.x.device.type, enabled=False):
-        values = linear(*head)
+def replay(values: Tensor, steps: Sequence[Step]) -> Tensor:
+    """What the model's own code would have made of the layer's result."""
+    with torch.autocast(values.device.type, enabled=False):
         for layout, op, args, kwargs in steps:
             values = op(layout.view(values), *args, **kwargs).contiguous()
     return values
