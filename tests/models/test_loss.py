@@ -223,6 +223,7 @@ def test_the_gradient_of_the_logits_can_be_watched():
 
     def hooked(model):
         logits, loss = step(model)
+        logits.argmax()
         logits.register_hook(lambda grad: grad * 3)
         return loss
 

@@ -36,13 +36,14 @@ _KEEPERS = frozenset({Tensor.clone, Tensor.detach, torch.clone, torch.detach})
 _OBSERVERS = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
 
 
-@dataclass
+@dataclass(eq=False)
 class _Contents:
     """Stands for the storage: views share it. It has a source until it has values."""
 
     source: Source | None
     steps: tuple[Step, ...]
     values: Tensor | None = None
+    origin: Source | None = None  # the former source: somebody may yet ask for the gradient of these logits
 
 
 def _mode_of(tensor: Tensor) -> Any:
@@ -60,6 +61,7 @@ class LazyLogits(Tensor):
         tensor.contents = contents
         if contents.source is not None:
             contents.source.tensors.append(weakref.ref(tensor))
+            contents.source.unread.add(contents)
         return tensor
 
     def compute(self) -> Tensor:
@@ -68,7 +70,8 @@ class LazyLogits(Tensor):
         if contents.source is not None:
             with _mode_of(self), torch.no_grad():
                 contents.values = replay(contents.source.logits(), contents.steps).detach()
-            contents.source = None
+            contents.source.unread.discard(contents)
+            contents.origin, contents.source = contents.source if contents.source.has_graph else None, None
         assert contents.values is not None
         return contents.values
 

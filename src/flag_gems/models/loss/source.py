@@ -74,10 +74,11 @@ class Source:
         self.is_expendable: bool = False
         self.has_hook = False
         self.tensors: list[weakref.ref[Tensor]] = []  # the lazy ones that come from it
+        self.unread: weakref.WeakSet[object] = weakref.WeakSet()  # those of their contents that are yet to be computed
 
         x, bias = autocast(x.reshape(-1, x.shape[-1]), None if bias is None else bias.clone())
         x = x if _has_words(x) else x.clone(memory_format=torch.contiguous_format)
-        self._has_graph, self._has_copy = needs_grad(x, weight), _must_copy(layer, weight)
+        self.has_graph, self._has_copy = needs_grad(x, weight), _must_copy(layer, weight)
         weight = weight.clone() if self._has_copy else weight
         self.head: Head | None = Head(x, weight, bias)  # with their history
         self.values: Head | None = Head(x.detach(), weight.detach(), None if bias is None else bias.detach())
@@ -112,10 +113,10 @@ class Source:
 
     def before_step(self, copies: dict[int, Tensor]) -> None:
         """`copies` are shared by all sources, and keyed by the weight's address."""
-        values, self.is_expendable = self.values, self._has_graph
-        if values is None or self._has_copy:
+        values, self.is_expendable = self.values, self.has_graph
+        if values is None or self._has_copy or not self.unread:
             return
-        if not self._has_graph and _is_smaller(values.x, values.weight):
+        if not self.has_graph and _is_smaller(values.x, values.weight):
             self._logits = _in_dtype_of_input(values).logits() if self._is_intact(values) else None
             self.head = self.values = None
             return
