@@ -42,6 +42,14 @@ def counts_its_calls(m, x):
     return rms(x, m.eps) * m.w
 
 
+SEEN = {}
+
+
+def keeps_its_result(m, x):
+    SEEN["result"] = m.w * rms(x, m.eps)
+    return SEEN["result"]
+
+
 NORMS = {
     "llama": lambda m, x: m.w * rms(x.float(), m.eps).to(x.dtype),
     "gemma": lambda m, x: (rms(x.float(), m.eps) * (1 + m.w.float())).type_as(x),
@@ -66,6 +74,8 @@ NOT_NORMS = {
     "long inputs by int": lambda m, x: m.w * rms(x, m.eps) if int(x.shape[1]) < 4096 else x,
     "first tokens": lambda m, x: m.w * rms(x[:, :4096], m.eps),
     "noise": lambda m, x: m.w * rms(x, m.eps) + 1e-12 * torch.randn_like(x),
+    "stash": keeps_its_result,
+    "blocks of tokens": lambda m, x: m.w * rms(x.split(8, 1)[0], m.eps),
     "state": counts_its_calls,
 }
 MLPS = {
@@ -189,12 +199,12 @@ class InPlaceBlock(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.layer = norm(NORMS["llama"]), nn.Linear(WIDTH, WIDTH)
+        self.block = nn.Sequential(norm(NORMS["llama"]), nn.Linear(WIDTH, WIDTH))
 
     def forward(self, x):
         residual = x * 2
         x = residual
-        residual += self.layer(self.norm(x))
+        residual += self.block(x)
         return residual
 
 

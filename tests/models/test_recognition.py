@@ -144,6 +144,20 @@ def test_later_changes_are_followed(change, monkeypatch):
     assert all(each.applied == (change == "dtype") for each in flag_gems.kernel_report(ours))
 
 
+def test_a_parameter_that_is_added_later():
+    module = hand.norm(lambda m, x: hand.rms(x, m.eps) + m.shift if hasattr(m, "shift") else hand.rms(x, m.eps))
+    ours, x = compare(module, randn(3, hand.WIDTH)), randn(3, hand.WIDTH)
+    assert ops_run()
+    ours.shift = module.shift = nn.Parameter(randn(hand.WIDTH))
+    torch.testing.assert_close(ours(x), module(x))
+
+
+def test_a_branch_on_autocast(device):
+    module = hand.norm(lambda m, x: hand.rms(x, m.eps) * 2 if torch.is_autocast_enabled(device) else hand.rms(x, m.eps))
+    with torch.autocast(device):
+        compare(module, randn(3, hand.WIDTH))
+
+
 def test_applying_changes_no_weight_and_no_random_state(device):
     model = nn.ModuleList([hand.GPT(), hand.norm(hand.NOT_NORMS["noise"]), hand.mlp(hand.MLPS["scaled"])]).to(device)
 

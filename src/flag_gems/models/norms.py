@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from flag_gems.fused.normalization.gated import gated_rms_norm
 from flag_gems.fused.normalization.norm import norm, sum_and_norm
 from flag_gems.models.functions import Function, can_edit
 from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.overwriting import overwrites_inputs
 from flag_gems.models.patching import Patch, Rewrite, is_ours, original_class
 from flag_gems.models.projections import mark_recomputable, project
 from flag_gems.models.recognition.calls import match_call
@@ -54,6 +56,8 @@ def _norm_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
     found, tensors = _match(self, args, kwargs)
     if found is None:
         return own(self, *args, **kwargs)
+    if self.gems_copies and torch.is_grad_enabled():
+        tensors = [each.clone() for each in tensors]
     if found.transposed and len(tensors) == 1 and tensors[0].ndim == 4 and not found.per_head:
         return _run(self, found, tensors[0].transpose(1, 2)).transpose(1, 2)
     return _run(self, found, *tensors)
@@ -62,7 +66,7 @@ def _norm_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
 def _bypass(module: Any, x: Any) -> Norm | None:
     """What a call of the child would compute, if it would do nothing else."""
     cls = type(module)
-    if not hasattr(cls, "gems_norm") or cls.forward is not cls.gems_entry or has_hooks(module):
+    if not hasattr(cls, "gems_norm") or cls.gems_copies or cls.forward is not cls.gems_entry or has_hooks(module):
         return None
     found = _match(module, (x,), {})[0]
     return None if found is None or found.per_head or found.transposed else found
@@ -103,11 +107,6 @@ def modulate(module: Any, x: Any, scale: Any, shift: Any) -> Any:
     return norm(x, None, scale, shift, found.eps, "layer" if found.style == "layer" else "rms")
 
 
-def keep(x: Any) -> Any:
-    """A norm's backward needs its input. The model's own may have worked on a copy, and the model overwrites `x`."""
-    return x.clone() if isinstance(x, Tensor) and torch.is_grad_enabled() else x
-
-
 def _examine_parent(module: nn.Module) -> Patch | None:
     children = dict(module.named_children())
     norms = [name for name, child in children.items() if isinstance(norm_of(child), Norm)]
@@ -115,7 +114,7 @@ def _examine_parent(module: nn.Module) -> Patch | None:
     forward = original_class(module).forward
     if not (norms or len(linears) > 1) or not can_edit(forward) or isinstance(mlp_of(module), GatedMLP):
         return None
-    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project, keep)
+    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project)
     return dict(forward=Rewrite(fusions)) if fusions.change(forward) else None
 
 
@@ -126,5 +125,14 @@ class RMSNormKernel(ModuleKernel):
     def examine(cls, module: nn.Module) -> Patch | str | None:
         found = norm_of(module)
         if isinstance(found, Norm):
-            return dict(gems_forward=_norm_forward, gems_norm=specimen_of(module))
+            return dict(gems_forward=_norm_forward, gems_norm=specimen_of(module), gems_copies=False)
         return found or _examine_parent(module)
+
+    @classmethod
+    def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
+        overwriting = [each for each in model.modules() if overwrites_inputs(original_class(each).forward)]
+        inside = {id(each) for parent in overwriting for each in parent.modules()}
+        for name, module, verdict in super().survey(model):
+            if id(module) in inside and isinstance(verdict, dict) and "gems_norm" in verdict:
+                verdict["gems_copies"] = True
+            yield name, module, verdict

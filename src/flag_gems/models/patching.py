@@ -187,7 +187,7 @@ def _new_instance(base: Any, patches: _Patches) -> nn.Module:
 def is_ours(tensor: Any) -> bool:
     """Whether fused ops take it. A model may have moved to another device, or hold sharded or quantised tensors."""
     is_plain = type(tensor) is torch.Tensor or type(tensor) is nn.Parameter
-    return is_plain and getattr(tensor, _ON_DEVICE) and not is_transforming()
+    return is_plain and getattr(tensor, _ON_DEVICE) and not is_transforming() and not torch.jit.is_tracing()
 
 
 @constant_for_compiler

@@ -32,9 +32,9 @@ class _Normed(NamedTuple):
 
 def _trains(x: Tensor) -> bool:
     """`torch.compile` and autocast do better with the eager form."""
-    if not (x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if not (is_ours(x) and x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return False
-    return is_ours(x) and not torch.is_autocast_enabled(x.device.type)
+    return not torch.is_autocast_enabled(x.device.type)
 
 
 def mark_recomputable(normed: Tensor, x: Tensor, weight: Any, bias: Any, eps: float, style: str) -> None:

@@ -3,7 +3,6 @@
     h = a + b; ... self.norm(h)            ->  add_and_norm(self.norm, a, b)
     self.norm(x) * scale + shift           ->  modulate(self.norm, x, scale, shift)
     self.q(x) ... self.k(x) ... self.v(x)  ->  project(x, self.q, self.k, self.v)
-    self.norm(x) ... x += y                ->  self.norm(keep(x)) ... x += y
 
 Each helper checks its operands at every call, and otherwise computes the expression that it stands for.
 """
@@ -26,7 +25,7 @@ _INERT = (ast.Name, ast.Constant, ast.Attribute, ast.expr_context)
 _PURE = (*_INERT, ast.Subscript, ast.Slice, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
 _TESTS = (*_INERT, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop)
 _LAZY = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp, ast.NamedExpr)
-_HELPERS = ("add_and_norm", "modulate", "project", "keep")
+_HELPERS = ("add_and_norm", "modulate", "project")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Fusions:
     add_and_norm: Function
     modulate: Function
     project: Function
-    keep: Function
 
     def __call__(self, forward: Any) -> Any:
         return _fused(forward, self)
@@ -53,7 +51,6 @@ def _fused(forward: Any, fusions: Fusions) -> Any:
     if tree is None or not tree.args.args or _stores(tree, tree.args.args[0].arg):
         return forward
     rewriter = _Rewriter(tree.args.args[0].arg, fusions)
-    rewriter.protect_inputs(tree)
     tree.body = rewriter.block(tree.body)
     helpers = {f"gems_{name}": getattr(fusions, name) for name in _HELPERS}
     return rebuilt(forward, tree, helpers) if any(_uses(tree, name) for name in helpers) else forward
@@ -82,20 +79,6 @@ def _target(statement: Any) -> str | None:
     """The name that a statement `name = value` assigns to."""
     is_simple = isinstance(statement, ast.Assign) and len(statement.targets) == 1
     return statement.targets[0].id if is_simple and isinstance(statement.targets[0], ast.Name) else None
-
-
-def _is_simple(node: ast.AST) -> bool:
-    return isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr, ast.Return))
-
-
-def _overwritten(statement: ast.AST) -> Iterator[str]:
-    """The `x` of `x += y`, `x[i] = y` and `x.add_(y)`."""
-    for node in ast.walk(statement):
-        is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-        if is_store or (isinstance(node, ast.Attribute) and node.attr.endswith("_")):
-            yield getattr(node.value, "id", "")  # type: ignore[attr-defined]
-        elif isinstance(node, ast.AugAssign):
-            yield getattr(node.target, "id", "")
 
 
 def _is_binary(node: Any, operator: type) -> bool:
@@ -138,22 +121,6 @@ class _Rewriter:
             return False
         is_child = isinstance(node.func, ast.Attribute) and getattr(node.func.value, "id", None) == self.owner
         return is_child and node.func.attr in children and not isinstance(node.args[0], ast.Starred)  # type: ignore
-
-    def protect_inputs(self, tree: ast.AST) -> None:
-        """Goes through the statements in the order of the source, and notes which names a norm's input has."""
-        users: dict[str, list[Any]] = {}  # by name: the calls of norms that took its tensor
-        for statement in sorted(filter(_is_simple, ast.walk(tree)), key=lambda each: each.lineno):  # type: ignore
-            for call in ast.walk(statement):
-                if self.calls(call, self.fusions.norms) and isinstance(call.args[0], ast.Name):  # type: ignore
-                    users.setdefault(call.args[0].id, []).append(call)  # type: ignore
-            for name in _overwritten(statement):
-                while users.get(name):
-                    call = users[name].pop()
-                    call.args[0] = _code("gems_keep(_0)", call, call.args[0]).value
-            if (target := _target(statement)) and isinstance(source := statement.value, ast.Name):  # type: ignore
-                users[target] = users.setdefault(source.id, [])
-            elif isinstance(statement, ast.Assign):
-                users = {name: each for name, each in users.items() if not _stores(statement, name)}
 
     def block(self, body: list[Any]) -> list[Any]:
         i = 0

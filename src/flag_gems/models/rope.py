@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flag_gems.fused.rope.layouts import rotate
 from flag_gems.fused.rope.rope import model_rotary_pos_emb
@@ -13,7 +13,14 @@ from flag_gems.models.functions import Function, with_own_code
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, Swap, globals_used
 from flag_gems.models.recognition.calls import match_call
-from flag_gems.models.recognition.rotations import Rotation, angles, by_token, match_rotation, rotation_of
+from flag_gems.models.recognition.rotations import (
+    Rotation,
+    angles,
+    by_token,
+    match_rotation,
+    plain_function,
+    rotation_of,
+)
 from flag_gems.models.recognition.specimen import specimen_of
 
 
@@ -46,7 +53,7 @@ def _rotated(rotation: Rotation, tensors: list[Tensor], keeps_strides: bool) -> 
 
 
 def _fused(original: Any, keeps_strides: bool = True) -> Function:
-    specimen = specimen_of(original.forward if isinstance(original, nn.Module) else original)
+    specimen = specimen_of(plain_function(original))
 
     def rope(*args: Any, **kwargs: Any) -> Any:
         rotations, tensors = match_call(match_rotation, specimen, None, args, kwargs)

@@ -14,6 +14,7 @@ from flag_gems.models.recognition.recording import mapped
 from flag_gems.models.recognition.sizes import Unrecognised, leading_sizes
 from flag_gems.models.recognition.specimen import SPECIMENS, Specimen
 from flag_gems.models.recognition.tracing import Example, Trace, isolated, trace
+from flag_gems.runtime import device
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler
 
 _TENSOR, _LIST = "<tensor>", "<list>"
@@ -109,6 +110,8 @@ def match_call(
     tensors: list[Tensor] = []
     described, values = _describe(args, tensors), _describe(kwargs.values(), tensors) if kwargs else ()
     if described is None or values is None or not specimen.holds(module):
+        return None, tensors
+    if specimen.asks_for_autocast and torch.is_autocast_enabled(device.name):
         return None, tensors
     own = []
     for name in specimen.tensors:

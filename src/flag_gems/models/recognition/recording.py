@@ -164,6 +164,10 @@ class Recorder(TorchFunctionMode):
                 raise Unrecognised("it has a constant that only large values would show")
             self.constants += numbers
             self.heeds_autocast |= name in _WIDENED and any(getattr(each, "itemsize", 0) == 2 for each in operands[:1])
+        elif name in ("split", "narrow"):
+            dim = kwargs.get("dim", (*args, 0)[2 if name == "split" else 1])
+            if dim not in (-1, args[0].ndim - 1):
+                raise Unrecognised("it treats some tokens differently from others")
         elif name in ("getitem", "setitem"):
             _check_slices(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
 

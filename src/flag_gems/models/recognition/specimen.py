@@ -8,47 +8,28 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable, Hashable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+import sys
+from collections.abc import Callable, Hashable, MutableMapping, MutableSequence
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from flag_gems.models.functions import global_names, globals_of, instructions
+from flag_gems.models.functions import globals_of
 from flag_gems.models.patching import original_class
 from flag_gems.models.recognition.sizes import Unrecognised
-from flag_gems.runtime import device
+from flag_gems.models.recognition.words import AUTOCAST, MOST_WORDS, check_pure, strings_of, words_of
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, registered_in
 
 _VALUES = (type(None), int, float, str, torch.dtype, torch.device, enum.Enum)
 # Their functions are not looked into. The trace sees what they do to tensors.
 _LIBRARIES = re.compile(r"torch(?!\.nn\.modules)\b|(transformers|diffusers)\.utils")
-# Code that names one of these has effects, or reads state, that a trace would not show.
-_IMPURE = frozenset(
-    """
-    append extend insert update setdefault pop setattr print open random environ getenv time is_grad_enabled
-    is_inference_mode_enabled globals vars eval exec apply next __dict__ warn warning warning_once
-    """.split()
-)
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR")
 _MISSING = object()
 
 SPECIMENS: list[Specimen] = []
 _KNOWN: dict[Hashable, list[Specimen]] = {}
-
-
-@functools.lru_cache(4096)
-def _words(code: CodeType) -> frozenset[str]:
-    """Whatever the code may use as the name of an attribute, with `getattr` too."""
-    found = list(instructions(code))
-    words = {each.argval for each in found if "_FAST" not in each.opname and isinstance(each.argval, str)}
-    if any(each.opname in _STORES for each in found):
-        words.add("setattr")
-    if "type" in global_names(code):
-        words.add("isinstance")
-    return frozenset(filter(str.isidentifier, words))
 
 
 def _is_value(value: Any) -> bool:
@@ -101,6 +82,8 @@ class Specimen:
     def __init__(self, target: Any, method: str) -> None:
         self.method = method
         self.words: set[str] = set()
+        self._strings: set[str] = set()
+        self._has_containers = False
         self._shared: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # attributes of classes and global objects
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._attributes: dict[str, Any] = {}  # by their path from the module
@@ -119,6 +102,7 @@ class Specimen:
         self._readers = tuple([(tuple(path.split(".")), value) for path, value in self._attributes.items()])
         self._unset = frozenset({method, *self.words} - {"forward", *vars(self.blank)} if self.is_module else ())
         self._children = tuple([(tuple(path.split(".")), cls) for path, cls in self.inlined.items()])
+        self.asks_for_autocast = bool(self.words & AUTOCAST)
         self._scopes = tuple(self._globals.values())
         self._holders = tuple(self._shared.values())
         self.verdicts: dict[Hashable, Any] = {}
@@ -134,8 +118,9 @@ class Specimen:
     def _follow(self, value: Any) -> Any:
         """Notes what a function, or an object that the code can reach without the module, refers to."""
         inner = getattr(value, "__func__", None) or (value.fget if isinstance(value, property) else value)
-        if _is_value(inner) or id(inner) in self._followed:
+        if _is_value(inner) or id(inner) in self._followed or len(self.words) > MOST_WORDS:
             return value
+        self._has_containers |= isinstance(inner, (MutableMapping, MutableSequence))
         self._followed.add(id(inner))
         if isinstance(inner, functools.partial):
             self._follow(inner.func)
@@ -144,7 +129,7 @@ class Specimen:
         elif isinstance(inner, nn.Module):
             self._follow(type(inner).forward)
         elif isinstance(inner, ModuleType):
-            if inner.__name__.partition(".")[0] not in ("torch", "math", "numpy"):
+            if inner.__name__.partition(".")[0] not in ("torch", "numpy", *sys.stdlib_module_names):
                 self._follow_attributes(inner, vars(inner))
         elif not isinstance(inner, Tensor) and type(inner).__module__ != "logging":
             self._follow_attributes(inner, self.words if hasattr(inner, "__dict__") else ())
@@ -158,15 +143,16 @@ class Specimen:
         value = inspect.getattr_static(holder, name, _MISSING)
         if (_is_value(value) or isinstance(value, FunctionType)) and getattr(holder, name) is value:
             self._shared[id(holder), name] = (holder, name, value)
-        if value is not _MISSING:
+        if value is not _MISSING and value is not vars(nn.Module).get(name):
             self._follow(value)
 
     def _follow_function(self, function: Any) -> None:
         if not _LIBRARIES.match(function.__globals__.get("__name__", "")):
-            self.words |= _words(function.__code__)
+            self.words |= words_of(function.__code__)
+            self._strings |= strings_of(function.__code__)
             for name, value in ({} if hasattr(function, "__wrapped__") else globals_of(function)).items():
                 if not isinstance(value, ModuleType):
-                    kept = copy.copy(value) if type(value) in (list, dict) else value
+                    kept = copy.copy(value) if _is_comparable(value) else value
                     self._globals[id(function.__globals__), name] = (function.__globals__, name, kept)
                 self._follow(value)
         for cell in function.__closure__ or ():
@@ -192,6 +178,7 @@ class Specimen:
                 vars(blank)[name] = self._copy(getattr(module, name), path + name)
             elif not hasattr(cls, name):
                 self._absent.append((path, name))
+                self._note_missing(path, {name})
         return blank
 
     def _copy(self, value: Any, path: str) -> Any:
@@ -207,13 +194,20 @@ class Specimen:
         if isinstance(value, functools.partial):  # no two are equal
             parts = [self._copy(getattr(value, name), f"{path}.{name}") for name in ("func", "args", "keywords")]
             return functools.partial(parts[0], *parts[1], **parts[2])
+        self._has_containers |= isinstance(value, (MutableMapping, MutableSequence))
         if _is_comparable(value):
             self._attributes[path] = copy.copy(value) if type(value) in (list, dict) else self._follow(value)
             return self._attributes[path]
         if path.count(".") > 3:
             return None
         names = [name for name in sorted(self.words) if not name.startswith("__") and hasattr(value, name)]
+        self._note_missing(f"{path}.", self.words.difference(names))
         return SimpleNamespace(**{name: self._copy(getattr(value, name), f"{path}.{name}") for name in names})
+
+    def _note_missing(self, path: str, names: set[str]) -> None:
+        """The code may ask whether these exist."""
+        if self.words & {"getattr", "hasattr"}:
+            self._attributes.update({path + name: _MISSING for name in sorted(names & self._strings)})
 
     def holds(self, module: Any = None, heeds_hooks: bool = True) -> bool:
         """Whether nothing that the code reads has changed, apart from tensors and leaves. Cheap enough for a call."""
@@ -249,11 +243,7 @@ class Specimen:
         return is_alike and not any(name in present[path] for path, name in self._absent)
 
     def check_pure(self) -> None:
-        impure = self.words & (_IMPURE | ({"isinstance"} if self.leaves else set()))
-        if device.name != "cpu" and {"device", "type", device.name} <= self.words:  # a trace runs on the CPU
-            impure.add("device.type")
-        if impure:
-            raise Unrecognised(f"it uses {min(impure)}, which a trace cannot follow")
+        check_pure(self.words, bool(self.leaves), self._has_containers)
 
 
 def _read(holder: Any, path: tuple[str, ...]) -> Any:
@@ -271,7 +261,7 @@ def _scopes_hold(number: int) -> bool:
     specimen = SPECIMENS[number]
     for scope, name, value in specimen._scopes:
         now = scope.get(name)
-        if now is not value and (type(value) not in (list, dict) or now != value):
+        if now is not value and not (_is_comparable(now) and type(now) is type(value) and now == value):
             return False
     for holder, name, value in specimen._holders:
         if getattr(holder, name, None) is not value:
