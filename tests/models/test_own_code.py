@@ -55,6 +55,14 @@ def test_a_loss_that_is_replaced_later_is_used(monkeypatch):
     assert_same_step(models)
 
 
+def test_a_linear_forward_that_is_replaced_later_is_used(monkeypatch):
+    models = pair()
+    monkeypatch.setattr(
+        torch.nn.Linear, "forward", lambda self, x: 1.5 * torch.nn.functional.linear(x, self.weight, self.bias)
+    )
+    assert_same_step(models)
+
+
 def test_experts_that_do_not_compile(monkeypatch):
     def fail(*args):
         raise RuntimeError("the compiler is broken")

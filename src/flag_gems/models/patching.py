@@ -26,6 +26,7 @@ from flag_gems.models.functions import (
     with_globals,
     with_own_code,
 )
+from flag_gems.models.origins import is_stock
 from flag_gems.runtime import device
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, is_transforming
 from flag_gems.runtime.configs.unmeasured import UNMEASURED, stays_with_stock
@@ -36,6 +37,7 @@ from flag_gems.runtime.observe.counters import tally
 Patch = dict[str, Any]
 _Patches = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]  # by who made them
 
+_LINEAR = nn.Linear.forward if is_stock(nn.Linear.forward) else None
 _ON_DEVICE = f"is_{device.name}"
 
 
@@ -201,4 +203,6 @@ def is_unmeasured(key: str, kind: str, on: torch.device) -> bool:
 
 def is_plain_linear(module: Any) -> bool:
     """Whether calling it is `linear(x, weight, bias)` and no more. An adapter or a hook may be added at any time."""
-    return type(module) is nn.Linear and not has_hooks(module) and is_ours(module.weight)
+    return (
+        type(module) is nn.Linear and nn.Linear.forward is _LINEAR and not has_hooks(module) and is_ours(module.weight)
+    )

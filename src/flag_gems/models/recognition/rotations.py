@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from flag_gems.fused.rope.reference import rotate
 from flag_gems.models.functions import required_arguments
 from flag_gems.models.recognition.calls import Call, Kind, verdict
 from flag_gems.models.recognition.sizes import Unrecognised
-from flag_gems.models.recognition.specimen import Specimen
+from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.models.recognition.tracing import Example, Trace, agree
 
 _NO_MATCH = "it is no rotation that we know"
@@ -151,7 +152,7 @@ def _usual_calls(count: int) -> Iterator[tuple[Any, ...]]:
 
 def plain_function(value: Any) -> Any:
     """The `kernels` package, if it is installed, wraps some of transformers' functions in modules."""
-    if isinstance(value, nn.Module) and type(value).__module__.startswith("kernels."):
+    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
         cells = dict(zip(type(value).forward.__code__.co_freevars, type(value).forward.__closure__ or ()))
         return cells["func"].cell_contents if "func" in cells else value
     return value
@@ -160,6 +161,9 @@ def plain_function(value: Any) -> Any:
 def rotation_of(function: Any) -> Rotation | str | None:
     """What it computes in one of the usual calls, why that is no rotation, or None if it is nothing like one."""
     function = plain_function(function)
+    if not isinstance(function, FunctionType) or not 1 < required_arguments(function) < 6:
+        return None
+    specimen = specimen_of(function)
     if not specimen.words & {"cat", "concat", "concatenate", "stack", "view_as_complex", "roll", "flip", "empty_like"}:
         return None
     reasons = []

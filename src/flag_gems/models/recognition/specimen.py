@@ -191,7 +191,8 @@ class Specimen:
                 return Leaf(value)
             self.inlined[path] = original_class(value)
             return self._copy_module(value, f"{path}.")
-        if isinstance(value, functools.partial):  # no two are equal
+        if isinstance(value, functools.partial) and _is_comparable([value.func, value.args, value.keywords]):
+            # No two partials are equal, but their parts are.
             parts = [self._copy(getattr(value, name), f"{path}.{name}") for name in ("func", "args", "keywords")]
             return functools.partial(parts[0], *parts[1], **parts[2])
         self._has_containers |= isinstance(value, (MutableMapping, MutableSequence))
