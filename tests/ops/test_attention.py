@@ -284,17 +284,19 @@ def test_either_half_may_be_stock_under_a_large_finite_mask(t, backend, value, o
 
 
 @pytest.mark.gpu
-def test_left_padding_is_as_accurate_as_stock_under_the_default_policy(t):
-    operands = [t(2, 2, 200, 64) for _ in range(4)] + [left_padding_mask(t, 200, 66, "min")]
+@pytest.mark.parametrize("tokens", [200, 203, 256])
+def test_left_padding_gets_the_math_backends_gradients_under_the_default_policy(t, tokens):
+    operands = [t(2, 2, tokens, 64) for _ in range(4)] + [left_padding_mask(t, tokens, 66, "min")]
 
     def run(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, operands[4])
 
-    stock = with_gradients(run, *operands[:4])
     with flag_gems.use_gems():
         ours = with_gradients(run, *operands[:4])
-    for a, b, exact in zip(ours, stock, by_math(*operands)):
-        assert (a - exact).norm() <= 1.5 * (b - exact).norm() + 2e-3 * exact.norm()
+    if any(counts.triton for key, counts in flag_gems.stats().items() if "attention" in key):
+        assert_near(ours, by_math(*operands)[:4])
+    else:  # a GPU on which attention is not measured
+        assert_near(ours, with_gradients(run, *operands[:4]))
 
 
 # --- memory that no query sees ---

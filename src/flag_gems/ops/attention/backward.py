@@ -11,6 +11,7 @@ from typing import Any
 from flag_gems.ops.attention import row_stats, tiles
 from flag_gems.ops.attention.backward_keys import gems_attention_backward_keys
 from flag_gems.ops.attention.backward_queries import gems_attention_backward_queries
+from flag_gems.ops.attention.group_split import split_groups, sum_splits
 from flag_gems.ops.attention.problem import Attention, Gradients, bias_tile_bytes, fit_stages
 from flag_gems.ops.attention.sequences import plan_work, stats_length
 from flag_gems.ops.attention.spans import plan_spans
@@ -71,15 +72,17 @@ def plan_backward(
     block_m, block_n, use_tma = config["BLOCK_M"], config["BLOCK_N"], config.pop("DESCRIPTORS") and a.is_dense
     per_stage = 2 * block_m * (row_bytes + 8) + bias_tile_bytes(a, config)
     config = fit_stages(p, config, 2 * block_n * row_bytes, per_stage)
-    work = plan_work(p, a, block_n, by_keys=True)
+    splits, partial = split_groups(p, a, into, block_n)
+    work = plan_work(p, a, block_n, by_keys=True, splits=splits)
     p.launch(
         gems_attention_backward_keys,
         work.order.tiles * work.order.total,
-        grad_k=tiles.matrices(into.k, use_tma * block_n),
-        grad_v=tiles.matrices(into.v, use_tma * block_n),
+        grad_k=tiles.matrices(partial.k, use_tma * block_n),
+        grad_v=tiles.matrices(partial.v, use_tma * block_n),
         grad_out=tiles.matrices(grad, use_tma * block_m),
         inputs=a.inputs(use_tma * block_m, use_tma * block_n),
         work=work,
         **shared,
         **config,
     )
+    sum_splits(p, splits, partial, into)

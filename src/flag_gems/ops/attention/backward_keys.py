@@ -36,7 +36,7 @@ def _accumulate(
         own_stats = row_stats.address(stats, batch * heads + head, own_start) + rows
         has_stats = rows < tl.cdiv(queries, row_stats.ALIGNMENT) * row_stats.ALIGNMENT
         offset = tl.load(own_stats, has_stats, other=scores.INF)
-        if stats.planes == 3:  # delta is loaded later: all three at once would spill registers
+        if scoring.has_additive_mask:  # delta is loaded later: all three at once would spill registers
             log2_sum = tl.load(own_stats + 2 * stats.length, has_stats, other=0.0)
         else:
             log2_sum = tl.zeros_like(offset)
@@ -59,7 +59,7 @@ def _accumulate(
             kept = dropout_mask.apply(p, dropout, dropout_key, rows[None, :], columns)
             dp = dropout_mask.apply(dp, dropout, dropout_key, rows[None, :], columns)
         dv = tl.dot(kept.to(q.dtype), do, dv, input_precision=PRECISION, out_dtype=ACC)
-        if stats.planes == 3:
+        if scoring.has_additive_mask:
             delta = tl.load(own_stats + stats.length, has_stats, other=0.0)
         ds = scores.through_softcap(p * (dp - delta[None, :]), product, scoring)
         dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION, out_dtype=ACC)
@@ -81,8 +81,8 @@ def gems_attention_backward_keys(
     heads, group = work.order.heads * work.sizes.group, work.sizes.group
     item = sequence, batch, kv_head, heads, group, first, queries, keys, q_start, own_start, low, high
     k_end = tl.minimum(k_start + keys, work.sizes.visible_keys)
-    k = tiles.load_tile(inputs.k, batch, kv_head, k_start + first, k_end, BLOCK_N)
-    v = tiles.load_tile(inputs.v, batch, kv_head, k_start + first, k_end, BLOCK_N)
+    k = tiles.load_tile(inputs.k, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
+    v = tiles.load_tile(inputs.v, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
 
     dk, dv = tl.zeros((BLOCK_N, inputs.k.block), ACC), tl.zeros((BLOCK_N, inputs.v.block), ACC)
     if spans is not False:

@@ -18,14 +18,14 @@ from flag_gems.ops.attention.spans import mask_keys, narrow_keys
 
 @triton.jit
 def _refine_coarse_rows(
-    offset, q, inputs, scoring, window, item, start, stop, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr
+    offset, exact_rows, q, inputs, scoring, window, item, start, stop, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr
 ):
     """(offset, log2_sum). A large finite mask over a whole row, as left padding gives, leaves a logsumexp too coarse
     to normalise by. Blocks with such a row redo the online softmax, and keep its maximum and its sum apart."""
     ACC: tl.constexpr = inputs.acc_dtype
     sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, _ = item
     rows = first + tl.arange(0, q.shape[0])[:, None]
-    is_coarse = (tl.abs(offset) > row_stats.COARSE_LSE) & (offset != scores.INF)
+    is_coarse = (tl.abs(offset) > row_stats.COARSE_LSE) & (offset != scores.INF) & ~exact_rows
     row_max, row_sum, _unused = online_softmax.initial_state(q.shape[0], 1, ACC)
     for n in tl.range(start, tl.where(tl.max(is_coarse.to(tl.int32), 0) > 0, stop, start), BLOCK_N, num_stages=1):
         columns = n + tl.arange(0, BLOCK_N)[None, :]
@@ -86,9 +86,10 @@ def gems_attention_backward_queries(
     start, stop = scores.key_range(window, first, first + BLOCK_M - 1, low, high, keys, BLOCK_N)
     if grad_bias is not False:
         start, stop = 0, keys  # its zeros have to be written too
-    is_exact = False
+    is_exact, exact_rows = False, rows < 0
     if spans is not False:
-        start, stop, is_exact, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
+        start, stop, exact_rows, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
+        is_exact = tl.min(exact_rows.to(tl.int32), 0) != 0
     dropout_key = dropout_mask.saved_key(dropout, sequence * work.order.heads + head)
     k_end = tl.minimum(k_start + keys, work.sizes.visible_keys)
     kv_head = head // work.sizes.group
@@ -107,7 +108,7 @@ def gems_attention_backward_queries(
     log2_sum = tl.zeros_like(offset)
     if scoring.has_additive_mask:
         offset, log2_sum = _refine_coarse_rows(
-            offset, q, inputs, scoring, window, item, start, stop, PRECISION, BLOCK_N
+            offset, exact_rows, q, inputs, scoring, window, item, start, stop, PRECISION, BLOCK_N
         )
         tl.store(own_stats + 2 * stats.length, log2_sum, has_stats)
     tl.store(own_stats, offset, has_stats)

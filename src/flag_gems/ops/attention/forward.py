@@ -70,7 +70,8 @@ def gems_attention_forward(
     row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, inputs.v.block, inputs.acc_dtype)
     is_exact = False
     if spans is not False:
-        start, stop, is_exact, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
+        start, stop, exact_rows, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
+        is_exact = tl.min(exact_rows.to(tl.int32), 0) != 0
         row_max, row_sum, acc = _attend(
             (row_max, row_sum, acc), q, inputs, unbiased, window, dropout, own_spans, item, start,
             tl.where(is_exact, stop, start), False, PRECISION, BLOCK_N,

@@ -36,7 +36,8 @@ class Sizes(NamedTuple):
     queries: int
     keys: int
     visible_keys: int  # see `Attention.visible_keys`
-    group: int  # query heads for each KV head
+    group: int  # query heads for each KV head, or for each of its splits
+    splits: int  # see `group_split.py`
 
 
 @dataclass
@@ -110,8 +111,8 @@ class Attention:
         k, v = (matrices(self.visible(x) if kv_tma_rows else x, kv_tma_rows) for x in (self.k, self.v))
         return Inputs(matrices(self.q, q_tma_rows), k, v, tl.float64 if self.q.dtype is torch.float64 else tl.float32)
 
-    def sizes(self) -> Sizes:
-        return Sizes(self.q.shape[2], self.k.shape[2], self.visible_keys, self.group)
+    def sizes(self, splits: int = 1) -> Sizes:
+        return Sizes(self.q.shape[2], self.k.shape[2], self.visible_keys, self.group // splits, splits)
 
     def window(self) -> Opaque:
         left, right = (side is not None and min(side, _LONGEST) for side in (self.window_left, self.window_right))

@@ -64,10 +64,13 @@ def address(stats, flat_head, start):
 
 @triton.jit
 def probabilities(s, scoring, offset, log2_sum, FROM_NATURAL: tl.constexpr):
-    """P = exp(s - offset) / 2^log2_sum. With `FROM_NATURAL`, `offset` is in natural units though `scoring` is plain."""
+    """P = exp(s - offset) / 2^log2_sum, where only an additive mask that is read has a `log2_sum`.
+
+    With `FROM_NATURAL`, `offset` is in natural units though `scoring` is plain.
+    """
     if scoring.has_additive_mask:
         return tl.exp2((s - offset) * scores.LOG2E - log2_sum)
     elif FROM_NATURAL:
-        return online_softmax.exp_scores(s, scoring, offset * scores.LOG2E + log2_sum)
+        return online_softmax.exp_scores(s, scoring, tl.maximum(offset, -2e38) * scores.LOG2E)
     else:
         return online_softmax.exp_scores(s, scoring, offset)

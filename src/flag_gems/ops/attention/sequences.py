@@ -83,15 +83,15 @@ def gems_attention_tile_table(table, lengths, count, totals, rows, block, by_key
                 tl.store(table + words, 0, words < rows * _ROW)
 
 
-def plan_work(p: PlanBuilder, a: Attention, block: int, by_keys: bool = False) -> Work:
-    """A work item for each head and each tile of `block` queries, or of keys."""
+def plan_work(p: PlanBuilder, a: Attention, block: int, by_keys: bool = False, splits: int = 1) -> Work:
+    """A work item for each head and each tile of `block` queries, or of keys and each split of a GQA group."""
     count, sequences = _plan_tiles(p, a, block, by_keys)
     token_bytes = (padded(a.q.shape[3]) + padded(a.v.shape[3])) * a.q.itemsize
     if by_keys:
-        order = schedule(count, *a.k.shape[:2], a.q.shape[2] * token_bytes * a.group)
+        order = schedule(count, a.k.shape[0], a.k.shape[1] * splits, a.q.shape[2] * token_bytes * a.group // splits)
     else:
         order = schedule(count, *a.q.shape[:2], a.k.shape[2] * token_bytes // max(a.group, 1))
-    return Work(sequences, order, a.sizes(), sequences.table is not False)
+    return Work(sequences, order, a.sizes(splits), sequences.table is not False)
 
 
 def _plan_tiles(p: PlanBuilder, a: Attention, block: int, by_keys: bool) -> tuple[int, Sequences]:

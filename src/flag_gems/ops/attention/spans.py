@@ -118,12 +118,12 @@ def _load(spans, batch, rows, queries):
 
 @triton.jit
 def narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N: tl.constexpr):
-    """(start, stop, whether all spans are exact, the argument of `mask_keys`) for a program that holds `rows`."""
+    """(start, stop, whether each span is exact, the argument of `mask_keys`) for a program that holds `rows`."""
     first, end, is_exact = _load(spans, batch, rows, queries)
     earliest = tl.min(tl.where(first < end, first, _BEYOND), 0)
     stop = tl.minimum(stop, tl.max(end, 0))
     start += tl.maximum(earliest - start, 0) // BLOCK_N * BLOCK_N
-    return start, stop, tl.min(is_exact, 0) != 0, (first, end, tl.max(first, 0), tl.min(end, 0))
+    return start, stop, is_exact != 0, (first, end, tl.max(first, 0), tl.min(end, 0))
 
 
 @triton.jit

@@ -44,7 +44,8 @@ def _producer(smem, row_stats, stats, length, grad_out, q, k, v, window, work):
         item = work_items.find_item(window, work, wave, ITEM_ROWS, True)
         if work_items.is_used(item, work):
             start, count = _query_tiles(item, BLOCK_M)
-            backward_buffers.load_resident(smem, k, v, done, item.k_origin, item.head, item.k_row + item.first)
+            kv_head = item.head // work.sizes.splits
+            backward_buffers.load_resident(smem, k, v, done, item.k_origin, kv_head, item.k_row + item.first)
             own_stats = item.batch * work.order.heads * group * 2 * length
             own_stats += stats_start(work, item.sequence, item.q_start, ITEM_ROWS)
             for m in range(start, start + count * BLOCK_M, BLOCK_M):

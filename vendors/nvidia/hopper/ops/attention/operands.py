@@ -52,7 +52,7 @@ def fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
     if a.lengths.seqused_k is not False and a.lengths.leftpad_k is False:
         return False
     tensors = a.q, a.k, a.v, *others
-    if a.lengths.cu_seqlens_q is not False and any(2 * each.extent < _LEAST_PACKED_BYTES for each in tensors):
+    if a.lengths.cu_seqlens_q is not False and any(2 * each.numel < _LEAST_PACKED_BYTES for each in tensors):
         return False
     return min(a.q.shape[3], a.v.shape[3]) > 32 and all(map(tiles.suits_tma, tensors))
 

@@ -11,6 +11,7 @@ import torch
 from flag_gems.ops.attention import aten_varlen, backends, own_ops, row_stats, tiles
 from flag_gems.ops.attention.backward import plan_backward
 from flag_gems.ops.attention.forward import plan_forward
+from flag_gems.ops.attention.group_split import split_groups, sum_splits
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, Gradients
 from flag_gems.ops.attention.sequences import Work, plan_work, stats_length
@@ -92,7 +93,7 @@ def run_backward(
     widths = widths_of(a)
     # TURNS is ping-pong scheduling: it gains 2% at most here, and loses 5 to 10% at 16,384 tokens. HELD keeps Q and dO
     # in registers. APART gives dK and dV a launch each.
-    default = dict(SPECIALISED=min(queries, a.k.shape[2]) > 128, BLOCK_N=128, BLOCK_M=64, STAGES=4, TURNS=False)
+    default = dict(SPECIALISED=min(queries, a.k.shape[2]) > 128, BLOCK_N=128, BLOCK_M=128, STAGES=4, TURNS=False)
     config = p.config("attention_backward_specialised", default | dict(HELD=True, APART=False), **a.features())
     if not config["SPECIALISED"]:
         return plan_backward(p, a, grad, out, lse, into)
@@ -129,8 +130,9 @@ def _plan_keys(
     )  # of the accumulators, which take half a register each
     is_tight = columns > (256 if _is_light(a) else 192) or widths.total > 384
     block = min(config["BLOCK_M"], 32 if is_tight else 128 if widths == _NARROW and _is_light(a) else 64)
-    work = plan_work(p, a, _ITEM_ROWS, by_keys=True)
-    grad_k, grad_v = descriptors(a, into.k, widths.qk), descriptors(a, into.v, widths.v)
+    splits, partial = split_groups(p, a, into, _ITEM_ROWS)
+    work = plan_work(p, a, _ITEM_ROWS, by_keys=True, splits=splits)
+    grad_k, grad_v = descriptors(a, partial.k, widths.qk), descriptors(a, partial.v, widths.v)
     for own_k, own_v in [(grad_k, False), (False, grad_v)] if is_apart else [(grad_k, grad_v)]:
         p.launch(
             backward_keys.gems_attention_backward_keys_specialised,
@@ -144,6 +146,7 @@ def _plan_keys(
             STAGES=min(config["STAGES"], most_stages(p, widths.total, widths.qk, 2, 2 * block * (widths.total + 4))),
             **shared,
         )
+    sum_splits(p, splits, partial, into)
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
