@@ -10,6 +10,9 @@ import flag_gems
 from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.attention import reference
 from flag_gems.ops.attention.autograd import attend
+from flag_gems.ops.attention.own_ops import ATTENTION
+from flag_gems.runtime.configs.store import Store, Winner, call_class
+from flag_gems.tuner import workload
 
 pytestmark = pytest.mark.attention
 
@@ -273,3 +276,14 @@ def test_decoding_skips_the_unused_ends_of_a_cache(t, hidden):
     unused = (position < 128) | (position >= 700)
     out = attend(q, k, v.masked_fill(unused[:, None], math.nan), mask, may_split=False)[0]
     assert torch.allclose(out.float(), by_softmax(q.float(), k.float(), v.float(), keep)[0], atol=1e-2)
+
+
+def test_stored_calls_without_the_newer_arguments_still_open(t, tmp_path):
+    q = t(1, 2, 3, 16)
+    older = q, q, q, None, 0.0, None, None, None, False, 0.0, None, None, True
+    workload.save([workload.RecordedCall(ATTENTION, workload.encode(older, q.device.type), {})], tmp_path / "calls")
+    (call,) = workload.load(tmp_path / "calls")
+    arguments = call.for_planner(q.device.type).arguments
+    winner = Winner(ATTENTION, call_class(arguments[: len(older)]), {}, {"attention_packed": {"BLOCK_N": 32}})
+    Store(tmp_path).add([winner])
+    assert len(arguments) > len(older) and Store(tmp_path).find(ATTENTION, arguments, {}).configs == winner.configs

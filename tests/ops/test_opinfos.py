@@ -19,7 +19,10 @@ NOT_COMPARABLE = {
         ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"], UNINITIALISED
     ),
     **dict.fromkeys(["resize_", "resize_as_"], UNINITIALISED),
-    "torch.ops.aten._efficient_attention_forward": "without dropout, its seed and offset are uninitialised memory",
+    **dict.fromkeys(
+        ["torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward"],
+        "without dropout, its seed and offset are uninitialised memory",
+    ),
 }
 EXPECTED_FAILURES = {}  # an OpInfo's full name: why
 

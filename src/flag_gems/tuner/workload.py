@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flag_gems.harness.calls import AtenCall
-from flag_gems.runtime.declare import DECLARED, schema_for
+from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.observe import notices
 from flag_gems.runtime.planning import ambient
 from flag_gems.runtime.planning.builder import Call
@@ -191,6 +191,8 @@ def load(path: Path) -> list[RecordedCall]:
             if call.key not in DECLARED:
                 notices.warn_once(f"unknown {call.key}", f"{path}: leaving out {call.key}, which is not one of our ops")
                 continue
+            if is_own(call.key):
+                call.arguments.extend(schema_for(call.key).defaults_after(len(call.arguments)))
             if len(call.arguments) != len(schema_for(call.key).names) or call.calls < 0:
                 raise ValueError(f"it does not fit this PyTorch's {call.key}")
             with under(dict(call.settings)):

@@ -11,6 +11,7 @@ import torch
 
 from flag_gems.runtime.configs.journal import Journal, Record
 from flag_gems.runtime.configs.rules import Config
+from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.observe import notices
 from flag_gems.runtime.planning import ambient
 from flag_gems.runtime.planning.operands import TensorSpec
@@ -114,6 +115,9 @@ def _winner_in(record: Record) -> Winner | None:
     if not all(isinstance(record.get(field), kind) for field, kind in zip(Winner._fields, kinds)):
         return None
     winner = Winner(*map(record.get, Winner._fields))  # type: ignore[arg-type]
+    if is_own(winner.op) and winner.op in DECLARED:
+        added = schema_for(winner.op).defaults_after(len(winner.calls.split()))
+        winner = winner._replace(calls=f"{winner.calls} {call_class(added)}".rstrip())
     is_usable = winner.settings.keys() <= ambient.READERS.keys() and all(
         type(c) is dict for c in winner.configs.values()
     )

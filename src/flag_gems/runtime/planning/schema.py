@@ -102,6 +102,10 @@ class Schema:
         given = len(args)
         return args + tuple([kwargs.get(n, d) for n, d in zip(self.names[given:], self.defaults[given:])])
 
+    def defaults_after(self, given: int) -> tuple[Any, ...]:
+        """What completes a stored call of `given` arguments, if the op has since gained optional ones."""
+        return () if any(self.required[given:]) else self.defaults[given:]
+
     def unbind(self, arguments: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inverse of `bind`."""
         split = self.positional

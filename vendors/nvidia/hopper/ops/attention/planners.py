@@ -92,9 +92,9 @@ def run_backward(
         return plan_backward(p, a, grad, out, lse, into)
     widths = widths_of(a)
     # TURNS is ping-pong scheduling: it gains 2% at most here, and loses 5 to 10% at 16,384 tokens. HELD keeps Q and dO
-    # in registers. APART gives dK and dV a launch each.
+    # in registers.
     default = dict(SPECIALISED=min(queries, a.k.shape[2]) > 128, BLOCK_N=128, BLOCK_M=128, STAGES=4, TURNS=False)
-    config = p.config("attention_backward_specialised", default | dict(HELD=True, APART=False), **a.features())
+    config = p.config("attention_backward_specialised", default | dict(HELD=True), **a.features())
     if not config["SPECIALISED"]:
         return plan_backward(p, a, grad, out, lse, into)
     stats = p.empty((batch * heads * 2 * length,), torch.float32)
@@ -124,7 +124,7 @@ def _plan_keys(
     shared: dict[str, Any],
 ) -> None:  # fmt: skip
     widths = widths_of(a)
-    is_apart = config["APART"] or widths.total > 320
+    is_apart = widths.total > 320
     columns = (
         max(map(sum, widths)) if is_apart else widths.total
     )  # of the accumulators, which take half a register each
