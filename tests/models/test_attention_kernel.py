@@ -68,11 +68,12 @@ def test_training_matches_stock_and_builds_no_mask(family, changes, layout, buil
     assert any(isinstance(each, Mask) for each in masks) and not built
 
 
-def test_padded_positions_of_an_encoder_keep_their_values(built):
+@pytest.mark.parametrize("layout", ["dense", "right"])
+def test_an_encoder_keeps_its_values_at_padded_positions_too(layout, built):
     sizes = dict(vocab_size=VOCABULARY, hidden_size=32, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
     stock = transformers.BertModel(transformers.BertConfig(**sizes)).to(flag_gems.device, torch.float16).eval()
     ours = flag_gems.apply_kernel(copy.deepcopy(stock), FlashAttentionKernel)
-    inputs = {name: each for name, each in batch("right").items() if name != "labels"}
+    inputs = {name: each for name, each in batch(layout).items() if name != "labels"}
     assert_agree(dict(ours(**inputs)), dict(stock(**inputs)), 2e-3)
     assert runs() == 1 and not built
 
@@ -137,6 +138,16 @@ def test_code_that_changes_the_mask_gets_stocks_tensor():
     for model in (ours, stock):
         model.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
     assert_agree(*(dict(logits=model(**batch("packed")).logits) for model in (ours, stock)))
+
+
+@torch.no_grad()
+def test_a_replaced_sdpa_is_called(monkeypatch):
+    (ours, _), calls, sdpa = pair("llama", num_hidden_layers=1), [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *x, **more: calls.append(x) or sdpa(*x, **more)
+    )
+    ours(**batch("packed"))
+    assert len(calls) == 1 and not runs()
 
 
 def test_dropout_keeps_stocks_numbers_under_the_default_policy():

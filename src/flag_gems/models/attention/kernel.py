@@ -6,10 +6,12 @@ It reads GQA's keys and values in place, and takes packed, padded and sliding-wi
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
@@ -22,7 +24,7 @@ from flag_gems.models.patching import Patch, Swap, globals_used, is_ours, is_unm
 from flag_gems.ops.attention.autograd import attend
 from flag_gems.ops.attention.functional import autocast
 from flag_gems.ops.attention.own_ops import ATTENTION
-from flag_gems.ops.attention.problem import LARGEST_HEAD
+from flag_gems.ops.attention.problem import LARGEST_HEAD, recurs
 from flag_gems.runtime.planning import ambient
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -63,14 +65,15 @@ def _sdpa_options(
     """None leaves the call to stock, and so to routing if the library is on."""
     if any(kwargs.get(name) and name in stock.__code__.co_consts for name in _LOOKED_UP):
         return None
-    if kwargs.get("position_bias") is not None:
+    # Context parallelism, for one, replaces PyTorch's function.
+    if kwargs.get("position_bias") is not None or not inspect.isbuiltin(F.scaled_dot_product_attention):
         return None
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     is_sparse = isinstance(mask, Mask) and (mask.pattern.left is not None or mask.pattern.sequence_ids is not None)
-    if q.shape[2] > 1 and not is_sparse and (q.dtype is torch.float32 or (mask is None and not is_causal)):
+    if q.shape[2] > 1 and not is_sparse and (q.dtype is torch.float32 or (mask is None and recurs(q.shape, k.shape[2]))):
         return None  # there is little to skip, and stock's kernels may be faster
     if mask is None:
-        return dict(window=(None, 0 if q.shape[2] > 1 else None))
+        return dict(window=(None, 0 if is_causal and q.shape[2] > 1 else None))
     return _mask_options(mask, q, k, averages=False)
 
 

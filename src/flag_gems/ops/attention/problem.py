@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -67,12 +68,6 @@ class Attention:
     def is_dense(self) -> bool:
         """Whether each batch entry is one sequence, with all of its keys."""
         return self.lengths == Lengths()
-
-    @property
-    def recurs(self) -> bool:
-        """Whether this shape may repay a stock kernel's set-up: lengths are round, and so few, or calls are long."""
-        queries, keys = self.q.shape[2], self.k.shape[2]
-        return not (queries % 128 or keys % 128) or 4 * self.q.numel * keys >= _LONG_CALL
 
     def without_bias(self) -> Attention:
         return replace(self, bias=None)
@@ -146,7 +141,7 @@ class Attention:
             rows=batch * heads * queries,
             key_rows=math.prod(self.k.shape[:3]),
             ragged=self.k.shape[2] % 8 != 0,
-            recurs=self.recurs,
+            recurs=recurs(self.q.shape, self.k.shape[2]),
             group=self.group,
             causal=self.window_right is not None,
             bias="none" if self.bias is None else "matrix" if strides_of(self.bias)[2] else "vector",
@@ -159,6 +154,11 @@ class Gradients(NamedTuple):
     v: TensorSpec
     bias: TensorSpec | None = None  # (batch, heads, queries, keys), with a last stride of 1
     sinks: TensorSpec | None = None  # (batch, heads, queries): each query's term
+
+
+def recurs(q_shape: Sequence[int], keys: int) -> bool:
+    """Whether a shape may repay a stock kernel's set-up: its lengths are round, and so few, or its calls are long."""
+    return not (q_shape[2] % 128 or keys % 128) or 4 * math.prod(q_shape) * keys >= _LONG_CALL
 
 
 def check_operands(q: TensorSpec, k: TensorSpec, v: TensorSpec, paged: bool = False) -> None:
