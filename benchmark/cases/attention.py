@@ -126,9 +126,9 @@ def _varlen_case(t: Tensors, lengths: list[int], heads: int, size: int, left: in
     def train(grad: torch.Tensor, *operands: Any) -> tuple[torch.Tensor, ...]:
         from torch.nn.attention.varlen import varlen_attn  # new in PyTorch 2.10
 
-        leaves, starts = [each.detach().requires_grad_() for each in operands[:3]], operands[3]
-        out: Any = varlen_attn(*leaves, starts, starts, longest, longest, window_size=(left, 0))
-        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+        (q, k, v), starts = (each.detach().requires_grad_() for each in operands[:3]), operands[3]
+        out: Any = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(left, 0))
+        return out.detach(), *torch.autograd.grad(out, (q, k, v), grad)
 
     pairs = sum(min(i, longest if left < 0 else left) + 1 for each in lengths for i in range(each))
     label = f"{len(lengths)} sequences, {tokens} tokens x {heads} x {size}" + f", window {left + 1}" * (left >= 0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.runtime.adapters.torch_private import tree_map
+from flag_gems.runtime.adapters.torch_private import hidden_from_compiler, tree_map
 
 _METADATA = (
     *(getattr(Tensor, name).__get__ for name in "shape ndim dtype device is_cuda is_cpu layout is_sparse".split()),
@@ -29,7 +29,7 @@ class Deferred(Tensor):
         deferred.compute, deferred.computed = compute, None
         return deferred
 
-    @torch.compiler.disable
+    @hidden_from_compiler
     def value(self) -> Tensor:
         if self.computed is None:
             self.computed = self.compute()

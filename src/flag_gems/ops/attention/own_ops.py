@@ -200,7 +200,7 @@ def varlen_attention(
 
 @torch.library.register_fake(ATTENTION)
 def _trace_attention(q: Any, k: Any, v: Any, mask: Any, dropout_p: float, *rest: Any) -> Any:
-    batch, heads, queries, size = *q.shape[:3], v.shape[3]
+    (batch, heads, queries, _), size = q.shape, v.shape[3]
     out = torch.empty_like(q) if q.shape[3] == size else q.new_empty((batch, queries, heads, size)).transpose(1, 2)
     lse = q.new_empty(q.shape[:3], dtype=compute_type(q.dtype))
     return out, lse, q.new_empty(2, dtype=torch.int64) if dropout_p else None

@@ -123,7 +123,7 @@ class Attention:
             bias=self.bias is not None and _bias_argument(self.bias, vector_bias),
             softcap=self.softcap is not None and self.softcap.as_float(),
             slopes=self.slopes is not None
-            and Opaque(AlibiSlopes(self.slopes, *strides_of(self.slopes), self.slopes.shape[0])),
+            and Opaque(_slopes_argument(self.slopes)),
             has_boolean_mask=self.bias is not None and self.bias.dtype is torch.bool,
             has_additive_mask=self.bias is not None and self.bias.dtype is not torch.bool,
             plain=self.is_plain,
@@ -184,6 +184,11 @@ def bias_tile_bytes(a: Attention, config: dict[str, Any]) -> int:
     if a.bias is None:
         return 0
     return (config["BLOCK_M"] if strides_of(a.bias)[2] else 1) * config["BLOCK_N"] * a.bias.itemsize
+
+
+def _slopes_argument(slopes: TensorSpec) -> AlibiSlopes:
+    batch_stride, head_stride = strides_of(slopes)
+    return AlibiSlopes(slopes, batch_stride, head_stride, slopes.shape[0])
 
 
 def has_aligned_rows(bias: TensorSpec) -> bool:

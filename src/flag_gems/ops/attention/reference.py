@@ -130,7 +130,7 @@ def _dropout_factors(state: Tensor, probability: float, q: Tensor, keys: int, fi
 class _Part(NamedTuple):
     """A sequence, or all of a dense batch. `queries` and `keys` index (batch, heads, tokens)."""
 
-    index: int
+    sequence: int
     queries: tuple[slice, ...]
     keys: tuple[slice, ...]
     rules: Rules
@@ -171,7 +171,7 @@ def attention(
     out, lse = attend(q, k[:, :, :0], v[:, :, :0], Rules(), sinks=sinks)  # for the tokens outside of every sequence
     for part in _parts(q, k, rules, seqused_k, *other_lengths):
         own_q, own_k, own_v = q[part.queries], k[part.keys], v[part.keys]
-        dropout = None if state is None else _dropout_factors(state, dropout_p, own_q, own_k.shape[2], part.index)
+        dropout = None if state is None else _dropout_factors(state, dropout_p, own_q, own_k.shape[2], part.sequence)
         out[part.queries], lse[part.queries] = attend(own_q, own_k, own_v, part.rules, sinks=sinks, dropout=dropout)
     return out, lse, state
 
@@ -190,7 +190,7 @@ def attention_backward(
     grad_sinks = None if sinks is None else grad_lse.clone()  # outside of every sequence, the logsumexp is the sink
     for part in _parts(q, k, rules, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k):
         own, own_k, own_v = part.queries, k[part.keys], v[part.keys]
-        dropout = 1.0 if state is None else _dropout_factors(state, dropout_p, q[own], own_k.shape[2], part.index)
+        dropout = 1.0 if state is None else _dropout_factors(state, dropout_p, q[own], own_k.shape[2], part.sequence)
         dq[own], dk[part.keys], dv[part.keys], ds = gradients(
             grad[own], q[own], own_k, own_v, out[own], lse[own], part.rules, dropout, sinks, grad_lse[own]
         )

@@ -32,7 +32,7 @@ class AlibiSlopes(NamedTuple):
     data: TensorSpec
     batch_stride: int
     head_stride: int
-    count: int  # of sequences
+    sequences: int
 
 
 class Scoring(NamedTuple):
@@ -82,7 +82,7 @@ def score(s, scoring, batch, head, rows, columns, queries, keys):
         if scoring.softcap is not False:
             s = tl.cast(scoring.softcap, s.dtype) * _capped_tanh(s, scoring)
         if scoring.slopes is not False:
-            own = tl.maximum(tl.minimum(batch, scoring.slopes.count - 1), 0)  # padding tokens have no slopes
+            own = tl.maximum(tl.minimum(batch, scoring.slopes.sequences - 1), 0)  # padding tokens have no slopes
             at = own * scoring.slopes.batch_stride + head * scoring.slopes.head_stride
             s -= tl.load(scoring.slopes.data + at) * tl.abs(rows + (keys - queries) - columns).to(s.dtype)
         if scoring.bias is not False:

@@ -90,7 +90,7 @@ def plan_work(p: PlanBuilder, a: Attention, block: int, by_keys: bool = False, s
     if by_keys:
         order = schedule(count, a.k.shape[0], a.k.shape[1] * splits, a.q.shape[2] * token_bytes * a.group // splits)
     else:
-        order = schedule(count, *a.q.shape[:2], a.k.shape[2] * token_bytes // max(a.group, 1))
+        order = schedule(count, a.q.shape[0], a.q.shape[1], a.k.shape[2] * token_bytes // max(a.group, 1))
     return Work(sequences, order, a.sizes(splits), sequences.table is not False)
 
 

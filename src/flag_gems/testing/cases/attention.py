@@ -113,7 +113,7 @@ def _varlen_window(causal: bool, left: int | None, right: int | None) -> list[in
 @reference(aten_varlen.FORWARD)
 def _varlen(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *rest: Any) -> Any:
     causal, _, scale, left, right = rest[3:8]
-    options = *_varlen_window(causal, left, right), True, 0.0, None, None, True, None, None, cu_q, cu_k
+    options: Any = (*_varlen_window(causal, left, right), True, 0.0, None, None, True, None, None, cu_q, cu_k)
     out, lse, _ = attention(_packed(q), _packed(k), _packed(v), None, 0.0, scale, *options)
     seeds = (q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
     return out[0].transpose(0, 1).contiguous(), lse[0], *seeds, q.new_empty(0)
@@ -123,7 +123,7 @@ def _varlen(q: Any, k: Any, v: Any, cu_q: Any, cu_k: Any, *rest: Any) -> Any:
 def _varlen_backward(*given: Any) -> Any:
     (grad, q, k, v, out), (lse, cu_q, cu_k) = map(_packed, given[:5]), given[5:8]
     _check_lse(lse, q)
-    options = *_varlen_window(given[11], *given[15:17]), True, 0.0, None, None, None, None, cu_q, cu_k, None
+    options: Any = (*_varlen_window(given[11], *given[15:17]), True, 0.0, None, None, None, None, cu_q, cu_k, None)
     grads = attention_backward(grad, q, k, v, None, out, lse[None], None, 0.0, given[14], False, False, *options)
     return tuple(each[0].transpose(0, 1) for each in grads[:3])
 
