@@ -242,7 +242,7 @@ def compile_job(job: Job, number: int, arguments: argparse.Namespace) -> Outcome
             file = arguments.dump / f"{number}_{job.variant.name}.{form}"
             file.write_bytes(content if isinstance(content, bytes) else content.encode())
     return Outcome(
-        machine_code.excesses(compiled, driver.hardware(0).shared_memory),
+        machine_code.excesses(compiled, driver.hardware(0).shared_memory) + machine_code.overwritten_operands(compiled),
         machine_code.resources(compiled) if arguments.verbose or arguments.bench else "",
         sum(os.times()[:4]) - began,
         machine_code.has_wide_loads(compiled),

@@ -61,6 +61,27 @@ def excesses(compiled: Any, shared_memory: int) -> list[str]:
     return [f"needs {needed} {what}, of {limit}" for what, needed, limit in needs if needed > limit]
 
 
+def overwritten_operands(compiled: Any) -> list[str]:
+    """A miscompilation by ptxas 12.8 and 12.9 in Hopper's attention kernels, which gives wrong gradients."""
+    if not re.fullmatch(r"gems_attention_\w+_specialised", compiled.metadata.name):
+        return []
+    shared = shared_operands(_cuobjdump(compiled.asm["cubin"], "-sass"))
+    return [f"ptxas overwrites R{each}, which holds a wgmma operand for the next step" for each in shared]
+
+
+def shared_operands(sass: str) -> list[str]:
+    """Registers that hold an operand of S or dP, and then one of the wgmmas that follow, whose B is transposed."""
+    held: set[str] = set()
+    shared, follows = [], False
+    for register, is_transposed in re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[\w+\](\.tnspB)?", sass):
+        if not is_transposed:
+            held = {register} if follows else held | {register}
+        elif register in held:
+            shared.append(register)
+        follows = bool(is_transposed)
+    return shared
+
+
 def resources(compiled: Any) -> str:
     code = assembly(compiled)
     if "amdgcn" in compiled.asm:
@@ -72,10 +93,10 @@ def resources(compiled: Any) -> str:
     return " ".join([*usage, f"shared:{compiled.metadata.shared}", *instructions])
 
 
-def _cuobjdump(cubin: bytes) -> str:
+def _cuobjdump(cubin: bytes, option: str = "-res-usage") -> str:
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         Path(binary.name).write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, binary.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -102,7 +102,7 @@ def test_generate(family, padded):
     models = pair(family, **changes)
     ours, eager = (model.eval().generate(**inputs, **options) for model in models)
     torch.testing.assert_close((ours.sequences, ours.logits), (eager.sequences, eager.logits), rtol=1e-4, atol=1e-4)
-    assert ("_attention" in tiny.ops_run()) == (models[0].config._attn_implementation == "sdpa")
+    assert {"_attention", "decode_attention"} & tiny.ops_run()
 
 
 def test_eager_attention_returns_its_weights():

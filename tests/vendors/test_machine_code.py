@@ -39,3 +39,10 @@ def test_an_exact_float32_matmul_has_no_matrix_instructions(target):
         exact, target
     )
     assert not machine_code.excesses(half, 65536) and "shared memory" in machine_code.excesses(half, 64)[0]
+
+
+def test_finds_a_wgmma_operand_that_is_overwritten():
+    scores = "HGMMA.64x64x16.F32.BF16 R24, R152, gdesc[UR16], RZ, !UPT ;\n"
+    product = "HGMMA.64x64x16.F32.BF16 R120, R{}, gdesc[UR24].tnspB, R120 ;\n"
+    assert machine_code.shared_operands(scores + product.format(152)) == ["152"]
+    assert not machine_code.shared_operands(scores + product.format(184))
