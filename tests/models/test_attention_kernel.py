@@ -105,15 +105,33 @@ def test_checkpointing(reentrant, built):
     assert runs() == 2 and not built
 
 
-@torch.no_grad()
+def test_checkpointing_with_a_later_reader_of_the_mask():
+    ours, stock = pair("mistral")
+    ours.gradient_checkpointing_enable(dict(use_reentrant=False))
+    read = []
+    ours.model.layers[1].register_forward_pre_hook(
+        lambda _, __, given: read.append(given["attention_mask"].sum()), with_kwargs=True
+    )
+    assert_agree(gradients(ours, **batch("right")), gradients(stock, **batch("right")), 1e-4)
+
+
 def test_eager_still_gives_its_weights_and_averages_padding():
     ours, stock = pair("llama", implementation="eager", num_hidden_layers=1)
-    seen = []
-    for model in (ours, stock):
-        model.model.layers[0].self_attn.register_forward_hook(lambda _, __, result: seen.append(result[1] + 0))
+    weights = [model(**batch("left"), output_attentions=True).attentions[0] for model in (ours, stock)]
+    assert torch.equal(*weights) and not runs()
     assert_agree(*(dict(logits=model(**batch("left")).logits) for model in (ours, stock)))
-    assert runs() == 1 and torch.equal(*seen)
-    assert torch.equal(ours(**batch("left"), output_attentions=True).attentions[0], seen[1])
+    assert runs() == 1
+
+    hidden, angles = torch.randn(1, 3, 32, device=flag_gems.device), torch.randn(2, 1, 3, 16, device=flag_gems.device)
+    returned = [model.model.layers[0].self_attn(hidden, tuple(angles), None)[1] for model in (ours, stock)]
+    assert torch.equal(*returned) and runs() == 2
+
+
+def test_a_hook_gets_the_gradient_of_eagers_weights():
+    ours, seen = pair("llama", implementation="eager", num_hidden_layers=1)[0], []
+    ours.model.layers[0].self_attn.register_forward_hook(lambda _, __, result: seen.append(result[1]))
+    loss = ours(**batch("packed")).loss
+    assert torch.autograd.grad(loss, seen)[0].any()
 
 
 @torch.no_grad()

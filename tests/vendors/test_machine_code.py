@@ -15,7 +15,8 @@ from flag_gems.vendors.amd import driver as amd
 from flag_gems.vendors.nvidia import driver as nvidia
 
 machine_code = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "tools/machine_code.py")))
-pytestmark = [pytest.mark.interpreter, pytest.mark.parametrize("target", ["sm_80", "gfx1100"])]
+pytestmark = pytest.mark.interpreter
+TARGETS = pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
 
 
 def compiled(target, each):
@@ -25,12 +26,14 @@ def compiled(target, each):
     return plan.launches[0].kernel.compiled
 
 
+@TARGETS
 def test_a_strided_tensor_has_no_wide_loads(target):
     x = torch.empty(4097, dtype=torch.float16)
     assert machine_code.has_wide_loads(compiled(target, call("neg", x[:-1])))
     assert not machine_code.has_wide_loads(compiled(target, call("neg", x[::3])))
 
 
+@TARGETS
 def test_an_exact_float32_matmul_has_no_matrix_instructions(target):
     a = torch.empty(4, 4)
     half, exact = (compiled(target, call("mm", each, each)) for each in (a.half(), a))

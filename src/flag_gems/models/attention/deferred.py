@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.runtime.adapters.torch_private import hidden_from_compiler, tree_map
+from flag_gems.runtime.adapters.torch_private import hidden_from_compiler, tree_map, version_of
 
 _METADATA = (
     *(getattr(Tensor, name).__get__ for name in "shape ndim dtype device is_cuda is_cpu layout is_sparse".split()),
@@ -22,6 +22,7 @@ class Deferred(Tensor):
 
     compute: Callable[[], Tensor]
     computed: Tensor | None
+    first_version: int | None  # None for an inference tensor, which has no version
 
     @classmethod
     def of(cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
@@ -33,7 +34,14 @@ class Deferred(Tensor):
     def value(self) -> Tensor:
         if self.computed is None:
             self.computed = self.compute()
+            self.first_version = None if self.computed.is_inference() else version_of(self.computed)
         return self.computed
+
+    def may_have_changed(self) -> bool:
+        """Whether somebody may have written to it. Reading must not count: checkpointing repeats earlier calls."""
+        if self.computed is None:
+            return False
+        return self.first_version is None or version_of(self.computed) != self.first_version
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

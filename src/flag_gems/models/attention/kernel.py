@@ -19,12 +19,13 @@ from flag_gems.models.attention.deferred import Deferred, resolved
 from flag_gems.models.attention.eager import is_plain
 from flag_gems.models.attention.masks import Mask, describing, forward_making_masks, is_mask_maker
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.origins import are_original
+from flag_gems.models.origins import are_original, is_stock
 from flag_gems.models.patching import Patch, Swap, globals_used, is_ours, is_unmeasured
 from flag_gems.ops.attention.autograd import attend
 from flag_gems.ops.attention.functional import autocast
 from flag_gems.ops.attention.own_ops import ATTENTION
 from flag_gems.ops.attention.problem import LARGEST_HEAD, recurs
+from flag_gems.runtime.adapters.torch_private import result_hooks
 from flag_gems.runtime.planning import ambient
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -52,7 +53,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
 
 def _mask_options(mask: Any, q: Tensor, k: Tensor, averages: bool) -> dict[str, Any]:
     """`averages`: a query whose keys are all padding must average them, as it does in `eager` without sinks."""
-    if isinstance(mask, Mask) and mask.computed is None and mask.shape == (len(q), 1, q.shape[2], k.shape[2]):
+    if isinstance(mask, Mask) and not mask.may_have_changed() and mask.shape == (len(q), 1, q.shape[2], k.shape[2]):
         pattern = mask.pattern
         if not (averages and pattern.has_empty_rows):
             return dict(pattern.lengths, window=(pattern.left, pattern.right))
@@ -70,7 +71,11 @@ def _sdpa_options(
         return None
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     is_sparse = isinstance(mask, Mask) and (mask.pattern.left is not None or mask.pattern.sequence_ids is not None)
-    if q.shape[2] > 1 and not is_sparse and (q.dtype is torch.float32 or (mask is None and recurs(q.shape, k.shape[2]))):
+    if (
+        q.shape[2] > 1
+        and not is_sparse
+        and (q.dtype is torch.float32 or (mask is None and recurs(q.shape, k.shape[2])))
+    ):
         return None  # there is little to skip, and stock's kernels may be faster
     if mask is None:
         return dict(window=(None, 0 if is_causal and q.shape[2] > 1 else None))
@@ -83,6 +88,9 @@ def _eager_options(
     wants_weights = kwargs.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", 0)
     sinks = kwargs.get("s_aux")
     if wants_weights or kwargs.get("scaling") is None or (mask is not None and mask.dtype is torch.bool):
+        return None
+    # A user's hook may want the weights and their gradient. Those of transformers only serve `output_attentions`.
+    if not all(map(is_stock, result_hooks(module))):
         return None
     if sinks is not None and not (is_ours(sinks) and sinks.shape == q.shape[1:2] and sinks.is_contiguous()):
         return None
@@ -115,7 +123,7 @@ def _attention(stock: Any, is_eager: bool, module: nn.Module, *args: Any, **kwar
     if options is None:
         return stock(module, *given, resolved(mask), **kwargs)
     out, weights = _run(q, k, v, options | dict(dropout_p=dropout, scale=kwargs.get("scaling"))), None
-    if is_eager:  # for a hook that reads them
+    if is_eager:  # for model code that reads them
         shape = (*q.shape[:3], k.shape[2])
         weights = Deferred.of(lambda: stock(module, *given, resolved(mask), **kwargs)[1], shape, q.dtype, q.device)
     return out, weights

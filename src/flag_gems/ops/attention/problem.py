@@ -122,8 +122,7 @@ class Attention:
             scale=self.scale_argument,
             bias=self.bias is not None and _bias_argument(self.bias, vector_bias),
             softcap=self.softcap is not None and self.softcap.as_float(),
-            slopes=self.slopes is not None
-            and Opaque(_slopes_argument(self.slopes)),
+            slopes=self.slopes is not None and Opaque(_slopes_argument(self.slopes)),
             has_boolean_mask=self.bias is not None and self.bias.dtype is torch.bool,
             has_additive_mask=self.bias is not None and self.bias.dtype is not torch.bool,
             plain=self.is_plain,

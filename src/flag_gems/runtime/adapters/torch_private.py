@@ -227,6 +227,13 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
+def result_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that see what `module` returns, or its gradient."""
+    everywhere = torch.nn.modules.module._global_forward_hooks
+    kinds = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks, everywhere)
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
