@@ -153,11 +153,13 @@ def test_a_sequence_is_safe_from_its_neighbours_nan():
     assert all(each.isfinite().all() for each in (final[1], grad_state[1], *(x[:, 10:20] for x in (out, *grads))))
 
 
-@pytest.mark.parametrize("rule", ["delta", "kda"])
-def test_decoding_continues_a_prompt(rule):
+@pytest.mark.parametrize(
+    "rule, more", [("delta", {}), ("kda", {}), ("kda", dict(lower_bound=-5, allow_neg_eigval=True))]
+)
+def test_decoding_continues_a_prompt(rule, more):
     q, k, v, g, beta, state = make(rule, torch.float32, 2, 7, (1, 2), (16, 8))
     gate = dict(use_gate_in_kernel=True, A_log=wide(2), dt_bias=wide(g[0, 0].numel()), use_beta_sigmoid_in_kernel=True)
-    options = dict(use_qk_l2norm_in_kernel=True, output_final_state=True, state_v_first=True, **gate)
+    options = dict(use_qk_l2norm_in_kernel=True, output_final_state=True, state_v_first=True, **gate, **more)
     whole = flag_gems.chunk_gated_delta_rule(q, k, v, g, beta, initial_state=state.mT, **options)
     out, state = flag_gems.chunk_gated_delta_rule(
         *(x[:, :4] for x in (q, k, v, g, beta)), initial_state=state.mT, **options
@@ -178,6 +180,18 @@ def test_second_derivatives_come_from_the_reference():
     inputs = make("delta", torch.float32, 1, 3, (1, 1), (16, 16))
     with flag_gems.only_enable(include=[], policy="fastest"):
         assert_accurate(curvature(chunked, torch.float32), curvature(stepwise, torch.float64), torch.float32)
+
+
+def test_states_in_a_pool():
+    q, k, v, g, beta, pool = make("delta", torch.float32, 3, 1, (1, 1), (16, 8), sequences=4)
+    expected, rows = pool.clone(), torch.tensor([3, -1, 1], device=flag_gems.device)
+    live = [x[::2] for x in (q, k, v, g, beta)]
+    wanted, expected[rows[::2]] = stepwise("delta", *live, pool[rows[::2]])
+    out, _ = flag_gems.fused_recurrent_gated_delta_rule(
+        q, k, v, g, beta=beta, scale=0.25, initial_state=pool, inplace_final_state=True, ssm_state_indices=rows,
+        use_qk_l2norm_in_kernel=True,
+    )  # fmt: skip
+    torch.testing.assert_close((out[::2], pool), (wanted, expected))
 
 
 def test_heads_first():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,9 @@ Function = Callable[..., Any]
 Maybe = Tensor | None
 
 
-def _sequence_ids(batch: int, length: int, seq_idx: Maybe, cu_seqlens: Maybe) -> Maybe:
+def _sequence_ids(shape: Sequence[int], seq_idx: Maybe, cu_seqlens: Maybe) -> Maybe:
     """Each token's sequence, if a collator has packed several into a row."""
+    batch, length = shape
     if seq_idx is not None and seq_idx.shape == (batch, length):
         return seq_idx
     if cu_seqlens is None or batch != 1 or length == 1:
@@ -46,7 +47,7 @@ def _convolve(
 ) -> Any:  # fmt: skip
     if activation not in ACTIVATIONS:
         return NotImplemented
-    seq_idx = _sequence_ids(hidden_states.shape[0], hidden_states.shape[2], seq_idx, cu_seq_lens_q)
+    seq_idx = _sequence_ids(hidden_states.shape[::2], seq_idx, cu_seq_lens_q)
     return causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation)
 
 
@@ -64,7 +65,7 @@ def _delta_rule(
     seq_idx: Maybe = None, cu_seqlens: Maybe = None, cu_seq_lens_q: Maybe = None,
 ) -> Any:  # fmt: skip
     """The cache has a state for each row, so a packed sequence starts with a closed gate, not with its own state."""
-    seq_idx = _sequence_ids(*value.shape[:2], seq_idx, cu_seq_lens_q if cu_seqlens is None else cu_seqlens)
+    seq_idx = _sequence_ids(value.shape[:2], seq_idx, cu_seq_lens_q if cu_seqlens is None else cu_seqlens)
     if seq_idx is not None:
         starts = seq_idx.diff(prepend=seq_idx[:, :1]) != 0
         g = g.masked_fill(starts.view(*starts.shape, *[1] * (g.ndim - 2)), -math.inf)
@@ -91,7 +92,7 @@ def _scan(
     dt_limit: tuple[float, float] = (0.0, math.inf), return_final_states: bool = False,
     seq_idx: Maybe = None, cu_seq_lens_q: Maybe = None,
 ) -> Any:  # fmt: skip
-    seq_idx = _sequence_ids(*hidden_states.shape[:2], seq_idx, cu_seq_lens_q)
+    seq_idx = _sequence_ids(hidden_states.shape[:2], seq_idx, cu_seq_lens_q)
     return mamba_chunk_scan_combined(
         hidden_states, dt, A, B, C, chunk_size, D, None, dt_bias, initial_states, seq_idx, None, dt_softplus, dt_limit,
         return_final_states,

@@ -22,6 +22,7 @@ from flag_gems.fused.conv1d.kernels import (
     gems_causal_conv1d_update,
 )
 from flag_gems.fused.rows import writes
+from flag_gems.fused.state_pool import as_pool
 from flag_gems.ops.normalization.rowwise import column_totals
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -123,16 +124,20 @@ def plan_backward(
 
 
 @op(
-    "flag_gems::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu) -> Tensor",
+    "flag_gems::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu, "
+    "Tensor? indices=None) -> Tensor",
     reference=reference.causal_conv1d_update,
     **_DECLARATION,
 )
-def plan_update(p: PlanBuilder, x: Spec, state: Spec, weight: Spec, bias: Spec | None, silu: bool) -> Spec:
-    valid(state.ndim == 3 and state.shape[:2] == x.shape[:2], "the state must be (batch, channels, tokens kept)")
+def plan_update(
+    p: PlanBuilder, x: Spec, state: Spec, weight: Spec, bias: Spec | None, silu: bool, indices: Spec | None
+) -> Spec:
+    valid(state.ndim == 3 and state.shape[1:2] == x.shape[1:2], "the state must be (batch, channels, tokens kept)")
     valid(state.dtype in FLOATS, "the state must be floating point")
     valid(weight.ndim and state.shape[2] >= weight.shape[-1] - 1, "the state must keep at least width - 1 tokens")
     shared = _checked(p, x, weight, bias, None)
-    (batch, channels, kept), out = state.shape, _empty_channels_last(p, x)
+    batch, (channels, kept), out = x.shape[0], state.shape[1:], _empty_channels_last(p, x)
+    pool = as_pool(indices, state, batch)
     supported(0 < kept <= LONGEST_STATE, "the state is empty or too long")
     writes(p, state)
     window = _signal(state)
@@ -142,7 +147,7 @@ def plan_update(p: PlanBuilder, x: Spec, state: Spec, weight: Spec, bias: Spec |
     p.launch(
         gems_causal_conv1d_update, batch * cdiv(channels, config["CHANNELS"]),
         out=_signal(out), state=window, x=_signal(x), SILU=silu, KEPT=kept, BLOCK=next_power_of_2(kept),
-        **shared, **config,
+        pool=pool, **shared, **config,
     )  # fmt: skip
     return out
 
@@ -218,16 +223,23 @@ def causal_conv1d_fn(
 
 
 def causal_conv1d_update(
-    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Maybe = None, activation: str | None = None
-) -> Tensor:
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Maybe = None, activation: str | None = None,
+    *, conv_state_indices: Maybe = None,
+) -> Tensor:  # fmt: skip
     """The output for the next token, `(B, D)`, or the next few, `(B, D, T)`.
 
     `conv_state` is `(B, D, L)`: the last L inputs, at least `width - 1`. It is shifted in place to take in x.
+    `conv_state_indices` names each sequence's row of it.
     """
     if x.ndim == 2:
-        return causal_conv1d_update(x.unsqueeze(2), conv_state, weight, bias, activation).squeeze(2)
+        x = x.unsqueeze(2)
+        return causal_conv1d_update(x, conv_state, weight, bias, activation, conv_state_indices=conv_state_indices)[
+            ..., 0
+        ]
     if not needs_grad(x, conv_state, weight, bias):
-        return _update(x, conv_state, weight, bias, _is_silu(activation))
+        return _update(x, conv_state, weight, bias, _is_silu(activation), conv_state_indices)
+    if conv_state_indices is not None:
+        raise ValueError("conv_state_indices has no gradients: call it under torch.no_grad()")
     joined = torch.cat([conv_state.to(x.dtype), x], 2)
     conv_state.copy_(joined[..., x.shape[2] :])
     return _conv(joined, weight, bias, None, _is_silu(activation))[..., conv_state.shape[2] :]

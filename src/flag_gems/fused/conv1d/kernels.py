@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.maths import sigmoid_for
+from flag_gems.fused.state_pool import state_row
 from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 WIDEST = 4
@@ -206,16 +207,17 @@ def gems_causal_conv1d_backward(
         tl.store(bias_parts + part, db, inside)
 
 
-@triton.jit
+@triton.jit(debug=True)
 def gems_causal_conv1d_update(
-    out, state, x, weight, bias, sizes,
+    out, state, x, weight, bias, pool, sizes,
     WIDTH: tl.constexpr, SILU: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """`state` holds the last KEPT tokens, and BLOCK is that as a power of two. They are shifted in registers."""
     across = tl.cdiv(sizes.channels, CHANNELS)
     batch, channel = tl.program_id(0) // across, tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)
     inside, place = channel < sizes.channels, tl.arange(0, BLOCK)[None, :]
-    pointers, in_state = _pointers(state, batch, channel[:, None], place), inside[:, None] & (place < KEPT)
+    own, in_state = state_row(pool, batch, inside[:, None] & (place < KEPT))
+    pointers = _pointers(state, own, channel[:, None], place)
     window = tl.load(pointers, in_state, other=0.0).to(tl.float32)
     tap = tl.arange(0, 4)[None, :]
     taps = tl.load(weight + channel[:, None] * WIDTH + tap, inside[:, None] & (tap < WIDTH), other=0.0).to(tl.float32)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.fused.state_pool import on_rows
 from flag_gems.runtime.dispatch.reference import gradients, widened
 
 Maybe = Tensor | None
@@ -34,7 +35,11 @@ def causal_conv1d_backward(
     return tuple(each.to(like.dtype) for each, like in zip(gradients(forward, inputs, grad), inputs))
 
 
-def causal_conv1d_update(x: Tensor, state: Tensor, weight: Tensor, bias: Maybe, silu: bool) -> Tensor:
+def causal_conv1d_update(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Maybe, silu: bool, indices: Maybe = None
+) -> Tensor:
+    if indices is not None:
+        return on_rows(lambda rows: causal_conv1d_update(x, rows, weight, bias, silu), state, indices)
     joined = torch.cat([state, x], 2)
     state.copy_(joined[..., x.shape[2] :])
     out = causal_conv1d(joined, weight, bias, None, silu)[..., state.shape[2] :]

@@ -47,10 +47,14 @@ def chunk_gated_delta_rule(
     use_gate_in_kernel: bool = False,
     A_log: Maybe = None,
     dt_bias: Maybe = None,
+    lower_bound: float | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     head_first: bool = False,
     BT: int = 64,
+    safe_gate: bool = False,
+    disable_recompute: bool = False,
 ) -> tuple[Tensor, Maybe]:
     """The output, `(B, T, HV, V)`, and the final state in float32, or None.
 
@@ -63,15 +67,17 @@ def chunk_gated_delta_rule(
         initial_state: `(sequences, HV, K, V)`. With `state_v_first`, both states end in `V, K`.
         cu_seqlens: the bounds of the sequences that are packed in a batch of 1. `cu_seqlens_cpu` is never needed.
         use_gate_in_kernel: the log decay is `-exp(A_log) * softplus(g + dt_bias)`.
-        use_beta_sigmoid_in_kernel: beta is a logit.
+            With `lower_bound` it is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
+        use_beta_sigmoid_in_kernel: beta is a logit. With `allow_neg_eigval`, its sigmoid is doubled.
         head_first: the heads come before the tokens, in the inputs and the output.
-        BT: FlagGems' chunk size. It is ignored, since the result does not depend on it.
+        BT, safe_gate, disable_recompute: ignored. They choose among FlagGems' or FLA's kernels, for the same result.
     """
     if head_first:
         q, k, v, g, beta = (each.transpose(1, 2) for each in (q, k, v, g, beta))
     A_log, dt_bias = _gate_parameters(use_gate_in_kernel, A_log, dt_bias)
-    g = g if A_log is None else activated_gate(g, A_log, dt_bias)
-    beta = widened(beta).sigmoid() if use_beta_sigmoid_in_kernel else beta
+    g = g if A_log is None else activated_gate(g, A_log, dt_bias, lower_bound)
+    if use_beta_sigmoid_in_kernel:
+        beta = 2 * widened(beta).sigmoid() if allow_neg_eigval else widened(beta).sigmoid()
     initial = initial_state.mT if state_v_first and initial_state is not None else initial_state
     scale = k.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = in_one_dtype(q, k, v)
@@ -95,14 +101,17 @@ def fused_recurrent_gated_delta_rule(
     use_gate_in_kernel: bool = False,
     A_log: Maybe = None,
     dt_bias: Maybe = None,
+    lower_bound: float | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     inplace_final_state: bool = False,
+    ssm_state_indices: Maybe = None,
 ) -> tuple[Tensor, Maybe]:
     """As `chunk_gated_delta_rule`, token by token in one launch: for decoding. `g` defaults to 0 and `beta` to 1.
 
-    With `inplace_final_state`, the final state is written over `initial_state`. A call that needs gradients runs in
-    chunks.
+    With `inplace_final_state`, the final state is written over `initial_state`, and `ssm_state_indices` may name each
+    sequence's row of it. A call that needs gradients runs in chunks.
     """
     if q.ndim != 4 or v.ndim != 4:
         raise ValueError(f"q and v must be (batch, tokens, heads, dim), not {[*q.shape]} and {[*v.shape]}")
@@ -111,8 +120,15 @@ def fused_recurrent_gated_delta_rule(
     g = v.new_zeros(v.shape[:3]) if g is None else g
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     A_log, dt_bias = _gate_parameters(use_gate_in_kernel, A_log, dt_bias)
+    if A_log is not None and lower_bound is not None:
+        g, A_log, dt_bias, use_gate_in_kernel = activated_gate(g, A_log, dt_bias, lower_bound), None, None, False
+    if use_beta_sigmoid_in_kernel and allow_neg_eigval:
+        beta, use_beta_sigmoid_in_kernel = 2 * widened(beta).sigmoid(), False
     state: Any = initial_state
-    if needs_grad(q, k, v, g, beta, state, A_log, dt_bias):
+    is_training = needs_grad(q, k, v, g, beta, state, A_log, dt_bias)
+    if ssm_state_indices is not None and (is_training or not inplace_final_state):
+        raise ValueError("ssm_state_indices needs inplace_final_state=True, and has no gradients")
+    if is_training:
         out, final = chunk_gated_delta_rule(
             q, k, v, g, beta, scale, state.clone() if inplace_final_state else state, True, use_qk_l2norm_in_kernel,
             cu_seqlens=cu_seqlens, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias,
@@ -126,7 +142,7 @@ def fused_recurrent_gated_delta_rule(
     out = stepwise_recurrence(
         q, k, v, g, beta, state.mT if state_v_first and state is not None else state, cu_seqlens,
         k.shape[3] ** -0.5 if scale is None else scale, use_qk_l2norm_in_kernel, A_log, dt_bias,
-        use_beta_sigmoid_in_kernel, result.mT if state_v_first else result,
+        use_beta_sigmoid_in_kernel, result.mT if state_v_first else result, ssm_state_indices,
     )  # fmt: skip
     return out, result if output_final_state or inplace_final_state else None
 

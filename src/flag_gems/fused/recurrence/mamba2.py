@@ -26,6 +26,7 @@ from flag_gems.fused.recurrence.delta_rule import in_one_dtype
 from flag_gems.fused.recurrence.operands import DTYPES, as_state
 from flag_gems.fused.recurrence.tiles import softplus, state_pointers
 from flag_gems.fused.rows import writes
+from flag_gems.fused.state_pool import as_pool, state_row
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.dispatch.reference import widened
@@ -65,18 +66,21 @@ def _load(x, outer, middle, inner, inside):
         return tl.load(start + inner * x.INNER, inside, other=0.0).to(tl.float32)
 
 
-@triton.jit
+@triton.jit(debug=True)
 def gems_selective_state_update(
-    out, state, x, dt, A, B, C, D, z, dt_bias, sizes, SOFTPLUS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+    out, state, x, dt, A, B, C, D, z, dt_bias, pool, sizes,
+    SOFTPLUS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """One program takes ROWS rows of one head's [dim, state] matrix."""
     blocks = tl.cdiv(sizes.dim, ROWS)
     pair = tl.program_id(0) // blocks
     batch, head = pair // sizes.heads, pair % sizes.heads
     row, column = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     in_rows, in_columns = row < sizes.dim, column < sizes.state
-    pointers, inside = state_pointers(state, batch, head, row[:, None], column[None, :]), in_rows[:, None] & in_columns
-    before = tl.load(pointers, inside, other=0.0).to(tl.float32)
+    inside = in_rows[:, None] & in_columns
+    own, is_kept = state_row(pool, batch, inside)
+    pointers = state_pointers(state, own, head, row[:, None], column[None, :])
+    before = tl.load(pointers, is_kept, other=0.0).to(tl.float32)
     value, step = _load(x, batch, head, row, in_rows), _load(dt, batch, head, row, in_rows)
     if dt_bias is not None:
         step += _load(dt_bias, batch, head, row, in_rows)
@@ -90,7 +94,7 @@ def gems_selective_state_update(
     key = _load(B, batch, head // sizes.group, column, in_columns)
     query = _load(C, batch, head // sizes.group, column, in_columns)
     after = before * decay + (step * value)[:, None] * key[None, :]
-    tl.store(pointers, after, inside)
+    tl.store(pointers, after, is_kept)
     result = tl.sum(tl.where(in_columns[None, :], after * query[None, :], 0.0), 1)
     if D is not None:
         result += _load(D, batch, head, row, in_rows) * value
@@ -110,7 +114,7 @@ def _strided(x: Spec | None, shape: tuple[int, ...]) -> Strided | None:
 
 @op(
     "flag_gems::selective_state_update(Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, "
-    "Tensor? z, Tensor? dt_bias, bool dt_softplus) -> Tensor",
+    "Tensor? z, Tensor? dt_bias, bool dt_softplus, Tensor? indices=None) -> Tensor",
     name="selective_state_update",
     reference=reference.selective_state_update,
     dtypes=DTYPES,
@@ -120,10 +124,11 @@ def _strided(x: Spec | None, shape: tuple[int, ...]) -> Strided | None:
 )
 def plan_update(
     p: PlanBuilder, state: Spec, x: Spec, dt: Spec, A: Spec, B: Spec, C: Spec, D: Spec | None, z: Spec | None,
-    dt_bias: Spec | None, dt_softplus: bool,
+    dt_bias: Spec | None, dt_softplus: bool, indices: Spec | None,
 ) -> Spec:  # fmt: skip
-    valid(state.ndim == 4 and x.shape == state.shape[:3], "the state must have x's shape, and one more dim")
-    batch, heads, dim, size = state.shape
+    valid(state.ndim == 4 and x.shape[1:] == state.shape[1:3], "the state must have x's shape, and one more dim")
+    batch, (heads, dim, size) = x.shape[0], state.shape[1:]
+    pool = as_pool(indices, state, batch)
     valid(
         B.ndim == 3 and B.shape == C.shape and B.shape[::2] == (batch, size), "B and C must be (batch, groups, state)"
     )
@@ -143,7 +148,7 @@ def plan_update(
         gems_selective_state_update, batch * heads * cdiv(dim, rows),
         out=out, state=as_state(state), A=_strided(A, state.shape[1:]), B=_strided(B, B.shape), C=_strided(C, C.shape),
         sizes=Sizes(Opaque(heads), Opaque(heads // B.shape[1]), dim, size), **like_x,
-        SOFTPLUS=dt_softplus, ROWS=rows, BLOCK=block, num_warps=config["num_warps"],
+        pool=pool, SOFTPLUS=dt_softplus, ROWS=rows, BLOCK=block, num_warps=config["num_warps"],
     )  # fmt: skip
     return out
 
@@ -153,18 +158,18 @@ _update = forward_only("selective_state_update", lambda state, x, *others: x.new
 
 def selective_state_update(
     state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe = None, z: Maybe = None,
-    dt_bias: Maybe = None, dt_softplus: bool = False,
+    dt_bias: Maybe = None, dt_softplus: bool = False, state_batch_indices: Maybe = None,
 ) -> Tensor:  # fmt: skip
     """One token. Overwrites `state`, `(B, H, P, N)`, and returns the output.
 
     x, dt and z are `(B, H, P)`, A is `(H, P, N)`, B and C are `(B, groups, N)`, and D and dt_bias `(H, P)`.
-    For Mamba-1, leave out H and the groups everywhere.
+    For Mamba-1, leave out H and the groups everywhere. `state_batch_indices` names each token's row of `state`.
     """
     if state.ndim == 3:
         tensors: Any = [None if each is None else each.unsqueeze(1) for each in (state, x, dt, B, C, z)]
         state, x, dt, B, C, z = tensors
-        return selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus).squeeze(1)
-    arguments = (x, dt, A, B, C, D, z, dt_bias, dt_softplus)
+        return selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices).squeeze(1)
+    arguments = (x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices)
     if not needs_grad(state, *arguments):
         return _update(state, *arguments)
     return run_reference("flag_gems::selective_state_update", "no kernel for the gradient", state, *arguments)

@@ -23,7 +23,14 @@ _LARGEST_STRIDE = 2**31 // 512  # offsets within a tile are int32
 
 
 def checked_sizes(
-    q: Spec, k: Spec, v: Spec, g: Spec, beta: Spec, states: list[Spec | None], cu_seqlens: Spec | None
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    g: Spec,
+    beta: Spec,
+    states: list[Spec | None],
+    cu_seqlens: Spec | None,
+    is_pool: bool = False,
 ) -> Sizes:
     valid(q.ndim == v.ndim == 4 and q.shape == k.shape, "q, k and v must be (batch, tokens, heads, dim), and q like k")
     valid(q.shape[:2] == v.shape[:2], "q and v differ in batch size or length")
@@ -39,7 +46,10 @@ def checked_sizes(
         valid(sequences == 1, "with cu_seqlens the batch size must be 1")
         sequences = cu_seqlens.numel - 1
     shape = (sequences, heads, k.shape[3], v.shape[3])
-    valid(all(x.shape == shape for x in states if x), "the state must be (sequences, heads of v, dim of k, dim of v)")
+    valid(
+        all(x.shape[is_pool:] == shape[is_pool:] for x in states if x),
+        "the state must be (sequences, heads of v, dim of k, dim of v)",
+    )
     supported(v.dtype in DTYPES, "float64")
     supported(0 < k.shape[3] <= LARGEST_KEY and v.shape[3] and heads, "the head size is 0 or too large")
     supported(length < 2**30, "the sequence is too long")

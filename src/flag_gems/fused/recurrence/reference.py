@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.fused.state_pool import on_rows
 from flag_gems.runtime.dispatch.reference import gradients, widened
 
 Maybe = Tensor | None
@@ -71,7 +72,7 @@ def _pair_products(x: Tensor, y: Tensor, decay: Tensor) -> Tensor:
     return x @ y.mT * decay[..., 0] if decay.shape[-1] == 1 else (x[..., None, :] * y[..., None, :, :] * decay).sum(-1)
 
 
-def _one_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, delta: bool) -> Any:
+def _one_chunk(delta: bool, state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
     """The output, the values written, and the next state."""
     log_decay = g.clamp(min=-750.0 if g.dtype is torch.float64 else -110.0).cumsum(2)  # exp() of either is 0
     future = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).triu(1)[..., None]
@@ -96,9 +97,8 @@ def chunked(
         for first in range(start, start + slots * chunk, chunk):
             states += [state.mT.to(v.dtype)] if saves else []
             if first < end:
-                out, error, state = _one_chunk(
-                    state, *(x[:, :, first : min(first + chunk, end)] for x in operands), delta
-                )
+                tokens = [x[:, :, first : min(first + chunk, end)] for x in operands]
+                out, error, state = _one_chunk(delta, state, *tokens)
                 outs.append(out)
                 errors.append(error)
         finals.append(state)
@@ -111,9 +111,9 @@ def chunked_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Maybe, cu_seqlens: Maybe,
     scale: float, l2norm: bool, delta: bool, saves: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    def forward(*leaves: Tensor) -> Tensor:
-        start = None if initial is None else leaves[5]
-        out, final, _, _ = chunked(*leaves[:5], start, cu_seqlens, scale, l2norm, delta, 0)  # type: ignore[call-arg]
+    def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
+        start = None if initial is None else state
+        out, final, _, _ = chunked(q, k, v, g, beta, start, cu_seqlens, scale, l2norm, delta, 0)
         return out if grad_final is None else torch.cat([out.flatten(), final.flatten()])
 
     inputs = [q, k, v, g, beta, v.new_empty(0) if initial is None else initial]
@@ -121,28 +121,37 @@ def chunked_backward(
     return tuple(each.to(like.dtype) for each, like in zip(gradients(forward, inputs, grad), inputs))
 
 
-def activated_gate(g: Tensor, A_log: Tensor, dt_bias: Maybe) -> Tensor:
-    """The log decay of a raw gate, as Mamba-2 parametrises it."""
+def activated_gate(g: Tensor, A_log: Tensor, dt_bias: Maybe, lower_bound: float | None = None) -> Tensor:
+    """The log decay of a raw gate: as Mamba-2 parametrises it, or else between `lower_bound` and 0."""
     g = widened(g) if dt_bias is None else widened(g) + dt_bias.reshape(g.shape[2:])
-    return -widened(A_log).exp().reshape(-1, *[1] * (g.ndim - 3)) * F.softplus(g)
+    rate = widened(A_log).exp().reshape(-1, *[1] * (g.ndim - 3))
+    return -rate * F.softplus(g) if lower_bound is None else lower_bound * torch.sigmoid(rate * g)
 
 
 def stepwise_into(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Maybe, cu_seqlens: Maybe,
     scale: float, l2norm: bool, A_log: Maybe, dt_bias: Maybe, sigmoid_beta: bool, final: Tensor,
+    indices: Maybe = None,
 ) -> Tensor:  # fmt: skip
     g = g if A_log is None else activated_gate(g, A_log, dt_bias)
-    out, state = stepwise(
-        q, k, v, g, widened(beta).sigmoid() if sigmoid_beta else beta, initial, cu_seqlens, scale, l2norm
-    )
-    final.copy_(state)
-    return out
+    beta = widened(beta).sigmoid() if sigmoid_beta else beta
+
+    def update(states: Tensor) -> Tensor:
+        out, last = stepwise(q, k, v, g, beta, initial if indices is None else states, cu_seqlens, scale, l2norm)
+        states.copy_(last)
+        return out
+
+    return update(final) if indices is None else on_rows(update, final, indices)
 
 
 def selective_state_update(
     state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe, z: Maybe, dt_bias: Maybe,
-    dt_softplus: bool,
+    dt_softplus: bool, indices: Maybe = None,
 ) -> Tensor:  # fmt: skip
+    if indices is not None:
+        return on_rows(
+            lambda rows: selective_state_update(rows, x, dt, A, B, C, D, z, dt_bias, dt_softplus), state, indices
+        )
     dt = widened(dt) if dt_bias is None else widened(dt) + dt_bias
     dt = F.softplus(dt) if dt_softplus else dt
     B, C = (widened(each).repeat_interleave(x.shape[1] // each.shape[1], 1)[:, :, None] for each in (B, C))

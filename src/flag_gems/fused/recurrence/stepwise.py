@@ -27,6 +27,7 @@ from flag_gems.fused.recurrence.operands import (
 )
 from flag_gems.fused.recurrence.tiles import L2_EPS, sequence_span, softplus, state_pointers, token_pointer
 from flag_gems.fused.rows import writes
+from flag_gems.fused.state_pool import as_pool, state_row
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -57,20 +58,18 @@ def _load_gate(g, A_log, dt_bias, batch, token, head, channel, form):
     return gate
 
 
-@triton.jit
-def gems_recurrence_steps(
-    out, final, q, k, v, g, beta, initial, A_log, dt_bias, scale, cu_seqlens, sizes, form,
-    BLOCK_V: tl.constexpr,
-):  # fmt: skip
+@triton.jit(debug=True)
+def gems_recurrence_steps(out, final, q, k, v, g, beta, initial, A_log, dt_bias, scale, cu_seqlens, pool, sizes, form):
+    BLOCK_V: tl.constexpr = form.BLOCK_V
     BLOCKS: tl.constexpr = (form.V + BLOCK_V - 1) // BLOCK_V
     pair = tl.program_id(0) // BLOCKS
     sequence, head = pair // sizes.heads, pair % sizes.heads
     value, channel = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, form.BLOCK_K)
     row, column = channel[:, None], value[None, :]
-    in_state = (row < form.K) & (column < form.V)
+    own, in_state = state_row(pool, sequence, (row < form.K) & (column < form.V))
     state = tl.zeros((form.BLOCK_K, BLOCK_V), tl.float32)
     if initial is not None:
-        state = tl.load(state_pointers(initial, sequence, head, row, column), in_state, other=0.0).to(tl.float32)
+        state = tl.load(state_pointers(initial, own, head, row, column), in_state, other=0.0).to(tl.float32)
     batch, start, end = sequence_span(sequence, cu_seqlens, sizes)
     for token in range(start, end):
         query = _load_key(q, batch, token, head // sizes.group, channel, form)
@@ -84,12 +83,12 @@ def gems_recurrence_steps(
         state += key[:, None] * (strength * (target - tl.sum(state * key[:, None], 0)))[None, :]
         result = tl.sum(state * query[:, None], 0) * tl.cast(scale, tl.float32)
         tl.store(token_pointer(out, batch, token, head) + value, result, value < form.V)
-    tl.store(state_pointers(final, sequence, head, row, column), state, in_state)
+    tl.store(state_pointers(final, own, head, row, column), state, in_state)
 
 
 @op(
     f"flag_gems::stepwise_recurrence({OPERANDS}, Tensor? initial, Tensor? cu_seqlens, float scale, bool l2norm, "
-    "Tensor? A_log, Tensor? dt_bias, bool sigmoid_beta, Tensor(a!) final) -> Tensor",
+    "Tensor? A_log, Tensor? dt_bias, bool sigmoid_beta, Tensor(a!) final, Tensor? indices=None) -> Tensor",
     name="stepwise_recurrence",
     reference=reference.stepwise_into,
     dtypes=DTYPES,
@@ -100,23 +99,30 @@ def gems_recurrence_steps(
 def plan_steps(
     p: PlanBuilder, q: Spec, k: Spec, v: Spec, g: Spec, beta: Spec, initial: Spec | None, cu_seqlens: Spec | None,
     scale: Number, l2norm: bool, A_log: Spec | None, dt_bias: Spec | None, sigmoid_beta: bool, final: Spec,
+    indices: Spec | None,
 ) -> Spec:  # fmt: skip
-    """`final` may be `initial` itself. With `A_log`, the gate is -exp(A_log) * softplus(g + dt_bias)."""
+    """`final` may be `initial` itself. With `indices` it must be, and they name each sequence's row of it.
+
+    With `A_log`, the gate is -exp(A_log) * softplus(g + dt_bias).
+    """
+    valid(not indices or (initial and initial.shape == final.shape), "indices need the states as `initial` too")
     valid(not A_log or A_log.numel == v.shape[-2], "A_log must have one value for each head of v")
     valid(not dt_bias or (A_log and dt_bias.numel * v.shape[0] * v.shape[1] == g.numel), "dt_bias must fit a token's g")
-    sizes = checked_sizes(q, k, v, g, beta, [initial, final], cu_seqlens)
+    sizes = checked_sizes(q, k, v, g, beta, [initial, final], cu_seqlens, is_pool=indices is not None)
+    pool = as_pool(indices, final, sizes.sequences)
     writes(p, final)
     p.elementwise = True
     out = p.empty(v.shape, v.dtype)
-    form = form_of(k, v, g, 1, l2norm, True)._replace(SIGMOID_BETA=constant(sigmoid_beta))
     config = p.config("recurrence_steps", dict(BLOCK_V=16, num_warps=1), pairs=sizes.sequences * sizes.heads)
+    form = form_of(k, v, g, 1, l2norm, True)
+    form = form._replace(SIGMOID_BETA=constant(sigmoid_beta), BLOCK_V=constant(config["BLOCK_V"]))
     p.launch(
         gems_recurrence_steps, sizes.sequences * sizes.heads * cdiv(v.shape[3], config["BLOCK_V"]),
         out=as_heads(p, out), final=as_state(final), q=as_heads(p, q), k=as_heads(p, k), v=as_heads(p, v),
         g=as_heads(p, g), beta=as_heads(p, beta), initial=as_state(initial), A_log=A_log and contiguous(p, A_log),
         dt_bias=dt_bias and contiguous(p, dt_bias), scale=scale.as_float(),
         cu_seqlens=checked_lengths(p, cu_seqlens, sizes), sizes=Opaque(sizes),
-        form=form, **config,
+        pool=pool, form=form, num_warps=config["num_warps"],
     )  # fmt: skip
     return out
 

@@ -67,7 +67,9 @@ class Form(NamedTuple):
     DELTA: Constant  # False for Mamba-2, which writes v itself
     L2NORM: Constant
     PER_CHANNEL: Constant  # g has a value for each channel of k, as in KDA
-    SIGMOID_BETA: Constant = constant(False)  # beta comes as a logit; only token by token
+    # Only token by token:
+    SIGMOID_BETA: Constant = constant(False)  # beta comes as a logit
+    BLOCK_V: Constant = constant(0)
 
 
 @triton.jit

@@ -50,7 +50,7 @@ def chunks(t: Tensors) -> Cases:
         inputs = operands(t, *shape)
         state = (shape[0] if cu_seqlens is None else 3, shape[2][1], *shape[3])
         saves = reference.chunk_size(*inputs[2:4])
-        arguments = (*inputs, wide(*state) if has_states else None, cu_seqlens, 0.5, delta, delta, saves)
+        arguments: Any = (*inputs, wide(*state) if has_states else None, cu_seqlens, 0.5, delta, delta, saves)
         yield own("chunked_recurrence", *arguments)
         saved = reference.chunked(*arguments)[2:]
         grads = t(*inputs[2].shape), wide(*state) if has_states else None
@@ -66,6 +66,10 @@ def steps(t: Tensors) -> Cases:
     state = wide(2, 2, 24, 40)
     inputs = operands(t, 2, 1, (1, 2), (24, 40), False)
     yield own("stepwise_recurrence", *inputs, state, None, 0.5, True, t(2), t(2), True, state).but(tolerance=2.0)
+    pool = wide(3, 2, 24, 40)
+    for indices, faults in (([2, -1], False), ([0, 3], True)):
+        arguments = (*inputs, pool, None, 0.5, True, None, None, False, pool, torch.tensor(indices, device=t.device))
+        yield own("stepwise_recurrence", *arguments).but(tolerance=2.0, faults=faults)
     inputs, bounds = operands(t, 1, 4, (2, 2), (16, 8), True), torch.tensor([0, 3, 3, 4], device=t.device)
     yield own("stepwise_recurrence", *inputs, None, bounds, 0.5, False, t(2), t(32), False, wide(3, 2, 8, 16).mT)
 
@@ -75,6 +79,9 @@ def state_updates(t: Tensors) -> Cases:
     rate, per_head = -t.of(torch.float32)(4, 1, 1).exp().expand(4, 12, 20), t(4, 1).expand(4, 12)
     tied = (t(2, 4, 12), t(2, 4, 1).expand(2, 4, 12), rate, t(2, 2, 20), t(2, 2, 20), per_head, None, per_head, True)
     yield own("selective_state_update", t(2, 4, 12, 20), *tied).but(tolerance=2.0)
+    yield own("selective_state_update", t(3, 4, 12, 20), *tied, torch.tensor([-1, 1], device=t.device)).but(
+        tolerance=2.0
+    )
     free = (t(2, 1, 70), t(2, 1, 70).abs(), -t(70, 16).abs(), t(2, 1, 16), t(2, 1, 16), None, t(2, 1, 70), None, False)
     yield own("selective_state_update", t(2, 1, 70, 16), *free).but(tolerance=2.0)
 
@@ -93,6 +100,8 @@ def convolutions(t: Tensors) -> Cases:
         yield own("causal_conv1d_backward", t(*x.shape), *arguments).but(tolerance=2.0)
     yield own("causal_conv1d_update", t(2, 1, 300).mT, t(2, 300, 4), t(300, 4), None, True)
     yield own("causal_conv1d_update", t(2, 10, 5), t(2, 2, 10).mT, t(10, 3), t(10), False)
+    indices = torch.tensor([3, -1, 0], dtype=torch.int32, device=t.device)
+    yield own("causal_conv1d_update", t(3, 10, 1), t(4, 10, 3), t(10, 4), None, True, indices)
     yield own("causal_conv1d_update", t(2, 10, 1), t(2, 10, 3), t(10, 4), t(10), True)
 
 
