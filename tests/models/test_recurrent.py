@@ -89,7 +89,8 @@ def test_packed_sequences_do_not_see_each_other(family, name):
     ],
 )
 def test_a_decoding_step_is_fused(family, changes, linears):
-    counts = launches(make(family, **FAMILIES[family][0], **changes), 1e-4)
+    changes = FAMILIES[family][0] | dict(layer_types=["full_attention", "linear_attention"], **changes)
+    counts = launches(make(family, **changes), 1e-4)
     assert (counts["linear"], counts["attention"]) == (linears, 1)
 
 

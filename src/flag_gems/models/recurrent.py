@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,9 +107,10 @@ def _scan_step(
     return selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
-def _whole_mixer(zxbcdt: Tensor, seq_idx: Maybe = None) -> Any:
-    """None makes the module go on to the functions above. Without mamba-ssm, the original refuses packed sequences."""
-    return NotImplemented if seq_idx is None else None
+def _whole_mixer(zxbcdt: Tensor) -> Any:
+    """None makes the module go on to the functions above. So would the original without mamba-ssm, but it warns
+    that they are slow, and refuses packed sequences."""
+    return NotImplemented if "mamba_ssm" in sys.modules else None
 
 
 _OURS: dict[str, Function] = {

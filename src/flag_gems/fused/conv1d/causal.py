@@ -79,7 +79,7 @@ def plan_forward(p: PlanBuilder, x: Spec, weight: Spec, bias: Spec | None, seq_i
     (batch, channels, length), is_last = x.shape, x.strides[1] == 1
     out = _empty_channels_last(p, x) if is_last else p.empty(x.shape, x.dtype)
     if is_last:
-        config = p.config("causal_conv1d", dict(TOKENS=64, CHANNELS=256, STAGES=3, num_warps=1), dtype=x.dtype)
+        config = p.config("causal_conv1d", dict(TOKENS=128, CHANNELS=128, STAGES=4, num_warps=1), dtype=x.dtype)
     else:
         config = p.config("causal_conv1d_tiled", dict(TOKENS=128, CHANNELS=16, num_warps=4), dtype=x.dtype)
     p.launch(
@@ -140,6 +140,8 @@ def plan_update(
     pool = as_pool(indices, state, batch)
     supported(0 < kept <= LONGEST_STATE, "the state is empty or too long")
     writes(p, state)
+    if x.shape[2] == 1:  # without the loop, all of a program's loads are in flight together
+        shared["sizes"] = Sizes(channels, constant(1))
     window = _signal(state)
     if window.channel_stride == kept:  # as a constant, it lets one load take a channel's whole state
         window = window._replace(channel_stride=constant(kept))  # type: ignore[arg-type]

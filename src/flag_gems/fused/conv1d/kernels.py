@@ -14,6 +14,7 @@ import triton.language as tl
 from flag_gems.engines.maths import sigmoid_for
 from flag_gems.fused.state_pool import state_row
 from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.variants import Constant
 
 WIDEST = 4
 
@@ -29,7 +30,7 @@ class Signal(NamedTuple):
 
 class Sizes(NamedTuple):
     channels: int
-    length: Opaque
+    length: Opaque | Constant
 
 
 @triton.jit

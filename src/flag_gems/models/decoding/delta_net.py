@@ -76,7 +76,10 @@ def _compare(module: Any, x: Tensor, name: str, cache: Any, others: dict[str, An
         vars(owner).update({key: random(*each.shape) for key, each in owner.named_parameters(recurse=False)})
     theirs, cache, x = copy.copy(cache.layers[module.layer_idx]), copy.copy(cache), random(2, *x.shape[1:])
     vars(theirs).update(on_host(vars(theirs)))
-    ours, cache.layers = copy.deepcopy(theirs), {module.layer_idx: theirs}
+    ours, cache.layers = (
+        copy.deepcopy(theirs),
+        [theirs if i == module.layer_idx else None for i in range(len(cache.layers))],
+    )
     result = in_torch(original_class(module).forward)(stand_in, x, **{name: cache}, **others)
 
     def convolve(*args: Any) -> Tensor:
