@@ -121,7 +121,7 @@ def plan_attention(
         q=_heads(q),
         k=_heads(k),
         v=_heads(v),
-        cache=Cache(keys, values, *strides_of(keys)[:3], *strides_of(values)[:3], Opaque(position)),
+        cache=Cache(Opaque(position), keys, values, *strides_of(keys)[:3], *strides_of(values)[:3]),
         mask=Opaque(mask),
         sinks=Opaque(sinks),
         rope=rope,

@@ -30,6 +30,7 @@ class Heads(NamedTuple):
 
 
 class Cache(NamedTuple):
+    position: Opaque
     key_data: TensorSpec
     value_data: TensorSpec
     key_batch_stride: int
@@ -38,7 +39,6 @@ class Cache(NamedTuple):
     value_batch_stride: int
     value_head_stride: int
     value_slot_stride: int
-    position: Opaque
 
 
 class Rope(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class AttentionForm(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     sinks: str | None  # the name of the module's parameter
-    index: int  # in the cache
+    layer: int  # its index in the cache
     output: str
     is_gated: bool  # each head of q's projection has a second half, whose sigmoid multiplies that head's result
 
@@ -63,9 +63,19 @@ class LayerForm(NamedTuple):
     by_name: bool  # it gets its input as `hidden_states`
 
 
+class _Sealed(Mapping[Any, Any]):
+    """Stands for a dict among the arguments, such as the keys that other layers share. It can only be handed on."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise Unrecognised("it uses state that the layers share")
+
+    __getitem__ = __iter__ = __len__ = _refuse
+
+
 def _opaque(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The cache answers nothing, and the tensors are never `given`, so the code can only hand them on."""
-    return {**kwargs, cache_name(kwargs): SimpleNamespace(gems_layer=None)}
+    sealed = {name: _Sealed() for name, each in kwargs.items() if isinstance(each, Mapping)}
+    return {**kwargs, **sealed, cache_name(kwargs): SimpleNamespace(gems_layer=None)}
 
 
 def _sources(calls: list[Call], sizes: list[int]) -> Iterator[tuple[tuple[str, ...], list[Tensor]]]:

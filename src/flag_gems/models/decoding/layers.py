@@ -54,7 +54,7 @@ def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[
 class AttentionForward(_Probed):
     def _head_norms(self, form: AttentionForm, parts: list[Tensor]) -> tuple[Any, ...]:
         """Applies the norms that the attention kernel cannot to `parts`, and returns its arguments for the others."""
-        norms = [each and self._child(each.name) for each in form.norms]
+        norms: list[Any] = [each and self._child(each.name) for each in form.norms]
         q, k = (forward_of(norm, NormForward, part) for norm, part in zip(norms[:2], parts))
         folds = q and k and (q.eps, q.offset) == (k.eps, k.offset)
         folds = folds and all(each and each.shape[-1] == parts[0].shape[-1] for each in form.norms[:2])
@@ -66,7 +66,7 @@ class AttentionForward(_Probed):
     def run(self, x: Any, kwargs: dict[str, Any], before: Any = None, residual: Tensor | None = None) -> Tensor | None:
         """residual + attention(before(x)), or None if the module's own code must run."""
         form: AttentionForm | None = self._form(attention_form, x, kwargs)
-        cache = form and kwargs[cache_name(kwargs)].gems_layer(form.index, kwargs.get(MASK))
+        cache = form and kwargs[cache_name(kwargs)].gems_layer(form.layer, kwargs.get(MASK))
         if not (form and cache) or cache.keys.dtype is not x.dtype:
             return None
         batch, size = len(x), cache.keys.shape[3]

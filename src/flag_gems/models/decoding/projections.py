@@ -56,7 +56,7 @@ def _unpacked(weight: Any) -> tuple[Tensor, Tensor | None] | None:
     return None
 
 
-def weight_of(linear: nn.Module) -> Weight | None:
+def weight_of(linear: Any) -> Weight | None:
     """Of an `nn.Linear`, if `decode_linear` takes it as it is."""
     weight, bias = linear.weight, linear.bias
     found = _unpacked(weight)
@@ -107,10 +107,10 @@ class LinearForward:
         return _multiply(input, [self.weight]) if fits else self.module.forward(input)
 
 
-def forward_of(module: nn.Module | None, kind: type, x: Tensor | None = None) -> Any:
+def forward_of(module: nn.Module | None, kind: Any, x: Tensor | None = None) -> Any:
     """The twin's `forward`, if it is of this kind. A norm must also take `x`."""
-    forward = None if module is None else vars(module).get("forward")
-    return forward if type(forward) is kind and (x is None or forward.takes(x)) else None  # type: ignore[union-attr]
+    forward: Any = None if module is None else vars(module).get("forward")
+    return forward if type(forward) is kind and (x is None or forward.takes(x)) else None
 
 
 def _multiply(
@@ -139,7 +139,7 @@ def _normed(x: Tensor, before: nn.Module | None, layers: Sequence[nn.Module]) ->
     return before(x), None
 
 
-def project(x: Tensor, before: nn.Module | None, layers: Sequence[nn.Module]) -> Sequence[Tensor]:
+def project(x: Tensor, before: nn.Module | None, layers: Sequence[Any]) -> Sequence[Tensor]:
     """Each of `layers` applied to `before(x)`, in one launch where their weights allow."""
     x, before = _normed(x, before, layers)
     weights = _joint_weights(x, layers)

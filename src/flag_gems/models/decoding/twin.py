@@ -61,7 +61,7 @@ def _mlp_forward(module: nn.Module, mlp: GatedMLP) -> MLPForward | None:
     return MLPForward(module.forward, heads, module.get_submodule(mlp.down), mlp.activation)
 
 
-def _fused_forward(module: nn.Module, found: Any, name: str, forms: Forms) -> Callable[..., Any] | None:
+def _fused_forward(module: Any, found: Any, name: str, forms: Forms) -> Callable[..., Any] | None:
     if found is nn.Linear:
         weight = weight_of(module)
         return weight and LinearForward(module, module.weight, weight)
