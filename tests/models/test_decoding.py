@@ -96,6 +96,31 @@ def test_a_change_between_calls_is_followed(change):
     tiny.assert_agree(logits(model), logits(eager))
 
 
+@pytest.mark.parametrize("name", ["mlp", "post_attention_layernorm"])
+def test_a_clamp_for_float16_alone_stays(name):
+    eager = tiny.make(dtype=torch.float16, num_hidden_layers=1)
+    module = eager.model.layers[0].get_submodule(name)
+    base = type(module)
+
+    class Clamping(base):
+        def forward(self, x):
+            y = base.forward(self, x)
+            return y.clamp(-0.05, 0.05) if x.dtype == torch.float16 else y
+
+    module.__class__ = Clamping
+    assert launches(eager, 1e-2)["attention"] == 1
+
+
+def test_a_replaced_linear_forward_runs(monkeypatch):
+    linear = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: linear(self, x) / 2)
+    assert "linear" not in launches(tiny.make(num_hidden_layers=1))
+
+
+def test_bfloat16_folds_as_much():
+    assert launches(tiny.make("qwen3", torch.bfloat16), 3e-2) == dict(linear=4 * LAYERS + 1, attention=LAYERS, norm=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [4, 8])
 def test_torchao_weights_are_read_as_they_are(bits):

@@ -1,6 +1,6 @@
 """The experts of a decoding step, where few tokens share an expert and sorting them would gain nothing.
 
-    out = residual + sum over a token's choices of share * down(activation(gate(x)) * up(x))
+    out = sum over a token's choices of share * down(activation(gate(x)) * up(x))
 
 Both kernels are GEMVs. In the first, one program takes one choice and BLOCK_N rows of its gate and up. Choices vary
 fastest in the grid, so tokens that share an expert meet in L2. In the second, one program takes BLOCK_N columns of a
@@ -64,7 +64,7 @@ def gems_decode_experts_up(
 
 @triton.jit
 def gems_decode_experts_down(
-    out, x, weights, chosen, shares, residual, sizes,
+    out, x, weights, chosen, shares, sizes,
     TOP_K: tl.constexpr, CHOICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BEGIN: tl.constexpr,
 ):  # fmt: skip
     BEGIN()
@@ -84,31 +84,27 @@ def gems_decode_experts_down(
         tile = tl.load(rows + k, inside, 0.0, eviction_policy="evict_first")
         sums += tile.to(tl.float32) * tl.load(x + choice * sizes.inner + k, inside, 0.0).to(tl.float32)
     total = tl.sum(tl.sum(sums, 2) * share, 0)
-    at, is_column = token * sizes.hidden + column, column < sizes.hidden
-    if residual is not None:
-        total = total.to(out.dtype.element_ty).to(tl.float32) + tl.load(residual + at, is_column).to(tl.float32)
-    tl.store(out + at, total, is_column)
+    tl.store(out + token * sizes.hidden + column, total, column < sizes.hidden)
 
 
 @op(
-    "flag_gems::decode_experts(Tensor x, Tensor gate_up, Tensor down, Tensor shares, Tensor chosen, str activation,"
-    " Tensor? residual) -> Tensor",
+    "flag_gems::decode_experts(Tensor x, Tensor gate_up, Tensor down, Tensor shares, Tensor chosen, str activation)"
+    " -> Tensor",
     reference=reference.experts,
     name="decode_experts",
     **DECLARATION,
 )
 def plan_experts(
     p: PlanBuilder, x: Spec, gate_up: Spec, down: Spec, shares: Spec, chosen: Spec, activation: str,
-    residual: Spec | None, *, start: Start = IN_ORDER,
+    *, start: Start = IN_ORDER,
 ) -> Spec:  # fmt: skip
     valid(x.ndim == chosen.ndim == 2 and down.ndim == 3, "x and the choices must be 2-d, and the weights 3-d")
     (tokens, hidden), (experts, _, inner), top_k = x.shape, down.shape, chosen.shape[1]
     valid(gate_up.shape == (experts, 2 * inner, hidden) and down.shape[1] == hidden, "the weights do not fit x")
     valid(shares.shape == chosen.shape == (tokens, top_k), "the shares and the choices must be [tokens, k]")
     valid(x.dtype is gate_up.dtype is down.dtype and chosen.dtype in (torch.int32, torch.int64), "a wrong dtype")
-    valid(residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype), "the residual must be like x")
     supported(0 < top_k <= MOST_CHOICES and down.numel, f"empty experts, or not 1 to {MOST_CHOICES} choices")
-    supported(all(each.is_contiguous() for each in (shares, chosen, residual) if each), STRIDED)
+    supported(all(each.is_contiguous() for each in (shares, chosen)), STRIDED)
     check_operands(x, gate_up, down)
     middle, out = p.empty((tokens * top_k, inner), x.dtype), p.empty(x.shape, x.dtype)
     features = dict(dtype=x.dtype, choices=tokens * top_k, hidden=hidden, inner=inner)
@@ -139,7 +135,6 @@ def plan_experts(
         x=middle,
         weights=Experts(down, *strides_of(down)[:2]),
         shares=Opaque(shares),
-        residual=residual,
         CHOICES=choices,
         **shared,
         **config,

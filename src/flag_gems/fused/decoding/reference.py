@@ -80,7 +80,7 @@ def attention(
 
 
 def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor, activation: str, residual: Maybe
+    x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor, activation: str
 ) -> Tensor:
     total = torch.zeros_like(widened(x))
     for share, expert in zip(shares.unbind(1), chosen.unbind(1), strict=True):
@@ -88,4 +88,4 @@ def experts(
         gate, up = (gate_up[index] @ x[:, :, None]).chunk(2, 1)
         y = widened(down[index]) @ widened(gated(gate, up, activation))
         total += (y[:, :, 0] * share[:, None]).where((index == expert)[:, None], 0)
-    return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
+    return total.to(x.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,9 +12,13 @@ from torch import Tensor, nn
 from flag_gems.fused.activation.gated import gated
 from flag_gems.fused.decoding.linear import DTYPES, decode_linear, decode_norm
 from flag_gems.models.patching import is_ours
+from flag_gems.models.recognition.calls import match_call
+from flag_gems.models.recognition.mlps import GatedMLP, match_mlp
+from flag_gems.models.recognition.norms import Norm, match_norm
+from flag_gems.models.recognition.specimen import Specimen
 from flag_gems.ops.matmul.skinny.plan import MOST_ROWS
 
-Forward = Callable[..., Any]
+_ROUNDING_AND_LAYOUT = ("style", "dtype", "transposed", "heeds_autocast")  # fields of a `Norm`
 
 
 class Weight(NamedTuple):
@@ -81,19 +85,33 @@ def _rows(x: Any) -> Any:
 
 @dataclass
 class NormForward:
-    own: Forward
+    module: nn.Module
+    specimen: Specimen
+    norm: Norm  # what it computes in float32
     weight: Tensor
-    eps: float
-    offset: float
+
+    @property
+    def eps(self) -> float:
+        return self.norm.eps
+
+    @property
+    def offset(self) -> float:
+        return float(self.norm.offset)
 
     def takes(self, x: Any) -> bool:
-        return is_ours(x) and x.dtype is self.weight.dtype and x.shape[-1:] == self.weight.shape
+        if not (is_ours(x) and x.dtype is self.weight.dtype and x.shape[-1:] == self.weight.shape):
+            return False
+        found = match_call(match_norm, self.specimen, self.module, (x,), {})[0]  # its code may ask for the dtype
+        if found is None or found.style == "layer" or found.dtype is not x.dtype:
+            return False
+        return self.norm == found._replace(**{name: getattr(self.norm, name) for name in _ROUNDING_AND_LAYOUT})
 
     def run(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return decode_norm(_rows(x), self.weight, self.eps, self.offset, _rows(residual)).view(x.shape)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args) if len(args) == 1 and not kwargs and self.takes(*args) else self.own(*args, **kwargs)
+        fits = len(args) == 1 and not kwargs and self.takes(*args)
+        return self.run(*args) if fits else self.module.forward(*args, **kwargs)
 
 
 @dataclass
@@ -167,21 +185,26 @@ def project_and_add(residual: Tensor | None, x: Tensor, layer: nn.Module) -> Ten
 
 @dataclass
 class MLPForward:
-    own: Forward
+    module: nn.Module
+    specimen: Specimen
+    mlp: GatedMLP  # what it computes in float32
     heads: list[nn.Module]  # gate and up, or one layer whose first half is the gate
     down: nn.Module
-    activation: str
 
     def run(self, x: Tensor, before: nn.Module | None = None, residual: Tensor | None = None) -> Tensor:
         """residual + mlp(before(x))"""
+        x, before = _normed(x, before, self.heads)
+        if match_call(match_mlp, self.specimen, self.module, (x,), {})[0] != self.mlp:  # as it may in float16
+            return add(residual, self.module.forward(x if before is None else before(x)))
         weights = _joint_weights(x, self.heads)
         if weights and len(weights) == 1:
             weights = weights[0].halves()
-        if weights and (before is None or forward_of(before, NormForward, x)):
-            return project_and_add(residual, _multiply(x, weights, before, self.activation), self.down)
+        if weights:
+            return project_and_add(residual, _multiply(x, weights, before, self.mlp.activation), self.down)
         parts = project(x, before, self.heads)
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
-        return project_and_add(residual, gated(gate, up, self.activation, None), self.down)
+        return project_and_add(residual, gated(gate, up, self.mlp.activation, None), self.down)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args) if len(args) == 1 and not kwargs and is_small(*args) else self.own(*args, **kwargs)
+        fits = len(args) == 1 and not kwargs and is_small(*args)
+        return self.run(*args) if fits else self.module.forward(*args, **kwargs)

@@ -20,10 +20,12 @@ from flag_gems.models.decoding.forms import INTERFACE
 from flag_gems.models.decoding.layers import AttentionForward, Forms, LayerForward
 from flag_gems.models.decoding.projections import LinearForward, MLPForward, NormForward, weight_of
 from flag_gems.models.functions import globals_of
+from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import has_foreign_forward, is_ours, is_unmeasured, original_class
 from flag_gems.models.recognition.experts import Experts, experts_of
 from flag_gems.models.recognition.mlps import GatedMLP, mlp_of
 from flag_gems.models.recognition.norms import Norm, norm_of
+from flag_gems.models.recognition.specimen import specimen_of
 from flag_gems.runtime.adapters.torch_private import has_hooks, registered_in, shallow_copy
 
 _MOST_INTERPRETED = 2**20  # weights. The interpreter takes about a second to read as many.
@@ -33,7 +35,7 @@ def _recognise(module: nn.Module) -> Any:
     if has_foreign_forward(module):
         return None
     if original_class(module) is nn.Linear:
-        return nn.Linear
+        return nn.Linear if is_stock(nn.Linear.forward) else None
     if is_delta_net(module):
         return DeltaNetForward
     forward = original_class(module).forward
@@ -50,7 +52,7 @@ def _norm_forward(module: nn.Module, norm: Norm) -> NormForward | None:
     if norm.style == "layer" or not is_plain or weight is None or not is_ours(weight):
         return None
     fits = weight.dtype in DTYPES and weight.is_contiguous() and len(weight) <= LONGEST_NORM
-    return NormForward(module.forward, weight, norm.eps, float(norm.offset)) if fits else None
+    return NormForward(module, specimen_of(module), norm, weight) if fits else None
 
 
 def _mlp_forward(module: nn.Module, mlp: GatedMLP) -> MLPForward | None:
@@ -58,7 +60,7 @@ def _mlp_forward(module: nn.Module, mlp: GatedMLP) -> MLPForward | None:
     if not (mlp.gate and mlp.up and mlp.down and is_plain):
         return None
     heads = [module.get_submodule(name) for name in dict.fromkeys((mlp.gate, mlp.up))]
-    return MLPForward(module.forward, heads, module.get_submodule(mlp.down), mlp.activation)
+    return MLPForward(module, specimen_of(module), mlp, heads, module.get_submodule(mlp.down))
 
 
 def _fused_forward(module: Any, found: Any, name: str, forms: Forms) -> Callable[..., Any] | None:
@@ -72,7 +74,7 @@ def _fused_forward(module: Any, found: Any, name: str, forms: Forms) -> Callable
     if isinstance(found, Experts):
         activation = found.gate.activation
         is_plain = found == Experts(GatedMLP(None, None, activation, "gate_first"), transposed=False, has_bias=False)
-        return ExpertsForward(module, activation) if is_plain else None
+        return ExpertsForward(module, found.gate) if is_plain else None
     return found(module, name, forms) if found in (AttentionForward, DeltaNetForward, LayerForward) else None
 
 

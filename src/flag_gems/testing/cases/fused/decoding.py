@@ -128,7 +128,7 @@ def _compare_attention(called: AtenCall, ours: list[Tensor], stock: list[Tensor]
 
 @cases("decode_experts")
 def experts(t: Tensors) -> Cases:
-    for tokens, k, hidden, inner, adds in ((1, 2, 32, 24, True), (3, 3, 21, 7, False)):
+    for tokens, k, hidden, inner in ((1, 2, 32, 24), (3, 3, 21, 7)):
         weights = (t(5, 2 * inner, hidden) / 4, t(5, hidden, inner) / 4)
         routing = (t(tokens, k).softmax(1), t.indices(6, tokens, k))  # expert 5 stands for none
-        yield own("decode_experts", t(tokens, hidden), *weights, *routing, "silu", t(tokens, hidden) if adds else None)
+        yield own("decode_experts", t(tokens, hidden), *weights, *routing, "silu")
