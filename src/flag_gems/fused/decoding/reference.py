@@ -79,9 +79,7 @@ def attention(
     return (weights @ widened(values).where(seen[:, None, :, None], 0)).flatten(1, 2).to(q.dtype)
 
 
-def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor, activation: str
-) -> Tensor:
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor, activation: str) -> Tensor:
     total = torch.zeros_like(widened(x))
     for share, expert in zip(shares.unbind(1), chosen.unbind(1), strict=True):
         index = expert.clamp(0, len(down) - 1)

@@ -65,7 +65,7 @@ class Sizes(NamedTuple):
 def gems_scaled_matmul(
     out, a, b, a_scales, b_scales, bias, ends, sizes,
     LANES: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr = None,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each K step is scaled before it is accumulated, so BLOCK_K must divide SPAN_K."""
     SPAN_M: tl.constexpr = sizes.SPAN_M
@@ -91,7 +91,7 @@ def gems_scaled_matmul(
         scaled_col = across * BLOCK_N if SPAN_N % BLOCK_N == 0 else tl.minimum(col, N - 1)[None, :]
         b_scale = b_scales.data + expert * b_scales.expert_stride + scaled_col // SPAN_N * b_scales.row_stride
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in tl.range(0, tl.where(last > 0, K, 0), BLOCK_K, num_stages=STAGES):
+    for start in range(0, tl.where(last > 0, K, 0), BLOCK_K):
         left = tl.load(a_tile, row_inside & (depth < K - start)[None, :], 0.0)
         right = tl.load(b_tile, col_inside & (depth < K - start)[:, None], 0.0)
         scale = 1.0

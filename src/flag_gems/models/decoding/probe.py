@@ -130,7 +130,10 @@ class Probe(TorchDispatchMode):
         """The result of `forward`, which sees `swaps` for those globals. It cannot compute with other tensors."""
         for name, value in kwargs.items():
             is_tensor = all(isinstance(each, Tensor) for each in (value if type(value) is tuple else [value]))
-            expect(is_tensor or isinstance(value, (*CONSTANTS, Mapping)) or hasattr(value, "gems_layer"), f"it is passed {name}")
+            expect(
+                is_tensor or isinstance(value, (*CONSTANTS, Mapping)) or hasattr(value, "gems_layer"),
+                f"it is passed {name}",
+            )
         forward = original_class(self.module).forward
         if swaps:
             expect(can_edit(forward) and swaps.keys() <= globals_of(forward).keys(), f"it does not use {min(swaps)}")

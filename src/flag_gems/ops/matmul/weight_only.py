@@ -12,7 +12,7 @@ from flag_gems.ops.matmul.skinny.formats import Weight
 from flag_gems.ops.matmul.skinny.plan import MOST_ROWS, Choose, Skinny, choose_portable, plan_skinny
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
-from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.builder import STOCK_IS_FASTER, PlanBuilder
 from flag_gems.runtime.planning.dtypes import HALVES
 from flag_gems.runtime.planning.operands import TensorSpec
 
@@ -49,6 +49,8 @@ def _multiply(p: PlanBuilder, x: Spec, weight: Weight, choose: Choose, plan_gemm
     m = x.shape[0]
     supported(m, "no rows")
     supported(x.strides[1] == 1, STRIDED)
+    if weight.is_int4 and m > MOST_ROWS and x.numel * weight.rows < 2**26:  # stock's one launch beats our two
+        p.prefer_stock(STOCK_IS_FASTER)
     out = p.output((m, weight.rows), x.dtype)
     if m > 2 * MOST_ROWS:
         plan_dequantised(p, out, x, weight, plan_gemm)

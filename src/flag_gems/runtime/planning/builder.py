@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,6 +140,15 @@ class PlanBuilder:
         """Leave a compute-bound call to stock unless it was tuned, or a config asked for so far has a measured win."""
         if self._is_unmeasured:
             self.prefer_stock(UNMEASURED)
+
+    @contextlib.contextmanager
+    def without_routing(self) -> Iterator[None]:
+        """For a planner that borrows the kernels of another op, whose routing says nothing about this one."""
+        routes, self._routes = self._routes, False
+        try:
+            yield
+        finally:
+            self._routes = routes
 
     def prefer_stock(self, reason: str) -> None:
         """Decline under the default policy, and carry on under the others."""

@@ -80,7 +80,7 @@ def _store(problem, sums, row, column):
 
 
 @gluon.jit
-def _consumer(left, right, barriers, problem, CONSUMER: gl.constexpr, AHEAD: gl.constexpr):
+def _consumer(left, right, barriers, problem, CONSUMER: gl.constexpr):
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
     iteration = 0
     for tile in range(gl.program_id(0), _tiles(problem), gl.num_programs(0)):
@@ -91,20 +91,13 @@ def _consumer(left, right, barriers, problem, CONSUMER: gl.constexpr, AHEAD: gl.
         b_scales = problem.b_scales + column // _SPAN * problem.b_row_stride
         product = gl.zeros([WGMMA_M, _SPAN], gl.float32, MMA)
         sums = product
-        a_next, b_next = gl.load(a_scales), gl.load(b_scales)
         for step in range(problem.steps):
-            if not AHEAD:
-                a_next, b_next = (
-                    gl.load(a_scales + step * problem.a_step_stride),
-                    gl.load(b_scales + step * problem.b_step_stride),
-                )
+            a_scale = gl.load(a_scales + step * problem.a_step_stride)
+            b_scale = gl.load(b_scales + step * problem.b_step_stride)
             stage = multistage.consumer_wait(barriers, iteration + step)
             operands = left.index(2 * stage + CONSUMER), right.index(stage).permute([1, 0])
             pending = warpgroup_mma(operands[0], operands[1], product, use_acc=False, is_async=True)
-            scales, ahead = a_next * b_next, gl.minimum(step + 1, problem.steps - 1)
-            if AHEAD:
-                a_next = gl.load(a_scales + ahead * problem.a_step_stride)
-                b_next = gl.load(b_scales + ahead * problem.b_step_stride)
+            scales = a_scale * b_scale
             product = warpgroup_mma_wait(0, deps=[pending])
             multistage.consumer_release(barriers, stage)
             sums += product * scales[:, None]
@@ -113,15 +106,15 @@ def _consumer(left, right, barriers, problem, CONSUMER: gl.constexpr, AHEAD: gl.
 
 
 @gluon.jit
-def gems_scaled_matmul_warp_specialized(a, b, problem, STAGES: gl.constexpr, AHEAD: gl.constexpr):
+def gems_scaled_matmul_warp_specialized(a, b, problem, STAGES: gl.constexpr):
     left = gl.allocate_shared_memory(a.dtype, [2 * STAGES, WGMMA_M, _SPAN], a.layout)
     right = gl.allocate_shared_memory(b.dtype, [STAGES, _SPAN, _SPAN], b.layout)
     barriers = multistage.make_barriers(STAGES, 2)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (left, right, barriers, problem, 0, AHEAD)),
-            (_consumer, (left, right, barriers, problem, 1, AHEAD)),
+            (_consumer, (left, right, barriers, problem, 0)),
+            (_consumer, (left, right, barriers, problem, 1)),
             (_producer, (a, b, left, right, barriers, problem)),
         ],
         [4, 1],
@@ -152,7 +145,7 @@ def _multiply(p: PlanBuilder, out: Spec, a: Scaled, b: Scaled, bias: Spec | None
         return multiply_scaled(p, out, a, b, bias)
     assert a.scales and b.scales
     (_, m, k), n, span, sm_count = a.values.shape, out.shape[1], _SPAN.value, p.hardware.sm_count
-    config = p.config("scaled_matmul_warp_specialized", dict(STAGES=6, AHEAD=1), m=m, n=n, k=k)
+    config = p.config("scaled_matmul_warp_specialized", dict(STAGES=6), m=m, n=n, k=k)
     layout = gl.NVMMASharedLayout(swizzle_byte_width=span, element_bitwidth=8, rank=2)
     scalars = (m, cdiv(k, span), a.scales, *a.scales.strides[1:], b.scales, *b.scales.strides[1:])
     p.launch(

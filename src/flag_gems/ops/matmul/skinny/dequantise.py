@@ -62,4 +62,5 @@ def plan_dequantised(p: PlanBuilder, out: TensorSpec, x: TensorSpec, weight: Wei
         gemm = Gemm(columns, as_batch(x), as_batch(scratch.narrow(0, 0, count).transpose(0, 1)))
         if weight.scales and not weight.is_int4:
             gemm = gemm._replace(column_scales=weight.scales.narrow(0, first, count).expand(columns.shape))
-        plan_gemm(p, gemm)
+        with p.without_routing():  # the rules compare with stock's GEMM, and its quantised matmuls are far slower
+            plan_gemm(p, gemm)

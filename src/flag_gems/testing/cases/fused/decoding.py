@@ -77,7 +77,9 @@ def norms(t: Tensors) -> Cases:
 
 
 def _linear(x: Tensor, weights: list[Tensor], **given: Any) -> AtenCall:
-    defaults: dict[str, Any] = dict(scales=[], biases=[], norm=None, eps=1e-5, offset=0.0, activation=None, residual=None)
+    defaults: dict[str, Any] = dict(
+        scales=[], biases=[], norm=None, eps=1e-5, offset=0.0, activation=None, residual=None
+    )
     return own("decode_linear", x, weights, *{**defaults, **given}.values())
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from flag_gems.engines.layout import next_power_of_2
+from flag_gems.ops.matmul.gemm import IN_ORDER
 from flag_gems.ops.matmul.skinny.formats import Weight, row_offset
 from flag_gems.ops.matmul.skinny.kernels import choose, finish, locate
 from flag_gems.ops.matmul.skinny.plan import Choice, choose_portable
@@ -218,7 +219,8 @@ def choose_skinny(p: PlanBuilder, x: TensorSpec, weights: Sequence[Weight]) -> C
     has_whole_chunks = first.is_int4 or not (k % 64 or first.values.strides[0] % 16)
     fits = m <= _MOST_ROWS and x.dtype is torch.bfloat16 and all(each.values.aligned for each in weights)
     if not (first.scales and has_whole_chunks and fits and p.capabilities.gluon):
-        return choose_portable(p, x, weights, start)
+        # Starting early costs the dense GEMV about 0.4 us a launch on an H100 and an H200. The others gain.
+        return choose_portable(p, x, weights, IN_ORDER if m == 1 and not first.scales else start)
     n = sum(each.rows for each in weights)
     default = _default_config(p, m, n, first.is_int4)
     config = p.config("matmul_projection_quantised", default, dtype=first.values.dtype, m=m, n=n, k=k)
