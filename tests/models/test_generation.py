@@ -38,7 +38,7 @@ from flag_gems.models.generation.kernel import GenerationKernel
         dict(family="qwen3_moe", output_router_logits=False, experts_implementation="batched_mm"),
         dict(family="gpt2"),
         HYBRID,
-        dict(family="mamba2", num_heads=4, n_groups=1, state_size=8, chunk_size=4),
+        dict(family="falcon_mamba", state_size=8),
     ],
     ids=lambda changes: changes["family"],
 )

@@ -1,5 +1,6 @@
 """No captured step goes stale or outlives its use, and what cannot be captured takes the ordinary path."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -7,8 +8,10 @@ import weakref
 import pytest
 import torch
 from generating import (
+    CACHE,
     EVERYTHING,
     HYBRID,
+    IS_CUDA,
     assert_same,
     kept_steps,
     prompt,
@@ -17,7 +20,7 @@ from generating import (
     twins,
     unfused_on_a_cpu,  # noqa: F401
 )
-from tiny import batch, make
+from tiny import batch, make, transformers
 
 import flag_gems
 from flag_gems.models import apply_kernel, remove_kernels
@@ -129,10 +132,20 @@ def test_steps_are_fixed_until_rope_changes_its_frequencies(changes):
     assert_same(ours, stock, prompt(length=15), because, max_new_tokens=6, **EVERYTHING)
 
 
-def test_a_logits_processor_that_steers_the_model():
+def _scale_attention(model):
+    model.model.layers[0].self_attn.scaling = 3.0
+
+
+def _hook_the_norm(model):
+    model.model.norm.register_forward_hook(lambda module, args, result: -result)
+
+
+@pytest.mark.parametrize("change", [_scale_attention, _hook_the_norm, _replace_weight])
+def test_a_logits_processor_that_steers_the_model(change):
     def steered(model):
         def steer(input_ids, scores):
-            model.model.layers[0].self_attn.scaling = input_ids.shape[1] / 4
+            if input_ids.shape[1] == 11:
+                change(model)
             return scores
 
         return model.generate(**prompt(), max_new_tokens=8, logits_processor=[steer], **EVERYTHING).logits
@@ -222,3 +235,41 @@ def test_a_capture_that_fails_leaves_the_device_usable():
     torch.cuda.empty_cache()
     assert reserved - torch.cuda.memory_reserved() >= 1 << 28
     assert_same(*twins(), prompt(), do_sample=True, top_k=0)
+
+
+def test_code_that_is_replaced_between_calls(monkeypatch):
+    stock = make().eval()
+    ours, home = flag_gems.apply_kernels(copy.deepcopy(stock)), transformers.models.llama.modeling_llama
+    for owner, name, function in [
+        (home, "__doc__", None),
+        (home, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
+        (home.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x))),
+    ]:
+        before = kept_steps(ours) if ours in store._kept else []
+        monkeypatch.setattr(owner, name, function)
+        assert_same(ours, stock, prompt(length=3), max_new_tokens=6 if IS_CUDA else 2, **EVERYTHING)
+        assert kept_steps(ours) != before
+
+
+def test_other_code_never_gets_the_fixed_cache():
+    class Windowed(transformers.models.llama.modeling_llama.LlamaAttention):
+        def forward(self, *args, attention_mask, **kwargs):
+            return super().forward(*args, attention_mask=attention_mask.roll(1, -1), **kwargs)
+
+    class Stretched(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, *args, position_ids, **kwargs):
+            return super().prepare_inputs_for_generation(*args, position_ids=position_ids * 2, **kwargs)
+
+    model = make()
+    model.model.layers[0].self_attn.__class__ = Windowed
+    assert_same(*twins(model), prompt(), "Windowed.forward", max_new_tokens=4, **EVERYTHING)
+    model = make()
+    model.__class__ = Stretched
+    assert_same(*twins(model), prompt(), "prepare_inputs_for_generation", max_new_tokens=4, **EVERYTHING)
+
+
+def test_a_users_code_finds_the_cache_that_was_passed_in_up_to_date():
+    (ours, _), cache, lengths = twins(), transformers.DynamicCache(), []
+    look = lambda tokens, scores: lengths.append(cache.get_seq_length()) or scores  # noqa: E731
+    ours.generate(**prompt(), **{CACHE: cache}, max_new_tokens=4, logits_processor=[look])
+    assert lengths == [6, 7, 8, 9] and "a cache is passed in" in reason(ours)

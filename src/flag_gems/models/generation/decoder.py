@@ -15,13 +15,13 @@ from flag_gems.models.generation.attention import with_sdpa
 from flag_gems.models.generation.cache import bytes_for, cached_length, layout_of, recurrent_states
 from flag_gems.models.generation.errors import NotCapturable, require
 from flag_gems.models.generation.fingerprint import fingerprint
+from flag_gems.models.generation.guards import Snapshot
 from flag_gems.models.generation.step import FixedStep, signature_of
 from flag_gems.models.generation.trial import Trial
 
 HEADROOM = 256  # tokens that a new cache has room for, at least
 _WORTH_CAPTURING = 4  # steps
 _MOST_FAILURES = 3  # before no more are risked. Another thread that synchronises can break a capture.
-_CHECKED_STEPS = frozenset(4**n for n in range(16))  # a fingerprint takes longer than a step
 _LONG_PROMPT = 16384  # tokens in the batch
 
 
@@ -43,6 +43,7 @@ class Decoder:
         self.steps_run = 0  # fixed ones
         self.cache: Any = None
         self.is_recurrent = False
+        self.snapshot: Snapshot | None = None  # if a user's code runs between the steps
         self._step_is_unfinished = False
 
     def prefill(self, input_ids: Tensor, generation_config: Any) -> Tensor:
@@ -67,9 +68,8 @@ class Decoder:
         self._update_kwargs()
         return self._outputs.logits[:, -1]
 
-    def begin(self, sequences: Tensor, steps: int, runs_users_code: bool) -> None:
+    def begin(self, sequences: Tensor, steps: int) -> None:
         """Find out whether fixed steps can follow the first new token. At most `steps` will."""
-        self._runs_users_code = runs_users_code
         try:
             self._examine(sequences, steps)
         except NotCapturable as error:
@@ -104,9 +104,8 @@ class Decoder:
         """The logits after `tokens`, valid until the next step. None if ordinary steps must take over from here."""
         if self.steps_run >= self._most_steps:
             return self._hand_over("the positions reached the point where RoPE changes its frequencies")
-        is_due = self._runs_users_code and self.steps_run in _CHECKED_STEPS
-        if is_due and fingerprint(self.modules, self.device.type) != self.kept.fingerprint:
-            return self._hand_over("a logits processor changes the model")
+        if self.snapshot and not self.snapshot.holds():
+            return self._hand_over("a logits processor, stopping criterion or streamer changes the model")
         step = self.step
         if step and step.graph and self._first_length + self.steps_run < step.cache.capacity:
             step.inputs["input_ids"].copy_(tokens)

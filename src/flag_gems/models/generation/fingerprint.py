@@ -7,13 +7,17 @@ part of it, since the graph reads them at each replay. A fingerprint holds no re
 from __future__ import annotations
 
 import enum
+import sys
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from flag_gems.models.functions import methods_used
+from flag_gems.models.patching import original_class
 from flag_gems.runtime.dispatch import scopes
 from flag_gems.runtime.dispatch.registry import REGISTRY
 from flag_gems.runtime.planning import ambient
@@ -68,9 +72,21 @@ def _settings(device_type: str) -> Any:
     )
 
 
+def _functions_in(scope: Any) -> list[int]:
+    return [id(each) for each in list(scope.values()) if callable(each)]
+
+
+def _code(classes: dict[type, None]) -> Any:
+    """The classes' methods, and the functions of the files that define them. Programs replace both."""
+    methods = [each for cls in classes for each in methods_used(cls).values()]
+    homes = [nn.functional.__name__, *dict.fromkeys(cls.__module__ for cls in classes)]
+    scopes_used = [ALL_ATTENTION_FUNCTIONS, *(vars(sys.modules[each]) for each in homes if each in sys.modules)]
+    return [(id(each), each.__code__) for each in methods], list(map(_functions_in, scopes_used))
+
+
 def fingerprint(modules: list[nn.Module], device_type: str) -> list[Any]:
     configs: dict[int, Any] = {}
-    found: list[Any] = [_settings(device_type), configs]
+    found: list[Any] = [_settings(device_type), _code(dict.fromkeys(map(original_class, modules))), configs]
     for module in modules:
         attributes = vars(module)
         found += (type(module), type(module).forward, list(map(id, attributes["_modules"].values())))

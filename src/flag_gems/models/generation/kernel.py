@@ -9,31 +9,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from flag_gems.models.generation import store
+from flag_gems.models.generation import guards, store
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours, original_class
 from flag_gems.runtime.adapters.torch_private import has_hooks, is_under_dispatch_mode
 from flag_gems.runtime.observe import watch
 
-# transformers leaves these on a model. They do nothing in a step that records no outputs and no gradients.
-_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _RECURRENT = frozenset({"linear_attention", "hybrid"})
 
 
 def _stock() -> Any:
     """transformers' `GenerationMixin`, if anything has imported it."""
     return getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-
-
-def _runs_other_code(module: nn.Module) -> bool:
-    attributes = vars(module)
-    hooks = (*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values())
-    if any(getattr(each, "__name__", None) not in _IDLE_HOOKS for each in hooks):
-        return True
-    forward = attributes.get("forward")
-    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
-    is_autocast = "_original_forward" in attributes and "_hf_hook" not in attributes  # Accelerate's mixed precision
-    return not (is_own or is_autocast) or attributes.get("_compiled_call_impl") is not None
 
 
 def _obstacle(model: Any, modules: list[nn.Module], input_ids: Tensor, config: Any, synced_gpus: bool) -> str | None:
@@ -51,10 +38,11 @@ def _obstacle(model: Any, modules: list[nn.Module], input_ids: Tensor, config: A
         return f"{input_ids.device.type} has no CUDA graphs"
     if is_compiling() or is_under_dispatch_mode() or watch.observers or has_hooks(nn.Module()):
         return "the call is being traced or observed"
-    hooked = next(filter(_runs_other_code, modules), None)
+    hooked = next(filter(guards.runs_other_code, modules), None)
     if hooked is not None:
         return f"a {type(hooked).__name__} has hooks, or is offloaded or compiled"
-    return None
+    foreign = guards.foreign_code(model)
+    return foreign and f"{foreign} is not transformers' own, and may rely on a cache that grows"
 
 
 def _sample(

@@ -16,6 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from flag_gems.models.generation import store
 from flag_gems.models.generation.decoder import Decoder
+from flag_gems.models.generation.guards import Snapshot
 from flag_gems.models.generation.sampler import Sampler
 from flag_gems.models.generation.sequences import Sequences
 
@@ -39,8 +40,8 @@ def _decode(decoder: Decoder, sampler: Sampler, sequences: Sequences, logits: Te
         if sequences.length >= sequences.max_length:
             sequences.has_stopped()
             return
-        if generated == 1:
-            decoder.begin(sequences.so_far, sequences.max_length - sequences.length, not sampler.is_pure)
+        if generated == 1 and not decoder.reason:
+            decoder.begin(sequences.so_far, sequences.max_length - sequences.length)
         is_final = (decoder.is_recurrent and cache_is_seen) or sequences.length > (positions or sequences.length)
         if sequences.has_stopped(0 if is_final else None):
             return
@@ -71,6 +72,10 @@ def generate(
         logits = decoder.prefill(input_ids, config)
         if hasattr(model, "_optimize_model_for_decode"):
             stack.enter_context(model._optimize_model_for_decode())
+        if not (sampler.is_pure and sequences.runs_only_stock_code):
+            decoder.snapshot = Snapshot(modules)
+            if is_users:
+                decoder.reason = "a cache is passed in, and a processor, criterion or streamer could read it meanwhile"
         try:
             _decode(decoder, sampler, sequences, logits, cache_is_seen)
         finally:

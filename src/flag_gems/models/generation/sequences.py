@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.generation import TextIteratorStreamer, TextStreamer
 from transformers.generation import stopping_criteria as stock
 
 from flag_gems.fused.sampling.append import append_tokens
@@ -40,7 +41,9 @@ class Sequences:
         self._limits = limits
         self._eos = torch.cat([each.eos_token_id.view(-1).to(self._buffer) for each in ends]) if ends else None
         self._others = stock.StoppingCriteriaList(others) if is_list else criteria
-        self.is_pure = streamer is None and all(type(each) is stock.StopStringCriteria for each in others)
+        are_pure = all(type(each) is stock.StopStringCriteria for each in others)
+        self.is_pure = are_pure and streamer is None
+        self.runs_only_stock_code = are_pure and type(streamer) in (type(None), TextStreamer, TextIteratorStreamer)
         self._is_watched = bool(ends or others) or streamer is not None
         pads = pad is not None and any(hasattr(each, "eos_token_id") for each in criteria)
         self._pad = pad.to(self._buffer).view(-1) if pad is not None and pads else None
