@@ -1,12 +1,14 @@
 """A tiny model of each family, and ways to compare two of them."""
 
 import copy
+import sys
 
 import pytest
 import torch
 
 import flag_gems
 
+sys.modules.setdefault("fla", None)  # or transformers would run it, and not its own code, as the model to compare with
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 67
