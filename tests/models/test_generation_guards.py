@@ -1,6 +1,5 @@
 """No captured step goes stale or outlives its use, and what cannot be captured takes the ordinary path."""
 
-import copy
 import gc
 import threading
 import weakref
@@ -238,8 +237,8 @@ def test_a_capture_that_fails_leaves_the_device_usable():
 
 
 def test_code_that_is_replaced_between_calls(monkeypatch):
-    stock = make().eval()
-    ours, home = flag_gems.apply_kernels(copy.deepcopy(stock)), transformers.models.llama.modeling_llama
+    (ours, stock), home = twins(), transformers.models.llama.modeling_llama
+    flag_gems.apply_kernels(ours, exclude=set(flag_gems.KernelType) - {flag_gems.KernelType.SWIGLU})
     for owner, name, function in [
         (home, "__doc__", None),
         (home, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
