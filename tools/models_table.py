@@ -17,7 +17,7 @@ from flag_gems import KernelType
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 VISION_LANGUAGE = """
     glm4v glm4v_moe internvl llava mllama llama4 muse_glimmer paligemma qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe
-    qwen3_5 qwen3_5_moe smolvlm
+    qwen3_5 qwen3_5_moe
 """.split()
 LAYERS = (KernelType.RMSNORM, KernelType.SWIGLU, KernelType.ROPE, KernelType.MOE)
 INTRODUCTION = """\
@@ -37,7 +37,8 @@ def kernels_of(kind: str, head: Any) -> tuple[KernelType, ...] | None:
             model = head.from_config(transformers.AutoConfig.for_model(kind))
     except Exception:  # some default configs are incomplete
         return None
-    fitting = [each for each in flag_gems.kernel_report(model) if (each.reason or "").startswith("the model is not on")]
+    reasons = (None, f"the model is not on {flag_gems.device}")
+    fitting = [each for each in flag_gems.kernel_report(model) if each.reason in reasons]
     return tuple(dict.fromkeys(each.kernel for each in fitting if each.kernel is not KernelType.GENERATION))
 
 

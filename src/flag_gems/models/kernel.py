@@ -126,8 +126,8 @@ def _device_names(model: nn.Module) -> set[str]:
     """Where the model computes. Accelerate keeps offloaded weights elsewhere, and its hooks move them there."""
     hooks = [vars(module).get("_hf_hook") for module in model.modules()]
     hooks = [each for hook in hooks if hook is not None for each in getattr(hook, "hooks", [hook])]
-    targets = {getattr(each, "execution_device", None) for each in hooks} - {None}
-    present = {each.device for each in model.parameters()} | set(map(torch.device, targets))
+    targets: set[Any] = {getattr(each, "execution_device", None) for each in hooks} - {None}
+    present = {each.device for each in model.parameters()} | {torch.device(each) for each in targets}
     return {each.type for each in present} or {"cpu"}
 
 

@@ -35,11 +35,12 @@ def _match(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 
 def _parameters(module: Any, found: Norm) -> tuple[Any, Any]:
-    weight, bias = found.weight and getattr(module, found.weight), found.bias and getattr(module, found.bias)
+    weight: Any = found.weight and getattr(module, found.weight)
+    bias = found.bias and getattr(module, found.bias)
     return widened(weight) + 1 if found.offset and found.style != "gemma" else weight, bias
 
 
-def _run(module: Any, found: Norm, x: Tensor, second: Tensor | None = None) -> Any:
+def _run(module: Any, found: Norm, x: Tensor, second: Any = None) -> Any:
     weight, bias = _parameters(module, found)
     if found.gate:
         options = (found.eps, found.gate, not found.gates_input, found.group_size)

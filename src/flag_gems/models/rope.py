@@ -88,4 +88,6 @@ class RoPEKernel(ModuleKernel):
         is_usual = "ALL_ATTENTION_FUNCTIONS" in globals_used(module) and "transformers.models." in module.__module__
         return dict.fromkeys(names, Swap(_fused_in_any_strides if is_usual else _fused))
 
-    examine_processor = examine
+    @classmethod
+    def examine_processor(cls, processor: Any) -> Patch | str | None:
+        return cls.examine(processor)

@@ -18,7 +18,7 @@ from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.models.recognition.tracing import Example, Trace, agree
 from flag_gems.runtime.adapters.torch_private import registered_in
 
-_GATES = {"silu": nn.functional.silu, "sigmoid": torch.sigmoid}
+_GATES: dict[str, Any] = {"silu": nn.functional.silu, "sigmoid": torch.sigmoid}
 _NO_MATCH = "it computes none of the norms that we have"
 
 
@@ -93,8 +93,8 @@ def _as_rounded(norm: Norm, found: Trace, call: Call, seen: Tensor) -> Norm:
         per_head and (norm.adds or 1 in ranks or not norm.weight)
     ):
         raise Unrecognised("its rows are too long, or its weights differ from row to row")
-    details = dict(dtype=dtype, transposed=not seen.is_contiguous(), heeds_autocast=found.heeds_autocast)
-    return norm._replace(style=style, per_head=per_head, **details)
+    norm = norm._replace(dtype=dtype, transposed=not seen.is_contiguous(), heeds_autocast=found.heeds_autocast)
+    return norm._replace(style=style, per_head=per_head)
 
 
 def match_norm(specimen: Specimen, call: Call) -> Norm:

@@ -31,7 +31,7 @@ _LAYOUTS = {
 class Rotation(NamedTuple):
     """The function's tensors are q, perhaps k, then the tables, and perhaps positions. It returns q and k rotated."""
 
-    count: int  # 1 or 2: q, or q and k
+    count: int  # type: ignore[assignment]  # 1 or 2: q, or q and k
     layout: str  # a key of _LAYOUTS
     table_layout: str
     tables: str  # "cos_sin", "sin_cos", or one "complex" table
@@ -144,7 +144,7 @@ def _usual_calls(count: int) -> Iterator[tuple[Any, ...]]:
     for rank, table_rank, width in [(4, 3, 16), (4, 3, 8), (4, 2, 16), (4, 2, 8), (3, 2, 16), (4, 4, 16), (4, 4, 8)]:
         x, table = Kind(torch.float32, rank, 16), Kind(torch.float32, table_rank, width)
         turn = table._replace(dtype=torch.complex64)
-        calls = [(x, x, table, table), (x, table, table), (x, x, turn), (x, turn), (x, (table, table))]
+        calls: list[Any] = [(x, x, table, table), (x, table, table), (x, x, turn), (x, turn), (x, (table, table))]
         calls += [(x, x, table, table, Kind(torch.int64, 2, 1)), (x, x, (table, table))]
         calls += [(x, x, table, table, [2, 3, 3])]
         yield from [each for each in calls if len(each) == count and (turn not in each or width == 8)]

@@ -121,7 +121,7 @@ def trace(
                 raise Unrecognised(f"it gives {name} no tensor by position")
             result = mapped(lambda each: make(each, []), answer)
             values = mapped(lambda each: recorder.exact(each).clone() if isinstance(each, Tensor) else each, result)
-            calls.append(Step(name, *exact, values))
+            calls.append(Step(name, exact[0], exact[1], values))
         return result
 
     def stand_in(blank: Any, path: str) -> Any:
