@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from flag_gems import runtime
 from flag_gems.models import patching
 from flag_gems.models.generation import store
 from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
@@ -128,7 +129,7 @@ def _device_names(model: nn.Module) -> set[str]:
     hooks = [each for hook in hooks if hook is not None for each in getattr(hook, "hooks", [hook])]
     targets: set[Any] = {getattr(each, "execution_device", None) for each in hooks} - {None}
     present = {each.device for each in model.parameters()} | {torch.device(each) for each in targets}
-    return {each.type for each in present} or {"cpu"}
+    return {each.type for each in present} or {runtime.device.name}
 
 
 def devices_of(model: nn.Module) -> list[DeviceType]:
