@@ -24,7 +24,7 @@ _inside = threading.local()
 _DONE: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def apply_before_placement(model: nn.Module, kinds: Collection[KernelType] = KernelType) -> nn.Module:
+def apply_before_placement(model: nn.Module, kinds: Collection[KernelType] = tuple(KernelType)) -> nn.Module:
     """`apply_kernels` for a model that a trainer will move to the accelerator. Until then it runs its own code."""
     for kind in KernelType:
         kernel = KERNEL_REGISTRY.get_kernel(kind, device.name)

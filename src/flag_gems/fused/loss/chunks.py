@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,7 +86,8 @@ class Head(NamedTuple):
 
     def new_buffer(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for a chunk of the logits. Its rows are aligned, whatever the number of classes."""
-        shape = torch.sym_min(rows, self.x.shape[0]), cdiv(torch.sym_min(columns, self.weight.shape[0]), 8) * 8
+        width: Any = torch.sym_min(columns, self.weight.shape[0])
+        shape = torch.sym_min(rows, self.x.shape[0]), cdiv(width, 8) * 8
         return self.x.new_empty(shape, dtype=dtype)
 
     def logits(self) -> Tensor:
