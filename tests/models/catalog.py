@@ -99,7 +99,9 @@ def make(kind):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start as the identity, and biases as zero
                 parameter.add_(torch.randn_like(parameter) * 0.1)
-    return model.eval().to(flag_gems.device)
+        # On a GPU, an index that these sizes put out of range would fail every later test too.
+        model.eval()(input_ids=torch.tensor([[3, VOCABULARY - 8]]), use_cache=False)
+    return model.to(flag_gems.device)
 
 
 def outcome(model):
