@@ -61,7 +61,7 @@ def default_cache_root() -> Path:
 @functools.cache
 def _temporary_folder() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="flag_gems_")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return folder
 
 
