@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -71,7 +72,12 @@ class Model(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
 
     def load_code(self) -> None:
-        """That is slow, so the parent does it once for all its children. FLA is hidden, or stock would use it."""
+        """That is slow, so the parent does it once for all its children."""
+        if not importlib.util.find_spec("torchao"):  # transformers imports it, and it starts CUDA before the fork
+            self._import_code()
+
+    def _import_code(self) -> None:
+        """FLA is hidden, or stock would use it."""
         package = self.kind.removesuffix("_text")
         sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
         try:
@@ -84,6 +90,7 @@ class Model(NamedTuple):
     def build(self) -> Any:
         import transformers
 
+        self._import_code()
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(self.kind, **self.settings)
         with torch.device(flag_gems.device):
