@@ -99,7 +99,7 @@ class Model(NamedTuple):
 
 class FluxBlock(Model):
     def load_code(self) -> None:
-        importlib.import_module(self.kind)
+        """Left to the child: after importing diffusers, a process cannot fork one that uses CUDA."""
 
     def build(self) -> Any:
         torch.manual_seed(0)

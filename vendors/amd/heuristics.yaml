@@ -14,3 +14,4 @@ attention_packed: *one_stage
 attention_decode: *one_stage
 matmul_projection: *two_stages
 scaled_matmul_skinny: *two_stages
+weight_only_experts: *two_stages

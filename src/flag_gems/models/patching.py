@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flag_gems.models import old_pickles
 from flag_gems.models.functions import (
     Function,
     can_edit,
@@ -138,7 +139,7 @@ def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Has
     """Once somebody replaces a method or a swapped global, `identities` differ, and later patches build on theirs."""
 
     def reduce(module: Any, protocol: int) -> Any:
-        return _new_instance, (base, patches), getattr(module, "__getstate__", lambda: vars(module))()
+        return _restore, (base, patches), getattr(module, "__getstate__", lambda: vars(module))()
 
     items = [item for _, attributes in patches for item in attributes]
     namespace = {name: value for name, value in items if not isinstance(value, (Swap, Rewrite))}
@@ -180,10 +181,16 @@ def _until_replaced(base: Any, name: str, original: Function, ours: Function) ->
     return with_own_code(method)
 
 
-def _new_instance(base: Any, patches: _Patches) -> nn.Module:
+def _restore(base: Any, patches: _Patches) -> nn.Module:
     """Unpickling may be this process's first use of the library, on a machine with no accelerator."""
     load_kernels()
     return object.__new__(base if device.vendor_name is None else _subclass(base, patches))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "_new_instance":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return old_pickles.restorer()
 
 
 def is_ours(tensor: Any) -> bool:

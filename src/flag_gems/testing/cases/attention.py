@@ -250,6 +250,8 @@ def own(t: Tensors) -> Cases:
         yield attention(_operands(t, 3, (2, 1), 3, 90, 32), key_counts=_integers(t, [90, 0, 31]), **window)
         padding = dict(leftpad=_integers(t, [70, 0]), key_counts=_integers(t, [140, 9]))
         yield from _with_backward(t, attention(_operands(t, 2, (1, 1), 130, 140, 80), after=0, sinks=t(1), **padding))
+        packing = dict(query_starts=_integers(t, [0, 9, 70]), key_starts=_integers(t, [0, 20, 90]), from_end=True)
+        yield from _with_backward(t, attention(_operands(t, 1, (2, 1), 70, 90, 32), after=0, **packing))
 
 
 @cases(f"aten{aten_varlen.FORWARD}", f"aten{aten_varlen.BACKWARD}")
