@@ -21,7 +21,9 @@ TARGETS = pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
 
 def compiled(target, each):
     driver = (amd if target.startswith("gfx") else nvidia).make_compile_only_driver(target)
-    planning = Planning(each.key, BackendState({"GEMS_VENDOR": driver.vendor.name, "ARCH": target}), driver)
+    planning = Planning(
+        each.key, BackendState({"GEMS_VENDOR": driver.vendor.name, "ARCH": target}), driver, routes=False
+    )
     plan = planning.plan_or_raise(describe(each.schema, each.arguments, "cuda", pretend=True))
     return plan.launches[0].kernel.compiled
 

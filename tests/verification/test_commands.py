@@ -251,8 +251,8 @@ def test_a_script_is_verified(capsys):
         assert main(["verify", "--policy", "triton", "--", name, "--", "0"]) == 1
         assert "mul disagrees with stock in mul_.Tensor(<float32[4, 3] strides [1, 4]" in capsys.readouterr().err
         assert main(["verify", "--", name, "-h", "7"]) == 7
+        assert left_to_stock("flag_gems_exclude.yaml") == keys_of("mul")
         assert main(["verify", "--exclude", "flag_gems_exclude.yaml", "--", name, "", "0"]) == 0
-    assert left_to_stock("flag_gems_exclude.yaml") == keys_of("mul")
 
 
 @pytest.mark.interpreter
