@@ -22,6 +22,7 @@ import torch  # noqa: E402
 
 import flag_gems  # noqa: E402
 from flag_gems.runtime.configs import store  # noqa: E402
+from flag_gems.runtime.dispatch.overrides import get_overrides  # noqa: E402
 from flag_gems.testing.suite import all_ops  # noqa: E402
 
 torch.set_num_threads(1)
@@ -61,6 +62,20 @@ def library_off():
             torch.cuda.synchronize()
         except RuntimeError:  # after a fault every later test would fail; xdist reports this one and starts anew
             os._exit(1)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def replanned():
+    get_overrides().forget_plans()
+    yield
+    get_overrides().forget_plans()
 
 
 @pytest.fixture

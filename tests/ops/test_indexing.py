@@ -9,7 +9,6 @@ from flag_gems.harness.calls import call
 from flag_gems.harness.tensors import Tensors
 from flag_gems.ops.indexing import index_sort
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.testing import suite
 from flag_gems.testing.conformance import check_call
 
@@ -20,20 +19,6 @@ pytestmark = pytest.mark.indexing
 def t(device):
     torch.manual_seed(0)
     return Tensors(device, torch.float32)
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def replanned():
-    get_overrides().forget_plans()
-    yield
-    get_overrides().forget_plans()
 
 
 def test_deterministic_assignments_keep_the_last_value(t, deterministic):

@@ -12,24 +12,9 @@ from flag_gems.harness.calls import call
 from flag_gems.ops.spatial import nonfinite_gradients
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.devices.capabilities import CUDA_STOCK
-from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.testing.conformance import check_call
 
 pytestmark = pytest.mark.indexing
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def replanned():
-    get_overrides().forget_plans()
-    yield
-    get_overrides().forget_plans()
 
 
 @pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
