@@ -46,11 +46,13 @@ def test_the_reference_serves_when_nothing_compiles(name, broken_compiler):
             continue
         expected, ours = call.copy(), call.copy()
         try:
+            torch.manual_seed(0)
             results = expected.outputs(REFERENCES[call.key](*expected.arguments))
         except (RuntimeError, ValueError):
             with pytest.raises((RuntimeError, ValueError)):
                 ours()
             continue
+        torch.manual_seed(0)
         returned = ours.outputs(ours())
         fakes = call.map_tensors(
             lambda each: torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta")

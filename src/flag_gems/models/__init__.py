@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flag_gems.models import block_fp8, mlp, moe, norms, recurrent, rope
+from flag_gems.models import block_fp8, lora, mlp, moe, norms, recurrent, rope
 from flag_gems.models.attention.kernel import FlashAttentionKernel
 from flag_gems.models.description import recognised
 from flag_gems.models.generation.kernel import GenerationKernel
@@ -42,5 +42,6 @@ if _device.vendor_name is not None:
         block_fp8.BlockFP8Kernel,
         LossKernel,
         GenerationKernel,
+        lora.LoRAKernel,
     ):
         _kernel.register_kernel(_kernel.type, DeviceType(_device.name))

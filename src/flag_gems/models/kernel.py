@@ -32,6 +32,7 @@ class KernelType(enum.Enum):
     LOSS = "loss"
     GENERATION = "generation"
     FP8 = "fp8"
+    LORA = "lora"
 
 
 class DeviceType(enum.Enum):
@@ -74,6 +75,10 @@ class MetaKernel:
     def apply(cls, model: Model) -> Model:
         """Change the model, and return it."""
         raise NotImplementedError(f"{cls.__name__} does not define apply(model)")
+
+    @classmethod
+    def anticipate(cls, model: nn.Module) -> None:
+        """Prepare for modules that the model gets later. `apply_kernels` calls it even if the kernel does not fit."""
 
     @classmethod
     def remove(cls, model: nn.Module) -> None:
@@ -121,6 +126,7 @@ class _Applied(NamedTuple):
 
 
 _APPLIED = "_flag_gems_applied"
+AWAITS_ADAPTER = "_flag_gems_awaits_adapter"  # an attribute of linear layers
 
 
 def _device_names(model: nn.Module) -> set[str]:
@@ -145,11 +151,15 @@ def _kernel_type(value: KernelType | str) -> KernelType:
         raise ValueError(f"cannot exclude {value!r}: expected a KernelType, or one of {valid}") from None
 
 
-def discover_kernels(model: nn.Module) -> list[type[MetaKernel]]:
-    """The registered kernels that fit the model and the device of its parameters, in the order of `KernelType`."""
+def _registered(model: nn.Module) -> list[type[MetaKernel]]:
     devices = devices_of(model)
     registered = [KERNEL_REGISTRY.get_kernel(kind, device) for kind in KernelType for device in devices]
-    return [kernel for kernel in dict.fromkeys(registered) if kernel is not None and kernel.fits(model)]
+    return [kernel for kernel in dict.fromkeys(registered) if kernel is not None]
+
+
+def discover_kernels(model: nn.Module) -> list[type[MetaKernel]]:
+    """The registered kernels that fit the model and the device of its parameters, in the order of `KernelType`."""
+    return [kernel for kernel in _registered(model) if kernel.fits(model)]
 
 
 def apply_kernel(model: Model, kernel: type[MetaKernel]) -> Model:
@@ -185,6 +195,9 @@ def apply_kernels(model: Model, exclude: KernelType | Iterable[KernelType] = ())
     for kernel in kernels:
         if kernel.type not in excluded:
             model = apply_kernel(model, kernel)
+    for kernel in _registered(model):
+        if kernel.type not in excluded:
+            kernel.anticipate(model)
     return model
 
 
@@ -199,6 +212,7 @@ def remove_kernels(model: Model) -> Model:
                 if former is not None:
                     changed.forward = former
         store.forget(module)
+        vars(module).pop(AWAITS_ADAPTER, None)
     for _, part in patching.parts(model):
         patching.unpatch(part)
     return model

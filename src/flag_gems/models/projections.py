@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
 from flag_gems.fused.binding import autograd_function
 from flag_gems.fused.normalization.norm import norm
+from flag_gems.models import lora
 from flag_gems.models.patching import is_ours, is_plain_linear
 from flag_gems.runtime.adapters.torch_private import version_of
 
@@ -116,13 +117,15 @@ def project(x: Tensor, *layers: nn.Module) -> Any:
     """Each layer applied to `x`. The input's gradient adds up inside the matmuls, not in passes of its own."""
     if _trains(x) and all(map(is_plain_linear, layers)):
         return _shared_linear(x, *[each for layer in layers for each in (layer.weight, layer.bias)])
-    return [layer(x) for layer in layers]
+    return lora.project(layers, x) or [layer(x) for layer in layers]
 
 
 def project_gated(gate: Tensor, up: Tensor, activation: str, layer: nn.Module) -> Tensor:
     """`layer(activation(gate) * up)`. The product is not kept: the backward kernel writes it again."""
     if _trains(gate) and is_plain_linear(layer):
         return _gated_linear(gate, up, layer.weight, layer.bias, activation)
+    if results := lora.project([layer], gate, up, activation):
+        return results[0]
     return layer(gated(gate, up, activation, None))
 
 
@@ -130,4 +133,6 @@ def project_packed(packed: Tensor, activation: str, layer: nn.Module) -> Tensor:
     """As `project_gated`, where the halves of one tensor are gate and up."""
     if _trains(packed) and is_plain_linear(layer):
         return _packed_linear(packed, layer.weight, layer.bias, activation)
+    if results := lora.project([layer], packed, None, activation):
+        return results[0]
     return layer(packed_gated(packed, activation))
