@@ -114,9 +114,8 @@ def plan_shrink(
     config = dict(p.config("lora_shrink", default, **group.features))
     blocks, rank_blocks = group.count * cdiv(group.tokens, config["BLOCK_T"]), cdiv(group.rank, group.block_rank)
     steps = cdiv(max(group.widths), config["BLOCK_W"])
-    splits, steps = even_split(
-        steps, min(config.pop("waves") * p.hardware.sm_count // (blocks * rank_blocks), steps // 4)
-    )
+    wanted = config.pop("waves") * p.hardware.sm_count // (blocks * rank_blocks)
+    splits, steps = even_split(steps, min(wanted, steps // 4))
     partials = hidden if splits == 1 else p.empty((splits, 1, hidden.numel), torch.float32)
     p.launch(
         kernels.gems_lora_shrink,
@@ -215,14 +214,13 @@ def plan_masks(p: PlanBuilder, x: TensorSpec, count: int, rate: Number, dtype: t
         state, sampler = random.reserve(p, None, count * words), random.uniform(torch.float32)
         for i in range(count):
             order = dict(run=run, pieces=4 if run == 1 else 1, skipped=i * words)
-            random.draw(
-                p, state, sampler, _lora_mask, [masks.as_strided((n,), (1,), i * n)], [], [rate.as_float()], **order
-            )
+            mask = masks.as_strided((n,), (1,), i * n)
+            random.draw(p, state, sampler, _lora_mask, [mask], [], [rate.as_float()], **order)
     return masks
 
 
 def _fake_shrink(
-    xs: list[Tensor], weights: list[Tensor], masks: Any, scale: float, transposed: bool, _: bool
+    xs: list[Tensor], weights: list[Tensor], masks: Any, scale: float, transposed: bool, rounds: bool
 ) -> Tensor:
     shape = (len(weights), xs[0].shape[0], weights[0].shape[transposed])
     return xs[0].new_empty(shape, dtype=compute_type(torch.promote_types(xs[0].dtype, weights[0].dtype)))
