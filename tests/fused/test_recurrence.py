@@ -194,11 +194,27 @@ def test_states_in_a_pool():
     torch.testing.assert_close((out[::2], pool), (wanted, expected))
 
 
-def test_heads_first():
+def test_calls_written_for_flaggems():
     inputs = make("delta", torch.float32, 1, 3, (1, 2), (16, 16))[:5]
     q, k, v, g, beta = (each.transpose(1, 2).contiguous() for each in inputs)
-    out, _ = flag_gems.chunk_gated_delta_rule(q, k, v, beta=beta, g=g, BT=64, head_first=True)
-    torch.testing.assert_close(out.transpose(1, 2), flag_gems.chunk_gated_delta_rule(*inputs)[0])
+    rule = flag_gems.chunk_gated_delta_rule
+    expected = rule(*inputs)[0]
+    for out, _ in (
+        rule(q, k, v, beta, g, 64),
+        rule(q, k, v, g=g, beta=beta, BT=64),
+        rule(q, k, v, beta, g, head_first=True),
+    ):
+        torch.testing.assert_close(out.transpose(1, 2), expected)
+    torch.testing.assert_close(rule(*inputs[:3], inputs[4], inputs[3], head_first=False)[0], expected)
+
+
+def test_calls_that_rely_on_flaggems_defaults_are_refused():
+    """On the CPU, where a failed assert leaves the device usable."""
+    q, k, v, g, beta = (x.cpu().transpose(1, 2) for x in make("delta", torch.float32, 1, 40, (2, 2), (16, 16))[:5])
+    with pytest.raises(ValueError, match="head_first=True"):
+        flag_gems.chunk_gated_delta_rule(q, k, v, beta=beta, g=g)
+    with pytest.raises(RuntimeError, match="g comes before beta"):
+        flag_gems.chunk_gated_delta_rule(*[each[:, :, :8] for each in (q, k, v, beta, g)])
 
 
 def test_the_recurrent_form_has_gradients():

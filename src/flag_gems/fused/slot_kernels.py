@@ -38,7 +38,7 @@ _KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("rms_norm_gated", "standard"): gated_rms_norm,
     ("causal_conv1d", "standard"): causal_conv1d_fn,
     ("causal_conv1d_update", "standard"): causal_conv1d_update,
-    ("chunk_gated_delta_rule", "standard"): delta_rule.chunk_gated_delta_rule,
+    ("chunk_gated_delta_rule", "standard"): delta_rule.chunk_in_fla_order,
     ("fused_recurrent_gated_delta_rule", "standard"): delta_rule.fused_recurrent_gated_delta_rule,
     ("chunk_kda", "standard"): delta_rule.chunk_kda,
     ("fused_recurrent_kda", "standard"): delta_rule.fused_recurrent_kda,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.conv1d.causal import ACTIVATIONS, causal_conv1d_fn, causal_conv1d_update
-from flag_gems.fused.recurrence.delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from flag_gems.fused.recurrence.delta_rule import chunk_in_fla_order, fused_recurrent_gated_delta_rule
 from flag_gems.fused.recurrence.mamba2 import mamba_chunk_scan_combined, selective_state_update
 from flag_gems.models import patching
 from flag_gems.models.functions import can_edit, edited, globals_of, with_globals
@@ -70,7 +70,7 @@ def _delta_rule(
     if seq_idx is not None:
         starts = seq_idx.diff(prepend=seq_idx[:, :1]) != 0
         g = g.masked_fill(starts.view(*starts.shape, *[1] * (g.ndim - 2)), -math.inf)
-    out, state = chunk_gated_delta_rule(
+    out, state = chunk_in_fla_order(
         query, key, value, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel
     )
     return out.to(query.dtype), state

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flag_gems.fused.binding import autocast, needs_grad
 from flag_gems.fused.recurrence.chunked import chunked_recurrence
+from flag_gems.fused.recurrence.flaggems_calls import also_as_in_flaggems
 from flag_gems.fused.recurrence.reference import activated_gate
 from flag_gems.fused.recurrence.stepwise import stepwise_recurrence
 from flag_gems.runtime.dispatch.reference import widened
@@ -31,6 +32,7 @@ def _gate_parameters(use_gate_in_kernel: bool, A_log: Maybe, dt_bias: Maybe) -> 
     return (A_log, dt_bias) if use_gate_in_kernel else (None, None)
 
 
+@also_as_in_flaggems
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -51,8 +53,6 @@ def chunk_gated_delta_rule(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
-    head_first: bool = False,
-    BT: int = 64,
     safe_gate: bool = False,
     disable_recompute: bool = False,
 ) -> tuple[Tensor, Maybe]:
@@ -69,11 +69,11 @@ def chunk_gated_delta_rule(
         use_gate_in_kernel: the log decay is `-exp(A_log) * softplus(g + dt_bias)`.
             With `lower_bound` it is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
         use_beta_sigmoid_in_kernel: beta is a logit. With `allow_neg_eigval`, its sigmoid is doubled.
-        head_first: the heads come before the tokens, in the inputs and the output.
-        BT, safe_gate, disable_recompute: ignored. They choose among FlagGems' or FLA's kernels, for the same result.
+        safe_gate, disable_recompute: ignored. They choose among FLA's kernels, for the same result.
+
+    A call with `BT` or `head_first` has FlagGems' arguments instead: `q, k, v, beta, g, BT`, with the heads before the
+    tokens unless `head_first=False`.
     """
-    if head_first:
-        q, k, v, g, beta = (each.transpose(1, 2) for each in (q, k, v, g, beta))
     A_log, dt_bias = _gate_parameters(use_gate_in_kernel, A_log, dt_bias)
     g = g if A_log is None else activated_gate(g, A_log, dt_bias, lower_bound)
     if use_beta_sigmoid_in_kernel:
@@ -82,8 +82,10 @@ def chunk_gated_delta_rule(
     scale = k.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = in_one_dtype(q, k, v)
     out, final = chunked_recurrence(q, k, v, g, beta, initial, cu_seqlens, scale, use_qk_l2norm_in_kernel, True)
-    out = out.transpose(1, 2) if head_first else out
     return out, None if not output_final_state else final.mT.contiguous() if state_v_first else final
+
+
+chunk_in_fla_order = chunk_gated_delta_rule.__wrapped__  # type: ignore[attr-defined]
 
 
 def fused_recurrent_gated_delta_rule(
@@ -129,7 +131,7 @@ def fused_recurrent_gated_delta_rule(
     if ssm_state_indices is not None and (is_training or not inplace_final_state):
         raise ValueError("ssm_state_indices needs inplace_final_state=True, and has no gradients")
     if is_training:
-        out, final = chunk_gated_delta_rule(
+        out, final = chunk_in_fla_order(
             q, k, v, g, beta, scale, state.clone() if inplace_final_state else state, True, use_qk_l2norm_in_kernel,
             cu_seqlens=cu_seqlens, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias,
             use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, state_v_first=state_v_first,
@@ -155,7 +157,7 @@ def _check_channel_gate(g: Tensor) -> None:
 def chunk_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Kimi Delta Attention: `chunk_gated_delta_rule` with a gate for each channel of k."""
     _check_channel_gate(g)
-    return chunk_gated_delta_rule(q, k, v, g, beta, *args, **kwargs)
+    return chunk_in_fla_order(q, k, v, g, beta, *args, **kwargs)
 
 
 def fused_recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> Any:

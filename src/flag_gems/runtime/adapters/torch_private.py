@@ -194,6 +194,11 @@ def is_transforming() -> bool:
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """It does not wait for the device."""
+    torch._assert_async(condition, message)
+
+
 def is_under_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
