@@ -38,6 +38,7 @@ LAYERS = [
 KERNEL_LAYERS = ("engines", "ops", "fused", "vendors")
 ADAPTERS = (
     "torch_private.py",
+    "dynamo.py",
     "triton_private.py",
     "triton_backports.py",
     "triton_cache.py",

@@ -388,6 +388,13 @@ def test_compiled_whole_and_in_part(computed):
     models[0].model.compile(backend="eager")
     assert_same(models, lambda model: model(**tiny.batch(), use_cache=False).loss)
     assert is_fused() and not computed
+    models = pair()
+    models[0].compile(backend="aot_eager")
+    flag_gems.reset_stats()
+    assert_same(models, lambda model: model(**tiny.batch(), use_cache=False).loss)
+    assert is_fused() and not computed
+    assert_same(models, lambda model: model(**tiny.batch(), use_cache=False).logits)
+    torch.compiler.reset()
     models[0].compile(fullgraph=True, backend="eager")
     assert_same(models, lambda model: model(**tiny.batch(), use_cache=False).logits)
 

@@ -20,7 +20,8 @@ from flag_gems.models.loss import trl
 from flag_gems.models.loss.lazy import lazy_linear
 from flag_gems.models.loss.source import Source, saves_memory
 from flag_gems.models.patching import Patch, is_ours, original_class
-from flag_gems.runtime.adapters.torch_private import saved_tensors_hooks
+from flag_gems.runtime.adapters.dynamo import between_graphs, can_run_eagerly
+from flag_gems.runtime.adapters.torch_private import hidden_from_compiler, saved_tensors_hooks
 from flag_gems.runtime.planning.dtypes import FLOATS
 
 _LABELS = ("labels", "targets", "target", "y")
@@ -35,16 +36,25 @@ class _Deferral(TorchFunctionMode):
         self.saving = saved_tensors_hooks()
         self.sources: list[Source] = []
 
+    @hidden_from_compiler
     def start(self, *unused: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self.thread and not self.is_active:
+        if can_run_eagerly():
+            self._start()
+
+    @between_graphs
+    def _start(self) -> None:
+        if threading.get_ident() == self.thread and not self.is_active:
             self.__enter__()
             self.is_active = True
 
+    @hidden_from_compiler
     def stop(self, *unused: Any) -> None:
         if self.is_active and threading.get_ident() == self.thread:
             self.is_active = False
             self.__exit__(None, None, None)
 
+    @hidden_from_compiler
+    @between_graphs
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A checkpoint inside the model runs the layer again in the backward pass, and must find the same ops.
         is_linear = function is nn.functional.linear and not kwargs
@@ -92,16 +102,18 @@ def _obstacle(layer: Any) -> str | None:
     return "DeepSpeed partitions its output layer" if hasattr(layer.weight, "ds_id") else None
 
 
-def _forward(self: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    name, position = self.gems_labels
-    labels = args[position] if position is not None and position < len(args) else kwargs.get(name)
-    # Whatever leaves a compiled, traced or captured graph has to be in memory.
-    if labels is None or torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing():
+@hidden_from_compiler
+def _deferral_for(model: Any) -> _Deferral | None:
+    layer = _output_layer(model, model.gems_output_layer)
+    return None if is_capturing() or _obstacle(layer) else _Deferral(layer)
+
+
+@between_graphs
+def _with_lazy_logits(self: Any, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    deferral = _deferral_for(self)
+    if deferral is None:
         return own(self, *args, **kwargs)
-    layer = _output_layer(self, self.gems_output_layer)
-    if _obstacle(layer):
-        return own(self, *args, **kwargs)
-    deferral = _Deferral(layer)
+    layer = deferral.layer
     with layer.register_forward_pre_hook(deferral.start), layer.register_forward_hook(deferral.stop, prepend=True):
         try:
             return own(self, *args, **kwargs)
@@ -109,6 +121,15 @@ def _forward(self: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
             deferral.stop()
             for source in deferral.sources:
                 source.in_forward = False
+
+
+def _forward(self: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    name, position = self.gems_labels
+    labels = args[position] if position is not None and position < len(args) else kwargs.get(name)
+    # Whatever leaves a graph has to be in memory. So a compiled graph ends before the output layer, if it may.
+    if labels is None or torch.jit.is_tracing() or not can_run_eagerly():
+        return own(self, *args, **kwargs)
+    return _with_lazy_logits(self, own, args, kwargs)
 
 
 def _get_output_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -68,7 +68,9 @@ def _describe(values: Any, tensors: list[Tensor]) -> Any:
             described.append(inner)
         elif type(value) is list and all(type(each) is int for each in value):  # such as M-RoPE's sections
             described.append((_LIST, *map(operator.index, value)))
-        elif value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 5):  # such as a dim
+        elif type(value) is int and abs(value) < 5:  # such as a dim
+            described.append(operator.index(value))
+        elif value is None or type(value) in (bool, str):
             described.append(value)
         else:
             return None
@@ -92,8 +94,8 @@ def verdict(matcher: Matcher, specimen: Specimen, call: Call) -> Any:
 
 
 @constant_for_compiler
-def _look_up(matcher: Matcher, number: int, key: tuple[Any, ...]) -> Any:
-    specimen = SPECIMENS[number]
+def _look_up(matcher: Matcher, specimen_name: str, key: tuple[Any, ...]) -> Any:
+    specimen = SPECIMENS[specimen_name]
     found = specimen.verdicts.get((matcher, key), Unrecognised)
     if found is Unrecognised:
         args, names, values, own, training = key
@@ -120,4 +122,4 @@ def match_call(
             return None, tensors
         own.append(None if tensor is None else (tuple(map(operator.index, tensor.shape)), tensor.dtype))
     key = (described, tuple(kwargs), values, tuple(own), module is not None and module.training)
-    return _look_up(matcher, specimen.number, key), tensors
+    return _look_up(matcher, specimen.name, key), tensors

@@ -28,7 +28,7 @@ _VALUES = (type(None), int, float, str, torch.dtype, torch.device, enum.Enum)
 _LIBRARIES = re.compile(r"torch(?!\.nn\.modules)\b|(transformers|diffusers)\.utils")
 _MISSING = object()
 
-SPECIMENS: list[Specimen] = []
+SPECIMENS: dict[str, Specimen] = {}  # not by an int, which torch.compile makes symbolic once it has seen two
 _KNOWN: dict[Hashable, list[Specimen]] = {}
 
 
@@ -106,8 +106,8 @@ class Specimen:
         self._scopes = tuple(self._globals.values())
         self._holders = tuple(self._shared.values())
         self.verdicts: dict[Hashable, Any] = {}
-        self.number = len(SPECIMENS)
-        SPECIMENS.append(self)
+        self.name = str(id(self))
+        SPECIMENS[self.name] = self
 
     def __reduce__(self) -> Any:
         return specimen_of, (self.blank, self.method)
@@ -212,7 +212,7 @@ class Specimen:
 
     def holds(self, module: Any = None, heeds_hooks: bool = True) -> bool:
         """Whether nothing that the code reads has changed, apart from tensors and leaves. Cheap enough for a call."""
-        if not _scopes_hold(self.number):
+        if not _scopes_hold(self.name):
             return False
         if not self.is_module:
             return True
@@ -258,8 +258,8 @@ def _own_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 @constant_for_compiler
-def _scopes_hold(number: int) -> bool:
-    specimen = SPECIMENS[number]
+def _scopes_hold(specimen_name: str) -> bool:
+    specimen = SPECIMENS[specimen_name]
     for scope, name, value in specimen._scopes:
         now = scope.get(name)
         if now is not value and not (_is_comparable(now) and type(now) is type(value) and now == value):
