@@ -85,11 +85,27 @@ def _settings(default):
     return found
 
 
+def tiny_config(kind):
+    settings = {**_settings(transformers.AutoConfig.for_model(kind)), **_SPECIAL.get(kind, {})}
+    return transformers.AutoConfig.for_model(kind, **settings)
+
+
+def without_weights(kind):
+    """With the fullest head that the type has."""
+    if kind == "mllama_text_model":
+        with torch.device("meta"):
+            return transformers.MllamaForCausalLM(tiny_config("mllama").text_config)
+    auto, config = transformers.models.auto.modeling_auto, tiny_config(kind)
+    head = auto.AutoModelForCausalLM if kind in TYPES else auto.AutoModel
+    head = auto.AutoModelForImageTextToText if kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else head
+    with torch.device("meta"):
+        return head.from_config(config)
+
+
 def make(kind):
     """In float32 and without dropout. Raises if this type cannot be made tiny."""
     torch.manual_seed(0)
-    settings = {**_settings(transformers.AutoConfig.for_model(kind)), **_SPECIAL.get(kind, {})}
-    config = transformers.AutoConfig.for_model(kind, **settings)
+    config = tiny_config(kind)
     with torch.device("meta"):
         size = sum(each.numel() for each in transformers.AutoModelForCausalLM.from_config(config).parameters())
     if size > 3e7:

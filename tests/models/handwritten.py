@@ -165,6 +165,54 @@ def clamped_rope(x, cos, sin):
     return (x * cos + halves(x) * sin).clamp(max=900)
 
 
+class Rotating(nn.Module):
+    """Each subclass writes RoPE out in its own way. It takes q and k as (batch, head, token, feature)."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cos", torch.randn(9, WIDTH))
+        self.register_buffer("sin", torch.randn(9, WIDTH))
+
+    def turned(self, x):
+        return halves(x)
+
+    @staticmethod
+    def both(q, k, cos, sin):
+        return q * cos + pairs(q) * sin, k * cos + pairs(k) * sin
+
+
+class InExpressions(Rotating):
+    def forward(self, q, k):
+        n = q.shape[2]
+        return q * self.cos[:n] + halves(q) * self.sin[:n], self.sin[:n] * self.turned(k) + self.cos[:n] * k
+
+
+class InStatements(Rotating):
+    def forward(self, q, k):
+        cos, sin = self.cos[: q.shape[2], ::2], self.sin[: q.shape[2], ::2]
+        a, b = q.chunk(2, -1)
+        q = torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+        half = k.shape[-1] // 2
+        a, b = k[..., :half], k[..., half:]
+        first = a * cos + b * sin
+        k = torch.cat([first, b * cos - a * sin], 3).type_as(k)
+        return q, k
+
+
+class InAMethod(Rotating):
+    def forward(self, q, k):
+        cos, sin = self.cos[: q.shape[2]], self.sin[: q.shape[2]]
+        return self.both(q, k, cos, sin)
+
+
+class KeepsAHalf(Rotating):
+    def forward(self, q, k):
+        cos, sin = self.cos[: q.shape[2], ::2], self.sin[: q.shape[2], ::2]
+        a, b = q.chunk(2, -1)
+        q = torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+        return q, k * cos.sum() - halves(k) * self.sin[: q.shape[2]] * 1.001, a
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

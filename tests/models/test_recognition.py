@@ -1,6 +1,7 @@
 """A module gets a kernel for what it computes, and a look-alike keeps its own results."""
 
 import copy
+import pickle
 import random
 import subprocess
 import sys
@@ -108,6 +109,37 @@ def test_rotations(name, device):
 def test_look_alikes_of_rotations(function):
     ours = compare(caller_of(function), randn(2, 3, 5, 8), *torch.randn(2, 5, 8, device=flag_gems.device), tolerance=0)
     assert not ops_run() and flag_gems.kernel_report(ours)[0].reason
+
+
+@pytest.mark.parametrize(("cls", "launches"), [(hand.InExpressions, 2), (hand.InStatements, 2), (hand.InAMethod, 1)])
+def test_rotations_that_are_written_out(cls, launches):
+    args = randn(2, 3, 5, hand.WIDTH), randn(2, 3, 5, hand.WIDTH)
+    ours = compare(cls(), *args)
+    flag_gems.reset_stats()
+    expected = pickle.loads(pickle.dumps(ours))(*args)
+    assert sum(each.triton for each in flag_gems.stats().values()) == launches
+    torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(*args), expected)
+
+
+def test_a_written_out_rotation_follows_its_methods_and_keeps_its_variables():
+    args = randn(2, 3, 5, hand.WIDTH), randn(2, 3, 5, hand.WIDTH)
+    compare(hand.KeepsAHalf(), *args, tolerance=0)
+    stock = hand.InExpressions()
+    ours = compare(stock, *args)
+    ours.turned = stock.turned = torch.sin
+    torch.testing.assert_close(ours(*args), stock(*args))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_has_its_own_code_and_shares_its_weights():
+    ours, x = (
+        compare(nn.Sequential(hand.NewGELU(), nn.LayerNorm(hand.WIDTH)), randn(3, hand.WIDTH)),
+        randn(3, hand.WIDTH),
+    )
+    scripted = torch.jit.script(ours)
+    nn.init.normal_(next(ours.parameters()))
+    torch.testing.assert_close(scripted(x), ours(x))
 
 
 def test_a_gpt_written_by_hand(device):

@@ -157,10 +157,17 @@ def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Has
                 ours = _around(ours, value)
         if ours is not method:
             namespace.setdefault(name, _until_replaced(base, name, method, ours))
-    namespace.update(gems_base=base, gems_patches=patches, __reduce_ex__=reduce)
+    namespace.update(gems_base=base, gems_patches=patches, __reduce_ex__=reduce, __prepare_scriptable__=_scriptable)
     namespace.update(gems_entry=namespace.get(entry, original))
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
     return type(base)(base.__name__, (base,), namespace)
+
+
+def _scriptable(module: Any) -> Any:
+    """`torch.jit.script` compiles source code. It gets a twin with the original class and the same parameters."""
+    twin = object.__new__(original_class(module))
+    vars(twin).update(vars(module), _modules=dict(vars(module)["_modules"]))
+    return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
 
 
 def _around(own: Function, replacement: Function) -> Function:

@@ -20,11 +20,9 @@ from typing import Any
 
 from flag_gems.models.functions import Function
 from flag_gems.models.source import rebuilt, tree_of
+from flag_gems.models.syntax import INERT, LAZY, is_pure, replace, statement_of, stores, uses
 
-_INERT = (ast.Name, ast.Constant, ast.Attribute, ast.expr_context)
-_PURE = (*_INERT, ast.Subscript, ast.Slice, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
-_TESTS = (*_INERT, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop)
-_LAZY = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp, ast.NamedExpr)
+_TESTS = (*INERT, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop)
 _HELPERS = ("add_and_norm", "modulate", "project")
 
 
@@ -48,31 +46,16 @@ class Fusions:
 @functools.lru_cache(1024)
 def _fused(forward: Any, fusions: Fusions) -> Any:
     tree = tree_of(forward)
-    if tree is None or not tree.args.args or _stores(tree, tree.args.args[0].arg):
+    if tree is None or not tree.args.args or stores(tree, tree.args.args[0].arg):
         return forward
     rewriter = _Rewriter(tree.args.args[0].arg, fusions)
     tree.body = rewriter.block(tree.body)
     helpers = {f"gems_{name}": getattr(fusions, name) for name in _HELPERS}
-    return rebuilt(forward, tree, helpers) if any(_uses(tree, name) for name in helpers) else forward
+    return rebuilt(forward, tree, helpers) if any(uses(tree, name) for name in helpers) else forward
 
 
 def _consists_of(node: ast.AST, kinds: tuple[type, ...]) -> bool:
     return all(isinstance(each, kinds) for each in ast.walk(node))
-
-
-def _is_pure(node: Any) -> bool:
-    """Arithmetic and indexing, which may be computed a step earlier."""
-    if isinstance(node, ast.Call):
-        return getattr(node.func, "attr", "") == "unsqueeze" and all(map(_is_pure, [node.func, *node.args]))
-    return isinstance(node, _PURE) and all(map(_is_pure, ast.iter_child_nodes(node)))
-
-
-def _uses(node: ast.AST, name: str) -> list[ast.Name]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name]
-
-
-def _stores(node: ast.AST, name: str) -> bool:
-    return any(not isinstance(each.ctx, ast.Load) for each in _uses(node, name))
 
 
 def _target(statement: Any) -> str | None:
@@ -87,28 +70,9 @@ def _is_binary(node: Any, operator: type) -> bool:
 
 def _certain(node: ast.AST) -> Iterator[ast.AST]:
     """The parts of an expression that are computed exactly once, in the order in which they finish."""
-    for child in () if isinstance(node, _LAZY) else ast.iter_child_nodes(node):
+    for child in () if isinstance(node, LAZY) else ast.iter_child_nodes(node):
         yield from _certain(child)
     yield node
-
-
-def _replace(root: ast.AST, old: ast.AST, new: ast.AST) -> None:
-    for parent in ast.walk(root):
-        for field, value in ast.iter_fields(parent):
-            if value is old:
-                setattr(parent, field, new)
-            elif isinstance(value, list) and any(each is old for each in value):
-                setattr(parent, field, [new if each is old else each for each in value])
-
-
-def _code(text: str, at: ast.AST, *parts: ast.AST) -> Any:
-    """The statement, with the parts in place of `_0`, `_1` and so on."""
-    statement = ast.parse(text).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, at)
-    for placeholder, part in [(_uses(statement, f"_{i}")[0], part) for i, part in enumerate(parts)]:
-        _replace(statement, placeholder, part)
-    return statement
 
 
 class _Rewriter:
@@ -139,9 +103,7 @@ class _Rewriter:
         if not (_is_binary(node, ast.Add) and _is_binary(node.left, ast.Mult)):
             return None
         return (
-            (node.left.left, node.left.right, node.right)
-            if _is_pure(node.left.right) and _is_pure(node.right)
-            else None
+            (node.left.left, node.left.right, node.right) if is_pure(node.left.right) and is_pure(node.right) else None
         )
 
     def inline_norms(self, statement: Any) -> None:
@@ -149,11 +111,11 @@ class _Rewriter:
         is_simple = isinstance(statement, (ast.Assign, ast.Return))
         for node in list(ast.walk(statement)) if is_simple else ():
             if (parts := self.modulated(node)) and self.calls(call := parts[0], self.fusions.norms):
-                new = _code("gems_modulate(_0, _1, _2, _3)", node, call.func, call.args[0], *parts[1:])
-                _replace(statement, node, new.value)
+                new = statement_of("gems_modulate(_0, _1, _2, _3)", node, call.func, call.args[0], *parts[1:])
+                replace(statement, node, new.value)
             elif self.calls(node, self.fusions.norms) and _is_binary(total := node.args[0], ast.Add):  # type: ignore
-                new = _code("gems_add_and_norm(_0, _1, _2)[0]", node, node.func, total.left, total.right)  # type: ignore
-                _replace(statement, node, new.value)
+                new = statement_of("gems_add_and_norm(_0, _1, _2)[0]", node, node.func, total.left, total.right)  # type: ignore
+                replace(statement, node, new.value)
 
     def modulation(self, rest: list[Any]) -> list[Any] | None:
         """`h = self.norm(x)`, and then `h = h * scale + shift`."""
@@ -161,10 +123,10 @@ class _Rewriter:
         if not (name and len(rest) > 1 and _target(rest[1]) == name and self.calls(rest[0].value, self.fusions.norms)):
             return None
         parts, call = self.modulated(rest[1].value), rest[0].value
-        if not parts or _uses(rest[1].value, name) != [parts[0]]:
+        if not parts or uses(rest[1].value, name) != [parts[0]]:
             return None
         return [
-            _code(f"{name} = gems_modulate(_0, _1, _2, _3)", rest[0], call.func, call.args[0], *parts[1:]),
+            statement_of(f"{name} = gems_modulate(_0, _1, _2, _3)", rest[0], call.func, call.args[0], *parts[1:]),
             *rest[2:],
         ]
 
@@ -181,20 +143,22 @@ class _Rewriter:
         user = rest[at]
         if not isinstance(user, (ast.Assign, ast.Return)) or user.value is None:
             return None
-        call: Any = next((each for each in _certain(user.value) if not isinstance(each, (*_INERT, ast.operator))), None)
+        call: Any = next((each for each in _certain(user.value) if not isinstance(each, (*INERT, ast.operator))), None)
         if not self.calls(call, self.fusions.norms) or getattr(call.args[0], "id", None) != name:
             return None
         if self.modulation(copy.deepcopy(rest[at:])) or any(self.modulated(each) for each in ast.walk(user)):
             return None
         normed = f"gems_normed_{next(self.numbers)}"
-        fused = _code(f"{normed}, {name} = gems_add_and_norm(_0, _1, _2)", rest[0], call.func, total.left, total.right)
-        _replace(user, call, _code(normed, call).value)
-        return [fused, *rest[1 : at + 1], _code(f"del {normed}", user), *rest[at + 1 :]]
+        fused = statement_of(
+            f"{normed}, {name} = gems_add_and_norm(_0, _1, _2)", rest[0], call.func, total.left, total.right
+        )
+        replace(user, call, statement_of(normed, call).value)
+        return [fused, *rest[1 : at + 1], statement_of(f"del {normed}", user), *rest[at + 1 :]]
 
     def residual_round_branch(self, name: str, rest: list[Any]) -> list[Any] | None:
         """GPT-2 has an optional cross-attention between the sum and the norm. Both branches get the code round them."""
         total, branch = rest[0], rest[1]
-        if not (_is_pure(total.value) and _consists_of(branch.test, _TESTS)) or _uses(branch.test, name):
+        if not (is_pure(total.value) and _consists_of(branch.test, _TESTS)) or uses(branch.test, name):
             return None
         arms = [copy.deepcopy([total, *arm, *rest[2:]]) for arm in (branch.body, branch.orelse)]
         if not any(self.residual(copy.deepcopy(arm)) for arm in arms):
@@ -208,7 +172,7 @@ class _Rewriter:
             calls: Any = [each for each in _certain(statement.value) if self.calls(each, self.fusions.linears)]
             name = name or next((each.args[0].id for each in calls if isinstance(each.args[0], ast.Name)), None)
             calls = [each for each in calls if name and getattr(each.args[0], "id", None) == name]
-            if name is None or len(calls) != len(_uses(statement, name)):
+            if name is None or len(calls) != len(uses(statement, name)):
                 break
             found += [(at, each) for each in calls]
         if len(found) < 2:
@@ -216,7 +180,7 @@ class _Rewriter:
         results = [f"gems_projected_{next(self.numbers)}" for _ in found]
         layers = ", ".join(ast.unparse(call.func) for _, call in found)
         for (at, call), result in zip(found, results):
-            _replace(rest[at], call, _code(result, call).value)
+            replace(rest[at], call, statement_of(result, call).value)
         end, names = found[-1][0] + 1, ", ".join(results)
-        fused = _code(f"{names} = gems_project({name}, {layers})", rest[0])
-        return [fused, *rest[:end], _code(f"del {names}", rest[end - 1]), *rest[end:]]
+        fused = statement_of(f"{names} = gems_project({name}, {layers})", rest[0])
+        return [fused, *rest[:end], statement_of(f"del {names}", rest[end - 1]), *rest[end:]]

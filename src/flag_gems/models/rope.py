@@ -1,4 +1,4 @@
-"""The RoPE kernel: a module calls one op in place of each global function that is a rotation."""
+"""The RoPE kernel: a module calls one op in place of each rotation, be it a global function or written out."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from flag_gems.fused.rope.layouts import rotate
 from flag_gems.fused.rope.rope import model_rotary_pos_emb
-from flag_gems.models.functions import Function, with_own_code
+from flag_gems.models.functions import Function, can_edit, methods_used, with_own_code
+from flag_gems.models.inline_rope import InlineRotations
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, Swap, globals_used
+from flag_gems.models.patching import Patch, Rewrite, Swap, globals_used, original_class
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.rotations import (
     Rotation,
@@ -76,6 +77,11 @@ def rotations_in(module: Any) -> dict[str, Rotation | str]:
     return {name: each for name, each in found.items() if each is not None}
 
 
+def _written_out(cls: type) -> Patch:
+    edit = InlineRotations(cls, _fused)
+    return {name: Rewrite(edit) for name, each in methods_used(cls).items() if can_edit(each) and edit.change(each)}
+
+
 class RoPEKernel(ModuleKernel):
     type = KernelType.ROPE
 
@@ -84,7 +90,8 @@ class RoPEKernel(ModuleKernel):
         found = rotations_in(module)
         names = [name for name, each in found.items() if isinstance(each, Rotation)]
         if not names:
-            return next((f"{name}: {reason}" for name, reason in found.items()), None)
+            reason = next((f"{name}: {reason}" for name, reason in found.items()), None)
+            return _written_out(original_class(module)) or reason
         is_usual = "ALL_ATTENTION_FUNCTIONS" in globals_used(module) and "transformers.models." in module.__module__
         return dict.fromkeys(names, Swap(_fused_in_any_strides if is_usual else _fused))
 

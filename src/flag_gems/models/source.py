@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import dis
 import inspect
 import textwrap
@@ -31,6 +32,8 @@ def _meaning(code: CodeType) -> list[Any]:
 
 def tree_of(function: Any) -> ast.FunctionDef | None:
     """None if there is no source, or it does not compile to the function's code, as after an edit of the file."""
+    if hasattr(function, "gems_tree"):  # one that `rebuilt` made
+        return copy.deepcopy(function.gems_tree)
     code = function.__code__
     try:
         lines, first = inspect.getsourcelines(code)
@@ -48,4 +51,6 @@ def rebuilt(function: Any, tree: ast.FunctionDef, helpers: dict[str, Any]) -> An
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     cells.update({name: CellType(value) for name, value in helpers.items()})
     code = _compiled(tree, function.__code__, tuple(cells))
-    return copy_of(function, code, function.__globals__, tuple([cells[name] for name in code.co_freevars]))
+    result = copy_of(function, code, function.__globals__, tuple([cells[name] for name in code.co_freevars]))
+    result.gems_tree = tree
+    return result

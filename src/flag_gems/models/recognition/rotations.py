@@ -18,6 +18,8 @@ from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.models.recognition.tracing import Example, Trace, agree
 
 _NO_MATCH = "it is no rotation that we know"
+# A rotation uses one of these to put its pairs together.
+JOINING = frozenset({"cat", "concat", "concatenate", "stack", "view_as_complex", "roll", "flip", "empty_like"})
 _SIZES = {"b": 3, "s": 5, "h": 2, "1": 1, "3": 3}
 # The leading dims of q and k (batch, token, head), and those that the tables may then have.
 # M-RoPE has three tables in one: for time, height and width.
@@ -140,14 +142,16 @@ def match_rotation(specimen: Specimen, call: Call) -> tuple[Rotation, ...]:
     return tuple(filter(None, matches))
 
 
-def _usual_calls(count: int) -> Iterator[tuple[Any, ...]]:
+def _usual_calls(count: int, may_be_complex: bool) -> Iterator[tuple[Any, ...]]:
     for rank, table_rank, width in [(4, 3, 16), (4, 3, 8), (4, 2, 16), (4, 2, 8), (3, 2, 16), (4, 4, 16), (4, 4, 8)]:
         x, table = Kind(torch.float32, rank, 16), Kind(torch.float32, table_rank, width)
         turn = table._replace(dtype=torch.complex64)
         calls: list[Any] = [(x, x, table, table), (x, table, table), (x, x, turn), (x, turn), (x, (table, table))]
         calls += [(x, x, table, table, Kind(torch.int64, 2, 1)), (x, x, (table, table))]
         calls += [(x, x, table, table, [2, 3, 3])]
-        yield from [each for each in calls if len(each) == count and (turn not in each or width == 8)]
+        yield from [
+            each for each in calls if len(each) == count and (turn not in each or (may_be_complex and width == 8))
+        ]
 
 
 def plain_function(value: Any) -> Any:
@@ -164,10 +168,10 @@ def rotation_of(function: Any) -> Rotation | str | None:
     if not isinstance(function, FunctionType) or not 1 < required_arguments(function) < 6:
         return None
     specimen = specimen_of(function)
-    if not specimen.words & {"cat", "concat", "concatenate", "stack", "view_as_complex", "roll", "flip", "empty_like"}:
+    if not specimen.words & JOINING:
         return None
     reasons = []
-    for args in _usual_calls(required_arguments(function)):
+    for args in _usual_calls(required_arguments(function), bool(specimen.words & {"view_as_real", "imag"})):
         found = verdict(match_rotation, specimen, Call(args))
         if not isinstance(found, str):
             return found[0]
