@@ -56,10 +56,34 @@ def test_sft(saved, tokenizer, family, settings, options):
     assert_same_training("linear_log_probs", "SFT", folder, tokenizer, dict(completion=GOOD), **options)
 
 
-def test_sft_with_lora_packing_and_every_kernel(saved, tokenizer):
-    lora = dict(peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"))
-    options = dict(exclude=(), packing=True, max_length=16)
-    assert_same_training("linear_log_probs", "SFT", saved(), tokenizer, dict(completion=GOOD), lora, **options)
+def reward(completion_ids, **unused):
+    return [float(sum(each)) for each in completion_ids]
+
+
+def lora(**options):
+    config = peft.LoraConfig(
+        r=2, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False, **options
+    )
+    return dict(peft_config=config)
+
+
+@pytest.mark.parametrize("options", [{}, dict(bf16=True, tolerance=0.05)])
+def test_sft_with_lora_packing_and_every_kernel(saved, tokenizer, options):
+    options = dict(options, exclude=(), packing=True, max_length=16)
+    columns = dict(completion=GOOD)
+    assert_same_training("lora_weight_gradients", "SFT", saved(), tokenizer, columns, lora(lora_dropout=0.2), **options)
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO", "Distillation"])
+def test_other_trainers_with_lora_and_every_kernel(saved, tokenizer, kind):
+    """The reference model of the first two is the policy with its adapters off."""
+    columns, arguments, options = {
+        "DPO": (dict(chosen=GOOD, rejected=BAD), {}, {}),
+        "GRPO": ({}, dict(reward_funcs=reward), dict(num_generations=2, max_completion_length=3, beta=0.1)),
+        "Distillation": ({}, dict(teacher_model=saved(seed=1)), dict(max_completion_length=3)),
+    }[kind]
+    options.update(exclude=(), learning_rate=0.02)
+    assert_same_training("lora_weight_gradients", kind, saved(), tokenizer, columns, arguments | lora(), **options)
 
 
 def test_dpo(saved, tokenizer):
@@ -68,9 +92,6 @@ def test_dpo(saved, tokenizer):
 
 
 def test_grpo(saved, tokenizer):
-    def reward(completion_ids, **unused):
-        return [float(sum(each)) for each in completion_ids]
-
     options = dict(num_generations=2, max_completion_length=3, temperature=0.8, beta=0.1, top_entropy_quantile=0.5)
     assert_same_training("linear_log_probs", "GRPO", saved(), tokenizer, {}, dict(reward_funcs=reward), **options)
 
