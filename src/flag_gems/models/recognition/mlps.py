@@ -18,6 +18,7 @@ from flag_gems.models.recognition.recording import Step
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.models.recognition.tracing import Trace, agree
+from flag_gems.models.recognition.words import has_effects
 from flag_gems.runtime.adapters.torch_private import registered_in
 
 _NO_MATCH = "it is no SiLU, GELU or ReLU of one projection times another"
@@ -142,12 +143,14 @@ def mlp_of(module: nn.Module) -> GatedMLP | Activation | str | None:
         return None
     if isinstance(module, (nn.Sequential, nn.ModuleList)) or required_arguments(original_class(module).forward) != 2:
         return None
+    is_named_so = re.search("mlp|feedforward|ffn|glu", type(module).__name__.lower())
+    if not is_named_so and has_effects(original_class(module).forward):
+        return None  # as attention has, whose layers would each need a specimen of their own
     specimen = specimen_of(module)
     width = next((getattr(each, "in_features") for each in children if hasattr(each, "in_features")), 64)  # noqa: B009
     call = Call((Kind(torch.float32, 3, width),), training=module.training)
     found = verdict(match_mlp, specimen, call)
     if isinstance(found, str) and not children:
         found = verdict(match_activation, specimen, call)
-    is_named_so = re.search("mlp|feedforward|ffn|glu", type(module).__name__.lower())
     has_gate = sum(hasattr(each, "in_features") for each in children) + ("chunk" in specimen.words) == 3
     return None if isinstance(found, str) and not (is_named_so and has_gate) else found

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from types import CodeType
+from typing import Any
 
 from flag_gems.models.functions import global_names, instructions
 from flag_gems.models.recognition.sizes import Unrecognised
@@ -39,6 +41,12 @@ def words_of(code: CodeType) -> frozenset[str]:
         elif "_FAST" not in each.opname and isinstance(each.argval, str) and each.argval.isidentifier():
             words.add(each.argval)
     return frozenset(words)
+
+
+def has_effects(function: Any) -> bool:
+    """Whether its own code already fails `check_pure`."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and not _IMPURE.isdisjoint(words_of(code))
 
 
 def check_pure(words: set[str], has_leaves: bool, has_containers: bool) -> None:
