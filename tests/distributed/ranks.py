@@ -5,6 +5,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -81,6 +82,18 @@ def read_logits(wrap, kernels):
     return kernels and outputs.logits.contents.values is None, [outputs.logits.float(), weights(model) - start]
 
 
+def train_adapters(parallel, kernels):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = example.make_model()
+    if kernels:
+        flag_gems.apply_kernels(model, exclude={flag_gems.KernelType.FLASH_ATTENTION, flag_gems.KernelType.LOSS})
+    start = weights(peft.inject_adapter_in_model(config, model))
+    model = example.parallelise(model, parallel)
+    list(example.train(model, torch.optim.SGD(model.parameters(), lr=0.3), 2))
+    return weights(model) - start
+
+
 example.join_the_others()
 say("start", backend=dist.get_backend(), ranks=dist.get_world_size(), argv=sys.argv[1:])
 with flag_gems.disable():
@@ -101,4 +114,13 @@ for name, wrap in WRAPPERS.items():
     with flag_gems.disable():
         (lazy, ours), (_, stock) = read_logits(wrap, True), read_logits(wrap, False)
         say(f"logits, {name}", lazy=lazy, errors=[((a - b).norm() / b.norm()).item() for a, b in zip(ours, stock)])
+for parallel in ("ddp", "fsdp"):
+    with flag_gems.disable():
+        stock, before = train_adapters(parallel, False), flag_gems.stats()
+        error = ((train_adapters(parallel, True) - stock).norm() / stock.norm()).item()
+    say(
+        f"lora, {parallel}",
+        error=error,
+        ran=[key for key, each in flag_gems.stats().items() if each != before.get(key)],
+    )
 example.main(["--parallel", "fsdp", "--steps", "1"])

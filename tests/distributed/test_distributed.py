@@ -11,7 +11,7 @@ import torch
 
 import flag_gems
 
-pytest.importorskip("transformers")
+pytest.importorskip("peft")
 
 RANKS = 2
 LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -43,6 +43,8 @@ def test_ddp_and_fsdp_train_as_stock_does():
     assert results["tp", 1]["error"] < 1e-4 and {*fused, "flag_gems::gated"} <= set(results["tp", 1]["ran"])
     for name, tolerance in (("ddp", 1e-4), ("fsdp", 0.02), ("fsdp of the output layer", 1e-4)):
         assert results[f"logits, {name}", 1]["lazy"] and max(results[f"logits, {name}", 1]["errors"]) < tolerance, name
+    for lora in (results["lora, ddp", 1], results["lora, fsdp", 1]):
+        assert lora["error"] < 1e-3 and "flag_gems::lora_weight_gradients" in lora["ran"]
     assert "step 0: loss" in done.stdout  # the example's own
     for rank in range(RANKS):
         assert done.stderr.count(f"flag_gems.stats() [rank {rank}]") == 1

@@ -205,6 +205,17 @@ def test_second_derivative():
     tiny.assert_agree(*[step(model, run=functools.partial(penalty, model)) for model in layers(lora_dropout=0.3)])
 
 
+def test_batched_gradients():
+    results = []
+    for model in layers():
+        x = sample().requires_grad_()
+        y, inputs = model(x), [x, *(each for each in model.parameters() if each.requires_grad)]
+        grad = functools.partial(torch.autograd.grad, y, inputs, retain_graph=True)
+        vectors = torch.stack([y.detach(), y.detach().cos()])
+        results.append([grad(vectors, is_grads_batched=True), torch.vmap(grad)(vectors)])
+    torch.testing.assert_close(*results)
+
+
 def test_odd_inputs():
     models = layers(lora_dropout=0.3)
     for x in (sample().transpose(0, 1), sample()[0, 0], sample()[:0]):

@@ -23,7 +23,7 @@ from flag_gems.fused.rows import writes
 from flag_gems.ops.matmul.split_k import even_split
 from flag_gems.ops.matmul.tiled import precision_of
 from flag_gems.runtime.adapters.torch_private import below_autograd
-from flag_gems.runtime.declare import op
+from flag_gems.runtime.declare import NAMESPACE, op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
@@ -34,6 +34,7 @@ Specs = Sequence[TensorSpec]
 _LEAST_SLOTS = 3  # tuples are padded to this length, so that q, k and v share a compiled variant with one layer
 _OPTIONS = "Tensor[] weights, Tensor? masks, bool transposed, bool rounds"
 _DECLARATION: dict[str, Any] = dict(name="lora", dtypes=DTYPES, checks_own_dtypes=True, opinfos=[])
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def _slots(items: Sequence[Any]) -> tuple[Any, ...]:
@@ -235,10 +236,12 @@ def _fake_masks(x: Tensor, count: int, *options: Any) -> Tensor:
 
 
 def _bound(name: str, *fake: Any) -> Any:
-    return below_autograd(forward_only(name, *fake))  # type: ignore[arg-type]
+    for batched in ("Batched", "FuncTorchBatchedDecomposition"):  # vmap has no fallback for lists of tensors
+        _library.impl(f"lora_{name}", getattr(reference, name), batched)
+    return below_autograd(forward_only(f"lora_{name}", *fake))  # type: ignore[arg-type]
 
 
-shrink = _bound("lora_shrink", _fake_shrink)
-expand = _bound("lora_expand")
-weight_gradients = _bound("lora_weight_gradients", _fake_gradients)
-dropout_masks = _bound("lora_dropout_masks", _fake_masks)
+shrink = _bound("shrink", _fake_shrink)
+expand = _bound("expand")
+weight_gradients = _bound("weight_gradients", _fake_gradients)
+dropout_masks = _bound("dropout_masks", _fake_masks)
