@@ -24,6 +24,7 @@ __all__ = [
     "jit",
     "mbarrier",
     "mma_v2",
+    "reinterpret",
     "sync_warpgroup",
     "tma_load",
     "tma_store",
@@ -39,3 +40,6 @@ tma_store_wait = tma.store_wait
 
 # Within `gl.warp_specialize`, this barrier holds only the warps of its own partition.
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+
+# (buffer, dtype, shape, layout): the same shared memory, seen as another tensor.
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret

@@ -43,12 +43,12 @@ class SharedMemory(NamedTuple):
 
 
 @gluon.jit
-def _make_buffers(source, COUNT: gl.constexpr):
+def make_buffers(source, COUNT: gl.constexpr):
     return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)
 
 
 @gluon.jit
-def _load_block(source, plane, row, column, full, buffer, TRANSPOSED: gl.constexpr):
+def load_block(source, plane, row, column, full, buffer, TRANSPOSED: gl.constexpr):
     if TRANSPOSED:
         row, column = column, row
     tma_load(source, coordinates(source, plane, row, column), full, buffer)
@@ -80,23 +80,23 @@ def _producer(smem, a, b, work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, B
             stage, full = multistage.producer_acquire(
                 smem.barriers, iteration + step, SUBTILES * a.block_type.nbytes + b.block_type.nbytes
             )
-            _load_block(b, plane, k, tile.column, full, smem.b.index(stage), T.b_transposed)
+            load_block(b, plane, k, tile.column, full, smem.b.index(stage), T.b_transposed)
             for subtile in gl.static_range(SUBTILES):
                 buffer = smem.a.index(stage * SUBTILES + subtile)
-                _load_block(a, plane, tile.row + subtile * WGMMA_M, k, full, buffer, T.a_transposed)
+                load_block(a, plane, tile.row + subtile * WGMMA_M, k, full, buffer, T.a_transposed)
         iteration += tile.steps
         number += gl.num_programs(0)
         tile, cursor = SCHEDULE(work, number, cursor, M, N, T)
 
 
 @gluon.jit
-def _issue_wgmma(smem, stage, subtile, into, use_acc, T: gl.constexpr):
+def issue_wgmma(smem, stage, subtile, into, use_acc, T: gl.constexpr):
     left = as_matrix(smem.a, stage * (T.block_m // WGMMA_M) + subtile, T.a_transposed)
     return warpgroup_mma(left, as_matrix(smem.b, stage, T.b_transposed), into, use_acc=use_acc, is_async=True)
 
 
 @gluon.jit
-def _zeros(T: gl.constexpr):
+def zero_accumulator(T: gl.constexpr):
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_n, T.block_k // 4])
     return gl.zeros([WGMMA_M, T.block_n], gl.float32, layout)
 
@@ -112,13 +112,13 @@ def _wait_for(pending, OUTSTANDING: gl.constexpr):
 @gluon.jit
 def _main_loop(smem, iteration, steps, first_subtile, CONSUMER: gl.constexpr, T: gl.constexpr):
     """A tile's K loop, with one step's wgmma kept in flight. Returns an accumulator for each subtile."""
-    acc = (_zeros(T),) * T.subtiles
+    acc = (zero_accumulator(T),) * T.subtiles
     previous = 0
     for step in range(steps):
         stage = multistage.consumer_wait(smem.barriers, iteration + step)
         pending = ()
         for subtile in gl.static_range(T.subtiles):
-            pending += (_issue_wgmma(smem, stage, first_subtile + subtile, acc[subtile], step > 0, T),)
+            pending += (issue_wgmma(smem, stage, first_subtile + subtile, acc[subtile], step > 0, T),)
         acc = _wait_for(pending, T.subtiles)
         multistage.consumer_release(smem.barriers, previous, step > 0)
         previous = stage
@@ -133,14 +133,14 @@ def _main_loop(smem, iteration, steps, first_subtile, CONSUMER: gl.constexpr, T:
 @gluon.jit
 def _main_loop_promoted(smem, iteration, steps, first_subtile, T: gl.constexpr):
     """For fp8: adds each step's result to float32 registers, as the tensor cores' accumulator keeps fewer bits."""
-    acc = (_zeros(T),) * T.subtiles
-    step_acc = _zeros(T)
+    acc = (zero_accumulator(T),) * T.subtiles
+    step_acc = zero_accumulator(T)
     for step in range(steps):
         stage = multistage.consumer_wait(smem.barriers, iteration + step)
         promoted = ()
         for subtile in gl.static_range(T.subtiles):
             step_acc = warpgroup_mma_wait(
-                0, deps=[_issue_wgmma(smem, stage, first_subtile + subtile, step_acc, False, T)]
+                0, deps=[issue_wgmma(smem, stage, first_subtile + subtile, step_acc, False, T)]
             )
             if subtile == T.subtiles - 1:
                 multistage.consumer_release(smem.barriers, stage)
@@ -187,9 +187,9 @@ def gems_matmul_warp_specialized(
     for consumer in gl.static_range(2 * T.pingpong):
         mbarrier.init(pingpong.index(consumer), count=1)
     smem = SharedMemory(
-        _make_buffers(a, T.stages * T.block_m // WGMMA_M),
-        _make_buffers(b, T.stages),
-        _make_buffers(out, T.consumers * T.buffers),
+        make_buffers(a, T.stages * T.block_m // WGMMA_M),
+        make_buffers(b, T.stages),
+        make_buffers(out, T.consumers * T.buffers),
         pingpong,
         multistage.make_barriers(T.stages, 1 if T.pingpong else T.consumers),
     )

@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-class _Constants:
+class Constants:
     """A tiling as one compile-time argument, whose fields can be shapes and bounds of unrolled loops."""
 
     def __init__(self, tiling: Tiling) -> None:
@@ -90,7 +90,7 @@ def _describe_result(out: TensorSpec) -> Descriptor:
     return _describe(out, _WGMMA_M, SWIZZLE_BYTES // out.itemsize)
 
 
-def _describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[Descriptor, Descriptor]:
+def describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[Descriptor, Descriptor]:
     left = _describe(a, _WGMMA_M, tiling.block_k, tiling.a_transposed)
     return left, _describe(b, tiling.block_k, tiling.block_n, tiling.b_transposed)
 
@@ -116,7 +116,7 @@ def launch_dense(
     partials = subtiles > 0 and Partials(
         allocate((subtiles, _WGMMA_M, shape.block_n), torch.float32), allocate((subtiles,), torch.int64)
     )
-    a_blocks, b_blocks = _describe_operands(a, b, tiling)
+    a_blocks, b_blocks = describe_operands(a, b, tiling)
     p.launch(
         gems_matmul_warp_specialized,
         min(tiles + split_tiles * split.peers, hardware.sm_count),
@@ -137,7 +137,7 @@ def launch_dense(
         M=m,
         N=n,
         SCHEDULE=scheduler.schedule_dense,
-        T=_Constants(tiling),
+        T=Constants(tiling),
         BEGIN=start.begin,
         num_warps=4,
         **start.options,
@@ -161,7 +161,7 @@ def launch_grouped(
     tiling = _tiling(shape, p.hardware.shared_memory, out.itemsize, a.itemsize, *transposed, **flags)
     if along_k:
         a, b = _windows(a.transpose(1, 2), tiling.block_k).transpose(1, 2), _windows(b, tiling.block_k)
-    a_blocks, b_blocks = _describe_operands(a, b, tiling)
+    a_blocks, b_blocks = describe_operands(a, b, tiling)
     p.launch(
         gems_matmul_warp_specialized,
         min(groups.most_tiles(tiling.block_m, tiling.block_n), p.hardware.sm_count),
@@ -177,7 +177,7 @@ def launch_grouped(
         M=m,
         N=n,
         SCHEDULE=scheduler.schedule_grouped_k if along_k else scheduler.schedule_grouped_m,
-        T=_Constants(tiling),
+        T=Constants(tiling),
         BEGIN=start.begin,
         num_warps=4,
         **start.options,
