@@ -20,6 +20,7 @@ from flag_gems.benchmark import (
     host,
     kernels,
     models,
+    new_shapes,
     shape_files,
     side_by_side,
     soak,
@@ -78,6 +79,8 @@ class Selection(NamedTuple):
             kernels.run(session, self.cases, options)
         if "host" in self.further:
             session.perform("host", host.tasks(options.effort))
+        if "shapes" in self.further:
+            session.perform("new shapes", new_shapes.tasks())
         if len(self.workloads) > 1 and "compile" in self.against:
             session.perform("models", [side_by_side.task(self.workloads)])
         else:

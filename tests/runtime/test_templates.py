@@ -45,3 +45,9 @@ def test_a_use_that_is_not_recorded_guards_the_value(use):
     trace = Trace([12])
     result = use(trace.inputs[0])
     assert result == use(12) and trace.words == [Opcode.VALUE, 0, 0, 12]
+
+
+@pytest.mark.interpreter
+def test_the_ops_of_a_model_are_not_planned_at_each_new_length(python):
+    script = Path(__file__).with_name("new_lengths.py")
+    assert python(f"import runpy; runpy.run_path({str(script)!r})", GEMS_LAUNCHER="native", ARCH="hopper").stdout == ""

@@ -102,7 +102,7 @@ def _result_strides(p: PlanBuilder, x: TensorSpec, access: IndexedAccess) -> tup
         if index.dtype is torch.int32:  # stock converts it to int64
             index = index.as_strided(index.shape, like_strides(index))
         indices.append(_as_stock_reshapes(index, before, len(access.shape) - before - rank))
-    if p.stock.copies_unlike_indices and len({each.strides for each in indices}) > 1:
+    if p.stock.copies_unlike_indices and any(each.strides != indices[0].strides for each in indices):
         contiguous = contiguous_strides(indices[0].shape)
         indices = [each if each.is_contiguous() else each.as_strided(each.shape, contiguous) for each in indices]
     return elementwise_strides(access.shape, [table, *indices])

@@ -6,7 +6,6 @@ those of split_forward.py and split_backward.py, which would need three launches
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -19,6 +18,7 @@ from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation,
 from flag_gems.ops.normalization.split_forward import Running, update_running
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Number, TensorSpec
+from flag_gems.runtime.planning.symbolic import gcd
 
 _SHORTEST_IMAGE = 64  # bytes of one channel. Below that, most of each sector belongs to other programs.
 _ONE_TILE = 4096  # elements
@@ -119,7 +119,7 @@ def suits(p: PlanBuilder, dense: TensorSpec) -> bool:
 def _tiling(p: PlanBuilder, name: str, dense: TensorSpec) -> dict[str, Any]:
     """The arguments that both kernels share."""
     channels, pixels = dense.shape[1], dense.strides[1]
-    size, lanes = dense.numel // channels, math.gcd(pixels, 16 // dense.itemsize)
+    size, lanes = dense.numel // channels, gcd(pixels, 16 // dense.itemsize)
     is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.sm_count)
     default = {"per_thread": 16 if lanes > 2 else 8, "num_warps": (1024 if is_roomy else 256) // p.hardware.warp_size}
     config = p.config(name, default, size=size, channels=channels, lanes=lanes, dtype=dense.dtype)

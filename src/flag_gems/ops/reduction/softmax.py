@@ -94,7 +94,8 @@ class _Rows:
 
     def _is_long_and_plain(self) -> bool:
         """Long contiguous rows, however few, are worth a variant with vector loads."""
-        return self.length > _LONGEST_NARROW and self.length % self.vector == 0 and set(self.steps) == {1}
+        is_contiguous = all(step == 1 for step in self.steps)
+        return self.length > _LONGEST_NARROW and self.length % self.vector == 0 and is_contiguous
 
     def _fills_an_sm(self) -> bool:
         """16-bit rows move too few bytes to hide an exchange between programs, so one double-size program wins."""
@@ -120,7 +121,8 @@ class _Rows:
 
     def _edge(self) -> int:
         """Rows of an odd length get wide accesses if each is equally misaligned in all the operands."""
-        is_alike = all(each.aligned for each in self.tensors) and len(set(zip(self.strides, self.steps))) == 1
+        layouts = list(zip(self.strides, self.steps))
+        is_alike = all(each.aligned for each in self.tensors) and layouts[1:] == layouts[:-1]
         return self.vector if self.length % self.vector and self.length >= _SHORTEST_WITH_EDGES and is_alike else 0
 
     def _small(self) -> None:

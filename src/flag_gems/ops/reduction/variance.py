@@ -81,7 +81,10 @@ def _planner(label: str, finish: Any, results: int) -> Callable[..., Any]:
     def plan(p: PlanBuilder, x: TensorSpec, dim: Shape | None, correction: Number | None, keepdim: bool) -> Any:
         dims = reduced_dims(x, dim)
         length = reduced_length(x, dims)
-        has_freedom = length > 1 if correction is None else correction.within(-math.inf, math.nextafter(length, 0))
+        if correction is None or (length > 1 and correction.within(-math.inf, 1)):  # one plan for all lengths
+            has_freedom = length > 1
+        else:
+            has_freedom = correction.within(-math.inf, math.nextafter(length, 0))
         valid(x.numel and has_freedom, "no degrees of freedom")
         given = p.destination()
         dtype = given.dtype if given else x.dtype

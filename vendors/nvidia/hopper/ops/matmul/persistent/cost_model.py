@@ -78,6 +78,11 @@ def modelled_rows(m: int) -> int:
     return 16 if m <= 16 else cdiv(m, 64) * 64
 
 
+def modelled(size: int, step: int) -> int:
+    """N or K. Neighbouring sizes share a choice too, once rounding them changes the estimate little."""
+    return size if size < 2 * step else cdiv(size, step) * step
+
+
 @functools.lru_cache(4096)
 def choose(problem: Problem, max_block_n: int) -> Choice:
     tile = problem.best_tile(max_block_n)

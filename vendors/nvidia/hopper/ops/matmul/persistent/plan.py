@@ -10,7 +10,7 @@ from flag_gems.ops.matmul.tiled import precision_of
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Opaque
 from flag_gems.runtime.planning.variants import constant
-from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.cost_model import Problem, choose, modelled_rows
+from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.cost_model import Problem, choose, modelled, modelled_rows
 from flag_gems.vendors.nvidia.hopper.ops.matmul.persistent.kernel import Dims, gems_matmul_persistent
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import describe, has_tma_layout
 
@@ -36,7 +36,7 @@ def plan_persistent(
     a_transposed, b_transposed = transposed
     precision = precision_of(p, a.dtype, fast=gemm.fast_accumulation)
     aligned_result, adds_matrix, promoted = has_tma_layout(gemm.out), gemm.adds_matrix, precision == "promoted"
-    problem = Problem(batch, modelled_rows(m), n, k, itemsize, p.hardware.sm_count)
+    problem = Problem(batch, modelled_rows(m), modelled(n, 32), modelled(k, 64), itemsize, p.hardware.sm_count)
     max_block_n = 128 if adds_matrix or promoted else 256  # these need registers for a second tile
     block_m, block_n, splits, waves, occupancy = choose(problem, max_block_n)
     config = p.config(

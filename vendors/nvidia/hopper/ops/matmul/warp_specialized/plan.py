@@ -32,7 +32,8 @@ def try_warp_specialized(
         return False
     if not dtype.is_floating_point or dtype.itemsize > 2 or gemm.adds_matrix or not has_tma_layout(gemm.out):
         return False
-    problem = cost_model.Problem(batch, cdiv(m, 64) * 64, n, cdiv(k * dtype.itemsize, SWIZZLE_BYTES), sm_count)
+    steps = cdiv(k * dtype.itemsize, SWIZZLE_BYTES)
+    problem = cost_model.Problem(batch, cdiv(m, 64) * 64, cdiv(n, 64) * 64, steps, sm_count)
     precision = precision_of(p, dtype, fast=gemm.fast_accumulation)
     promoted = precision == "promoted"
     shape, split = cost_model.choose(problem, promoted)
