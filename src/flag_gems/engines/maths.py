@@ -117,3 +117,9 @@ def divide_for(a, b, DTYPE: tl.constexpr):
 @triton.jit
 def sigmoid_for(x, DTYPE: tl.constexpr):
     return divide_for(tl.full(x.shape, 1, x.dtype), 1 + exp_for(-x, DTYPE), DTYPE)
+
+
+@triton.jit
+def fast_exp(x):
+    """Two instructions in a kernel that is compiled to flush denormals, where `tl.exp` takes five."""
+    return tl.exp2(x * 1.4426950408889634)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from flag_gems.fused.activation import reference
 from flag_gems.fused.activation.gated import gated, packed_gated
 from flag_gems.models.functions import Function
+from flag_gems.models.fused_mlp import fused_mlp
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.patching import Patch, is_ours
 from flag_gems.models.projections import project, project_gated, project_packed
@@ -34,7 +35,12 @@ def _product(mlp: GatedMLP, operands: list[Tensor], down: nn.Module | None) -> T
     return down(product) if down else product
 
 
-def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
+def _through_down(module: Any, mlp: GatedMLP, x: Tensor, down: nn.Module | None) -> Tensor:
+    is_plain = mlp.packing in (None, "gate_first") and mlp.limit is None and mlp.gate_scale == 1
+    if is_plain and down and mlp.gate and mlp.up:
+        layers = [getattr(module, name) for name in dict.fromkeys((mlp.gate, mlp.up))]
+        if (y := fused_mlp(x, layers, mlp.activation, down)) is not None:
+            return y
     if mlp.gate is None:
         operands = [x]
     elif mlp.packing:
@@ -42,8 +48,12 @@ def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
     else:
         operands = project(x, *[getattr(module, name) for name in mlp.projections])
         operands = operands if mlp.projections[0] == mlp.gate else operands[::-1]
+    return _product(mlp, operands, down)
+
+
+def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
     has_down = bool(mlp.tail) and mlp.tail[0][0] == "child"
-    y = _product(mlp, operands, getattr(module, mlp.tail[0][1]) if has_down else None)
+    y = _through_down(module, mlp, x, getattr(module, mlp.tail[0][1]) if has_down else None)
     for kind, value in mlp.tail[1:] if has_down else mlp.tail:
         y = getattr(module, value)(y) if kind == "child" else y * value if kind == "scale" else F.dropout(y, value)
     return y

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +32,17 @@ class _Normed(NamedTuple):
         return collections.OrderedDict, ()
 
 
-def _trains(x: Tensor) -> bool:
-    """`torch.compile` and autocast do better with the eager form."""
-    if not (is_ours(x) and x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+def runs_as_given(x: Tensor, layers: Sequence[Any]) -> bool:
+    """Whether these are plain linear layers whose operands nothing casts. `torch.compile` does better without us."""
+    if not is_ours(x) or torch.compiler.is_compiling() or not all(map(is_plain_linear, layers)):
         return False
-    return not torch.is_autocast_enabled(x.device.type)
+    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) is not x.dtype:
+        return False
+    return all(each is None or each.dtype is x.dtype for layer in layers for each in (layer.weight, layer.bias))
+
+
+def _trains(x: Tensor, *layers: nn.Module) -> bool:
+    return runs_as_given(x, layers) and x.requires_grad and torch.is_grad_enabled()
 
 
 def mark_recomputable(normed: Tensor, x: Tensor, weight: Any, bias: Any, eps: float, style: str) -> None:
@@ -44,31 +51,38 @@ def mark_recomputable(normed: Tensor, x: Tensor, weight: Any, bias: Any, eps: fl
         normed.gems_normed = _Normed(x, weight, bias, eps, style)  # type: ignore[attr-defined]
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def to_save(ctx: Any, x: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Three tensors to save first, from which `saved_input` gives `x` again."""
+    normed = getattr(x, "gems_normed", None) if x is not None and not version_of(x) else None
+    ctx.norm_options = normed and (normed.eps, normed.style)
+    return normed[:3] if normed else (x, None, None)
+
+
+def saved_input(ctx: Any, saved: Sequence[Any]) -> Tensor:
+    return norm(saved[0], None, *saved[1:3], *ctx.norm_options) if ctx.norm_options else saved[0]
+
+
+def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
 def _parameter_gradients(grad: Tensor, x: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-    return [grad.t() @ _as_matrix(x) if needed[0] else None, grad.sum(0) if needed[1] else None]
+    return [grad.t() @ as_matrix(x) if needed[0] else None, grad.sum(0) if needed[1] else None]
 
 
 def _shared_forward(ctx: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     weights = parameters[::2]
-    needs_input = any(ctx.needs_input_grad[1::2])
-    normed = getattr(x, "gems_normed", None) if needs_input and not version_of(x) else None
-    ctx.norm_options = normed and (normed.eps, normed.style)
-    ctx.save_for_backward(*(normed[:3] if normed else (x if needs_input else None, None, None)), *weights)
+    ctx.save_for_backward(*to_save(ctx, x if any(ctx.needs_input_grad[1::2]) else None), *weights)
     ctx.shape = x.shape
     return tuple([_own_tensor(linear(x, weight, bias)) for weight, bias in zip(weights, parameters[1::2])])
 
 
 def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    x, norm_weight, norm_bias, *weights = ctx.saved_tensors
-    if ctx.norm_options:
-        x = norm(x, None, norm_weight, norm_bias, *ctx.norm_options)
+    saved = ctx.saved_tensors
+    x, weights = saved_input(ctx, saved), saved[3:]
     grad_x: Any = None
     results = []
-    for i, (grad, weight) in enumerate(zip(map(_as_matrix, grads), weights)):
+    for i, (grad, weight) in enumerate(zip(map(as_matrix, grads), weights)):
         # A backward pass may run under autocast although its forward did not.
         grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)
         results += _parameter_gradients(grad, x, ctx.needs_input_grad[2 * i + 1 :])
@@ -83,7 +97,7 @@ def _gated_forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Ten
 
 def _gated_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     gate, up, weight = ctx.saved_tensors
-    needed, grad = ctx.needs_input_grad[2:], _as_matrix(grad)
+    needed, grad = ctx.needs_input_grad[2:], as_matrix(grad)
     grad_gate, grad_up, product = gated_backward(
         (grad @ weight).view(gate.shape), gate, up, ctx.activation, None, needed[0]
     )
@@ -97,7 +111,7 @@ def _packed_forward(ctx: Any, packed: Tensor, weight: Tensor, bias: Tensor, acti
 
 
 def _packed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (packed, weight), grad = ctx.saved_tensors, _as_matrix(grad)
+    (packed, weight), grad = ctx.saved_tensors, as_matrix(grad)
     grad_product = (grad @ weight).view(*packed.shape[:-1], weight.shape[1])
     grad_packed, product = packed_gated_recompute(grad_product, packed, ctx.activation)
     return grad_packed, *_parameter_gradients(grad, product, ctx.needs_input_grad[1:]), None
@@ -115,14 +129,14 @@ _gated_linear = autograd_function("gated_linear", _gated_forward, _gated_backwar
 
 def project(x: Tensor, *layers: nn.Module) -> Any:
     """Each layer applied to `x`. The input's gradient adds up inside the matmuls, not in passes of its own."""
-    if _trains(x) and all(map(is_plain_linear, layers)):
+    if _trains(x, *layers):
         return _shared_linear(x, *[each for layer in layers for each in (layer.weight, layer.bias)])
     return lora.project(layers, x) or [layer(x) for layer in layers]
 
 
 def project_gated(gate: Tensor, up: Tensor, activation: str, layer: nn.Module) -> Tensor:
     """`layer(activation(gate) * up)`. The product is not kept: the backward kernel writes it again."""
-    if _trains(gate) and is_plain_linear(layer):
+    if _trains(gate, layer):
         return _gated_linear(gate, up, layer.weight, layer.bias, activation)
     if results := lora.project([layer], gate, up, activation):
         return results[0]
@@ -131,7 +145,7 @@ def project_gated(gate: Tensor, up: Tensor, activation: str, layer: nn.Module) -
 
 def project_packed(packed: Tensor, activation: str, layer: nn.Module) -> Tensor:
     """As `project_gated`, where the halves of one tensor are gate and up."""
-    if _trains(packed) and is_plain_linear(layer):
+    if _trains(packed, layer):
         return _packed_linear(packed, layer.weight, layer.bias, activation)
     if results := lora.project([layer], packed, None, activation):
         return results[0]

@@ -274,6 +274,11 @@ matmul_unaligned:
     why: gains 1.24x
     measured: '1 case, 2.78x stock'
 
+matmul_epilogue:
+  - when: {dtype: [bfloat16], gluon: true, m: {min: 1024}, k: {min: 1024}, outputs_per_sm: {min: 131072}}
+    use: {FUSES: true}
+    measured: '3 cases, 1.06x to 1.43x stock'
+
 matvec:
   - when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 257, max: 512}, k: {min: 1025, max: 2048}, gflop:
       {min: 0.0009766, max: 0.007812}, layout: [nt], addend: [false]}

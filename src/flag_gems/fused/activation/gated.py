@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
@@ -35,16 +36,24 @@ _DECLARATION: dict[str, Any] = dict(name="gated_activation", dtypes=FLOATS, opin
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
-    """The activation and its derivative. The compiler drops whichever is not used."""
+def _sigmoid_of_minus(x, FAST: tl.constexpr):
+    if FAST:
+        return libdevice.fast_dividef(tl.cast(1.0, tl.float32), 1.0 + maths.fast_exp(x))
+    else:
+        return 1.0 / (1.0 + tl.exp(x))
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr, FAST: tl.constexpr = False):
+    """The activation and its derivative. The compiler drops whichever is not used. `FAST` needs float32."""
     if ACTIVATION == _SILU:
-        cdf = 1.0 / (1.0 + tl.exp(-x))
+        cdf = _sigmoid_of_minus(-x, FAST)
         return x * cdf, cdf * (1.0 + x * (1.0 - cdf))
     elif ACTIVATION == _GELU:
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         return x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
     elif ACTIVATION == _GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        cdf = 1.0 / (1.0 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+        cdf = _sigmoid_of_minus(x * (-1.5957691216057308 - 0.07135481627260025 * x * x), FAST)
         return x * cdf, cdf * (1.0 + x * (1.0 - cdf) * (1.5957691216057308 + 0.21406444881780073 * x * x))
     else:
         return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0).to(x.dtype)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from flag_gems.engines.layout import cdiv
+from flag_gems.fused.loss.scaling import scaled, scaled_to
+from flag_gems.fused.matmul.fused_gemm import is_faster_fused
 from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import valid
@@ -64,6 +66,20 @@ def accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
             part.addmm_(left.to(total.dtype), b, beta=beta)
 
 
+def by_token(x: Tensor, factors: Tensor | None) -> Tensor:
+    return x if factors is None else scaled(x, factors[:, None])
+
+
+def input_gradient(out: Tensor, grad_logits: Tensor, weight: Tensor, factors: Tensor | None) -> None:
+    """`out = factors[:, None] * grad_logits @ weight`, rounded once."""
+    if factors is None:
+        torch.mm(grad_logits, weight, out=out)
+    else:
+        total = out.new_empty(out.shape, dtype=factors.dtype)
+        accumulate(total, grad_logits, weight, beta=0)
+        out.copy_(scaled_to(total, factors[:, None], out.dtype))
+
+
 class Head(NamedTuple):
     """The logits `linear(x, weight, bias)`, not computed."""
 
@@ -77,6 +93,10 @@ class Head(NamedTuple):
         valid(x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1], "the input does not fit the weight")
         valid(bias is None or bias.shape == weight.shape[:1], "the bias must have one element for each class")
         valid(chunk_size is None or chunk_size > 0, "chunk_size must be positive")
+
+    def suits_epilogue(self, cap: float | None) -> bool:
+        """Whether to take the softmax's statistics from `head.head_statistics`."""
+        return self.bias is None and cap is None and is_faster_fused("head", self.x, self.weight)
 
     def of_tokens(self, tokens: slice | Tensor | None) -> Head:
         return self if tokens is None else self._replace(x=self.x[tokens])
@@ -117,10 +137,14 @@ def chunk_columns(head: Head, chunk_size: int | None, bytes_per_logit: int) -> i
 
 
 def gradients_by_classes(
-    head: Head, columns: int, wanted: Sequence[bool], grad_logits_of: Callable[[slice], Tensor]
-) -> list[Tensor]:
-    """Of the input, the weight and the bias, from the gradient of each chunk of `columns` classes."""
-    x, weight, _ = head
+    head: Head, columns: int, wanted: Sequence[bool], grad_logits_of: Callable[[slice], Tensor],
+    factors: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """Of the input, the weight and the bias, from the gradient of each chunk of `columns` classes.
+
+    That gradient may lack a factor for each token.
+    """
+    x, weight = by_token(head.x, factors if wanted[1] else None), head.weight
     _, grad_weight, grad_bias = empty_gradients(x, weight, (False, *wanted[1:]), x.dtype)
     grad_x = x.new_empty(x.shape if wanted[0] else (0,), dtype=compute_type(x.dtype))
     for classes in slices(len(weight), columns):
@@ -129,8 +153,12 @@ def gradients_by_classes(
             accumulate(grad_x, grad_logits, weight[classes], beta=1 if classes.start else 0)
         if wanted[1]:
             torch.mm(grad_logits.t(), x, out=grad_weight[classes])
-        if wanted[2]:
+        if wanted[2] and factors is None:
             torch.sum(grad_logits, 0, out=grad_bias[classes])
+        elif wanted[2] and factors is not None:
+            torch.mv(grad_logits.t(), factors.to(x.dtype), out=grad_bias[classes])
+    if wanted[0] and factors is not None:
+        grad_x = scaled_to(grad_x, factors[:, None], x.dtype)
     return [grad_x.to(x.dtype), grad_weight, grad_bias]
 
 

@@ -5,8 +5,10 @@ the backward only scales the results: three matmuls, as without fusion. Otherwis
 It also does in float16, where gradients underflow until the loss scale has been applied.
 
 The gradients of the weight and the bias add up over the chunks in float32, and are rounded once, after scaling.
-With few tokens, all the logits take less memory than that sum for the weight. Their gradient is then kept instead, and
-the backward pass multiplies it out.
+With few tokens, all the logits take little more memory than that sum for the weight and a chunk. Their gradient is then
+kept instead, and the backward pass multiplies it out.
+
+Where it is faster, the output layer's matmul gives the loss and that gradient itself: see `head`.
 """
 
 from __future__ import annotations
@@ -15,27 +17,25 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from flag_gems.engines.elementwise import map_elements
-from flag_gems.fused.binding import autocast, backward_op, differentiable, forward_only, needs_grad
+from flag_gems.fused.binding import autocast, backward_op, differentiable, needs_grad
 from flag_gems.fused.loss import reference
-from flag_gems.fused.loss.chunks import Head, accumulate, chunk_rows, empty_gradients, slices
+from flag_gems.fused.loss.chunks import Head, accumulate, by_token, chunk_rows, empty_gradients, input_gradient, slices
 from flag_gems.fused.loss.cross_entropy import REDUCTIONS, chunk_cross_entropy
+from flag_gems.fused.loss.head import head_statistics
+from flag_gems.fused.loss.scaling import scaled, scaled_to
 from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
-from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FLOATS, INDICES, compute_type
-from flag_gems.runtime.planning.operands import TensorSpec
 
 _OPERANDS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float smoothing, float scale,"
     " float? cap, int? chunk_size, bool[] gradients"
 )
 _DECLARATION: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[], composed=True)
+_KEPT_BYTES = 8  # of logits, for each element of the weight
 
 
 class _Options(NamedTuple):
@@ -50,7 +50,7 @@ class _Options(NamedTuple):
 def _by_chunks(
     grad: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: _Options
 ) -> tuple[Tensor, ...]:
-    """Each token's loss, and the gradients of their sum, weighted by `grad`."""
+    """Each token's loss, and the gradients of their sum, weighted by `grad`. Then the kept logits' factors."""
     head, wanted = Head(x, weight, bias), options.gradients
     head.check(options.chunk_size)
     valid(target.shape == x.shape[:1] and target.dtype in INDICES, "the target must be one class index a token")
@@ -59,23 +59,34 @@ def _by_chunks(
     buffer = head.new_buffer(rows, len(weight))
     grad_x, grad_weight, grad_bias = empty_gradients(x, weight, wanted, compute_type(x.dtype))
     grad_bias.zero_()
-    losses = []
+    losses, factors = [], None
+    in_epilogue = not options.smoothing and head.of_tokens(slice(rows)).suits_epilogue(options.cap)
     for chunk in slices(len(x), rows):
-        logits, factors = head.of_tokens(chunk).logits_in(buffer), None if grad is None else grad[chunk]
-        losses.append(chunk_cross_entropy(logits, target[chunk], factors, *options[:4], any(wanted))[0])
+        part, upstream = head.of_tokens(chunk), None if grad is None else grad[chunk]
+        if in_epilogue:
+            logits = buffer[: len(part.x)]
+            operands = (target[chunk], options.ignore_index, options.scale, False, logits if any(wanted) else None)
+            stats, _, factors = head_statistics(part.x, weight, *operands)
+            losses.append(0 - stats[0])
+            factors = -factors if upstream is None else scaled(factors, -upstream)
+        else:
+            logits = part.logits_in(buffer)
+            losses.append(chunk_cross_entropy(logits, target[chunk], upstream, *options[:4], any(wanted))[0])
         if wanted[0]:
-            torch.mm(logits, weight, out=grad_x[chunk])
+            input_gradient(grad_x[chunk], logits, weight, factors)
         if wanted[1]:
-            accumulate(grad_weight, logits.t(), x[chunk], beta=1 if chunk.start else 0)
+            accumulate(grad_weight, logits.t(), by_token(part.x, factors), beta=1 if chunk.start else 0)
         if wanted[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     if keeps and buffer.shape[1] > len(weight):
         buffer[:, len(weight) :].zero_()
-    return torch.cat(losses), grad_x, grad_weight, grad_bias, buffer if keeps else x.new_empty(0)
+    if factors is None or not keeps:
+        factors = losses[0].new_ones(len(x) if keeps else 0)
+    return torch.cat(losses), grad_x, grad_weight, grad_bias, buffer if keeps else x.new_empty(0), factors
 
 
 @op(
-    f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"flag_gems::linear_cross_entropy({_OPERANDS}, bool sums) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=reference.linear_cross_entropy,
     **_DECLARATION,
 )
@@ -96,29 +107,12 @@ def run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Any, target: Ten
     return tuple([each.to(x.dtype) for each in gradients])
 
 
-@triton.jit
-def _times(x, factor):
-    return tl.where(x == 0, 0.0, x * factor)  # the mean of no tokens has an infinite factor, and no gradient
-
-
-_SCALING: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[], reference=reference.scale)
-
-
-@op("flag_gems::_scale(Tensor x, Tensor factor) -> Tensor", **_SCALING)
-@op("flag_gems::_scale_to(Tensor x, Tensor factor, ScalarType dtype) -> Tensor", **_SCALING)
-def plan_scale(p: PlanBuilder, x: TensorSpec, factor: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
-    """`x * factor` would round the factor to the dtype of `x` first, and so bias every gradient alike."""
-    out = p.empty(x.shape, dtype or x.dtype)
-    map_elements(p, _times, [out], [x, factor], label="scale", casts=[(None, compute_type(x.dtype))] * 2)
-    return out
-
-
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Any:
     wanted, sums = rest[-2:]
     compute = compute_type(x.dtype)
     loss = x.new_empty(() if sums else x.shape[:1], dtype=compute)
     kept = Head(x, weight, None).new_buffer(x.shape[0], weight.shape[0]) if wanted[3] else x.new_empty(0)
-    return loss, *empty_gradients(x, weight, wanted, compute), kept
+    return loss, *empty_gradients(x, weight, wanted, compute), kept, loss.new_empty(kept.shape[0])
 
 
 def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -141,22 +135,20 @@ def _backward(ctx: Any, grad: Tensor | None, *unused: Any) -> Any:
         return (None,) * 11
     needed, (x, weight, bias, target, *done) = ctx.needs_input_grad[:3], ctx.saved_tensors
     if ctx.is_done and not torch.is_grad_enabled():  # the finished gradients cannot be differentiated again
-        gradients = [_scale(done[0], grad) if needed[0] else None, None, None]
+        gradients = [scaled(done[0], grad) if needed[0] else None, None, None]
         if needed[1] and ctx.keeps:
-            factor = grad.where((target != ctx.options.ignore_index).any(), 0)  # infinite for the mean of no tokens
-            gradients[1] = done[3][:, : weight.shape[0]].t() @ _scale(x, factor)
+            factors = (done[4] * grad).where(target != ctx.options.ignore_index, 0)  # the mean of none is infinite
+            gradients[1] = done[3][:, : weight.shape[0]].t() @ by_token(x, factors)
         elif needed[1]:
-            gradients[1] = _scale_to(done[1], grad, x.dtype)
+            gradients[1] = scaled_to(done[1], grad, x.dtype)
         if needed[2]:
-            gradients[2] = _scale_to(done[2], grad, x.dtype)
+            gradients[2] = scaled_to(done[2], grad, x.dtype)
     else:
         gradients = _linear_backward(grad, x, weight, bias, target, *ctx.options[:-1], needed)
     return *[each if needs else None for each, needs in zip(gradients, needed)], *[None] * 8
 
 
 linear_cross_entropy = differentiable("linear_cross_entropy", _fake, _save, _backward)
-_scale = forward_only("_scale", lambda x, factor: x.new_empty(x.shape))
-_scale_to = forward_only("_scale_to", lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype))
 _linear_backward = backward_op("linear_cross_entropy_backward", _fake_backward)
 
 
@@ -186,7 +178,11 @@ def fused_linear_cross_entropy(
     in_forward = sums and inp.dtype is not torch.float16 and not torch_private.is_transforming()
     gradients = [in_forward and needs_grad(each) for each in (inp, weight, bias)]
     keeps = False
-    if gradients[1] and chunk_size is None and target.numel() * inp.itemsize <= inp.shape[-1] * max(inp.itemsize, 4):
+    if (
+        gradients[1]
+        and chunk_size is None
+        and target.numel() * inp.itemsize <= inp.shape[-1] * max(inp.itemsize, _KEPT_BYTES)
+    ):
         gradients[1], keeps = False, True
     operands = (inp.reshape(target.numel(), inp.shape[-1]), weight, bias, target.reshape(-1))
     options = _Options(ignore_index, label_smoothing, float(logit_scale), softcap, chunk_size, [*gradients, keeps])

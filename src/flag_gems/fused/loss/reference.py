@@ -12,6 +12,7 @@ from torch import Tensor
 from flag_gems.runtime.dispatch.reference import gradients, widened
 
 Maybe = Tensor | None
+HEADROOM, MARGIN = 40.0, 2.0**-6  # see head.py
 
 
 def _loss(x: Tensor, target: Tensor, weight: Maybe, reduction: str, ignore_index: int, smoothing: float) -> Tensor:
@@ -110,7 +111,8 @@ def linear_cross_entropy(
             lambda each: _token_losses(each, *options), [F.linear(x, weight, bias)], losses.new_ones(())
         )
         kept = F.pad(kept.to(x.dtype), (0, -len(weight) % 8))
-    return losses.sum() if sums else losses, grad_x, widened(grad_weight), widened(grad_bias), kept
+    factors = losses.new_ones(len(kept))
+    return losses.sum() if sums else losses, grad_x, widened(grad_weight), widened(grad_bias), kept, factors
 
 
 def scale(x: Tensor, factor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -150,25 +152,41 @@ def chunk_statistics(
     return _softmax_statistics(logits, target, ignore_index), logits.argmax(1).where(_counted(target, ignore_index), -1)
 
 
+def head_statistics(
+    x: Tensor, weight: Tensor, target: Tensor, ignore_index: int | None, scale: float, details: bool, powers: Maybe
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits, counted = widened(x @ weight.t()) * scale, _counted(target, ignore_index)
+    stats, top = chunk_statistics(logits, target, ignore_index, 1.0, None)
+    if not details:
+        stats[[1, 3, 4]], top = 0, torch.full_like(top, -1)
+    if powers is None:
+        return stats, top, stats.new_empty(0)
+    peak, own = logits.amax(1), (widened(x) * widened(weight[target.where(counted, 0)])).sum(1) * scale
+    floor = (own - own.abs() * MARGIN).where(counted, torch.inf)
+    exponentials = (logits - peak.where(peak > floor + HEADROOM, floor)[:, None]).exp()
+    total = exponentials.sum(1)
+    is_target = (torch.arange(len(weight), device=x.device) == target[:, None]) & counted[:, None]
+    powers.copy_(exponentials - is_target * total[:, None])
+    return stats, top, (-scale / total).where(counted, 0)
+
+
 def _overwrite(out: Tensor, logits: Tensor, gradient: Tensor, scale: float, cap: float | None) -> None:
     out.copy_(gradients(lambda x: _transformed(x, scale, cap), [logits], gradient)[0])
 
 
 def chunk_statistics_backward(
-    out: Tensor, logits: Maybe, grads: Tensor, stats: Tensor, target: Tensor, first_class: int, scale: float,
-    cap: float | None,
-) -> None:  # fmt: skip
-    logits = out if logits is None else logits
+    logits: Tensor, grads: Tensor, stats: Tensor, target: Tensor, first_class: int, scale: float, cap: float | None
+) -> None:
     of_log_prob, of_entropy, of_logsumexp = grads[..., None]
     log_p = _transformed(widened(logits), scale, cap) - stats[5, :, None] - stats[6, :, None]
     is_target = torch.arange(logits.shape[1], device=logits.device) + first_class == target[:, None]
     gradient = log_p.exp() * (of_logsumexp - of_log_prob - of_entropy * (log_p + stats[1, :, None]))
     gradient = gradient.where((log_p.exp() != 0) & grads.any(0)[:, None], 0) + is_target * of_log_prob
-    _overwrite(out, logits, gradient, scale, cap)
+    _overwrite(logits, logits, gradient, scale, cap)
 
 
 def linear_log_probs_backward(
-    grads: Tensor, stats: Tensor, kept: Tensor, x: Tensor, weight: Tensor, bias: Maybe, target: Tensor,
+    grads: Tensor, stats: Tensor, kept: Tensor, factors: Tensor, x: Tensor, weight: Tensor, bias: Maybe, target: Tensor,
     ignore_index: int | None, scale: float, cap: float | None, chunk_size: int | None, wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     def results(logits: Tensor) -> Tensor:
@@ -184,10 +202,11 @@ def linear_log_probs(
     stats, top = chunk_statistics(F.linear(x, weight, bias), target, ignore_index, scale, cap)
     jacobian = x.new_empty(0)
     kept = x.new_zeros(min(kept_tokens, len(x)), len(weight) + -len(weight) % 8)  # the backward's reference reads none
+    factors = stats.new_zeros(len(kept))
     if with_jacobian:
         operands = (x, weight, bias, target, ignore_index, scale, cap, chunk_size, (True, False, False))
-        jacobian = linear_log_probs_backward(torch.eye(3, 1, device=x.device), stats, kept, *operands)[0]
-    return *[each.clone() for each in stats[:3]], top, stats.detach(), kept, jacobian
+        jacobian = linear_log_probs_backward(torch.eye(3, 1, device=x.device), stats, kept, factors, *operands)[0]
+    return *[each.clone() for each in stats[:3]], top, stats.detach(), kept, factors, jacobian
 
 
 def _log_mixture(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:

@@ -37,7 +37,7 @@ Spec = TensorSpec
 # The rows of `stats`. The last two add up to the logsumexp, and apart keep the precision that large logits would cost.
 STATISTICS = ("log_probs", "entropy", "logsumexp", "mean_logits", "log_sum_sq_probs", "peak", "log_total")
 DECLARATION: dict[str, Any] = dict(name="fused_linear_log_probs", dtypes=FLOATS, opinfos=[])
-_NO_LABEL = -(2**63)
+NO_LABEL = -(2**63)
 
 
 @triton.jit(debug=True)
@@ -83,7 +83,7 @@ def gems_log_probs(stats, top, logits, target, ignore_index, transform, classes,
 
 
 @triton.jit
-def gems_log_probs_backward(out, logits, grads, stats, target, first_class, transform, classes, BLOCK: tl.constexpr):
+def gems_log_probs_backward(logits, grads, stats, target, first_class, transform, classes, BLOCK: tl.constexpr):
     COMPUTE: tl.constexpr = stats.dtype.element_ty
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     of_log_prob, of_entropy = tl.load(grads + row), tl.load(grads + rows + row)
@@ -98,7 +98,7 @@ def gems_log_probs_backward(out, logits, grads, stats, target, first_class, tran
         log_p = x - peak - log_total
         gradient = weighted(tl.exp(log_p), slope - of_entropy * log_p) + tl.where(col == label, of_log_prob, 0.0)
         gradient = tl.where(counted, through_transform(gradient, x, transform), 0.0)
-        tl.store(pointers(out, row, col), gradient, col < classes)
+        tl.store(pointers(logits, row, col), gradient, col < classes)
 
 
 @op(
@@ -116,33 +116,28 @@ def plan_chunk(
     stats, top = p.empty((len(STATISTICS), rows), compute_type(logits.dtype)), p.empty((rows,), torch.int64)
     p.launch(
         gems_log_probs, rows, stats=stats, top=top, logits=as_rows(logits), target=one_each(target), classes=classes,
-        ignore_index=Int64(_NO_LABEL if ignore_index is None else ignore_index), transform=transform_of(scale, cap),
+        ignore_index=Int64(NO_LABEL if ignore_index is None else ignore_index), transform=transform_of(scale, cap),
         **config,
     )  # fmt: skip
     return stats, top
 
 
 @op(
-    "flag_gems::_chunk_statistics_backward(Tensor(a!) out, Tensor? logits, Tensor grads, Tensor stats, Tensor target,"
+    "flag_gems::_chunk_statistics_backward(Tensor(a!) logits, Tensor grads, Tensor stats, Tensor target,"
     " int first_class, float scale, float? cap) -> ()",
     reference=reference.chunk_statistics_backward,
     **DECLARATION,
 )
 def plan_chunk_backward(
-    p: PlanBuilder, out: Spec, logits: Spec | None, grads: Spec, stats: Spec, target: Spec, first: int,
+    p: PlanBuilder, logits: Spec, grads: Spec, stats: Spec, target: Spec, first: int,
     scale: Number, cap: Number | None,
 ) -> None:  # fmt: skip
-    """Of the logits of the classes from `first` on, from `grads`, that of the first three `stats`.
-
-    Without `logits`, they are in `out`.
-    """
-    logits = logits or out
+    """The logits of the classes from `first` on become their gradient. `grads` is that of the first three `stats`."""
     config, (rows, classes) = row_config(p, logits), logits.shape
     valid((grads.shape, stats.shape, target.shape) == ((3, rows), (len(STATISTICS), rows), (rows,)), "sizes differ")
-    valid(out.shape == logits.shape, "the gradient must have the shape of the logits")
-    writes(p, out)
+    writes(p, logits)
     p.launch(
-        gems_log_probs_backward, rows, out=as_rows(out), logits=as_rows(logits), target=one_each(target),
+        gems_log_probs_backward, rows, logits=as_rows(logits), target=one_each(target),
         grads=Opaque(elementwise.contiguous(p, grads)), stats=Opaque(elementwise.contiguous(p, stats)),
         first_class=Opaque(first), transform=transform_of(scale, cap), classes=classes, **config,
     )  # fmt: skip

@@ -96,7 +96,7 @@ def log_probs(t: Tensors) -> Cases:
         target = _labels(t, classes, rows).index_fill(0, t.indices(1, 1), classes - 1)
         yield own("_chunk_statistics", logits, target, -100, *transform).but(tolerance=4.0)
         stats, grads = reference.chunk_statistics(logits, target, -100, *transform)[0], wide(3, rows) * (target >= 0)
-        operands = (t(rows, classes - 8), logits[:, 8:], grads, stats, target, 8, *transform)
+        operands = (logits[:, 8:], grads, stats, target, 8, *transform)
         yield own("_chunk_statistics_backward", *operands).but(tolerance=4.0)
     yield own("_chunk_statistics", t(2, 16).round(), t.indices(16, 2), None, 1.0, None).but(tolerance=4.0)  # ties
     yield own("_chunk_statistics", t(2, 16), t.indices(16, 2) - 16, None, 1.0, None).but(faults=True)
@@ -104,8 +104,32 @@ def log_probs(t: Tensors) -> Cases:
         head = (t(tokens, 16), t(50, 16) / 4, t(50) if has_bias else None)
         operands = (*head, _labels(t, 50, tokens), -100, 1.25, cap, chunk)
         yield own("linear_log_probs", *operands, 0, not has_bias).but(tolerance=4.0)
-        saved, wanted = reference.linear_log_probs(*operands, 0, False)[4:6], [True, True, has_bias]
+        saved, wanted = reference.linear_log_probs(*operands, 0, False)[4:7], [True, True, has_bias]
         yield own("linear_log_probs_backward", wide(3, tokens), *saved, *operands, wanted).but(tolerance=8.0)
+
+
+@comparison("flag_gems::head_statistics")
+def _as_a_gradient(call: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
+    """The statistics are those of rounded logits. The factors are too, and make up for a rounding in `powers`."""
+    dtype = call.arguments[0].dtype
+    for position, (a, b, c) in enumerate(zip(ours, stock, exact)):
+        inputs, (a, b, c) = compare.fetch([call.tensors, [a, b, c]])
+        if position == 1:
+            assert torch.equal(a, b), "the top tokens differ"
+        elif a.is_floating_point():
+            compare.assert_accurate(a.to(dtype), b.to(dtype), c, compare.cancellation(inputs, a), call.tolerance)
+
+
+@cases("head_statistics")
+def head_statistics(t: Tensors) -> Cases:
+    """Small integers, so that every dtype has the same logits. A scale of 8 shifts some rows by their maxima."""
+    for tokens, classes, scale, details, keeps in (
+        (70, 520, 0.25, True, True), (9, 304, 8.0, False, True), (5, 51, -1.0, True, False), (0, 8, 1.0, False, False)
+    ):  # fmt: skip
+        x, weight, powers = t(tokens, 136).round(), (t(classes, 136) / 2).round(), t(tokens, classes) if keeps else None
+        operands = (x, weight, _labels(t, classes, tokens), -100, scale, details, powers)
+        yield own("head_statistics", *operands).but(tolerance=4.0)
+    yield own("head_statistics", t(2, 16), t(8, 16), t.indices(8, 2) + 8, None, 1.0, False, None).but(faults=True)
 
 
 @cases("fused_linear_divergence")

@@ -17,6 +17,14 @@ def matmuls(t: Tensors) -> Cases:
     yield own("matmul_bias_relu", t(5, 4), t(5, 3), t(3))
 
 
+@cases("gated_linear")
+def gated_matmuls(t: Tensors) -> Cases:
+    for m, n, k, activation in ((130, 264, 136, "silu"), (5, 19, 11, "gelu_tanh"), (0, 8, 8, "silu")):
+        yield own("gated_linear", t(m, k), t(n, k) / 4, t(n, k) / 4, activation).but(tolerance=4.0)
+        yield own("gated_linear_backward", t(m, k), t(k, n) / 4, t(m, n), t(m, n), activation).but(tolerance=4.0)
+    yield own("gated_linear", t(5, 8), t(8, 8), t(16, 8), "silu")
+
+
 @cases("scaled_softmax")
 def softmaxes(t: Tensors) -> Cases:
     masked = t(2, 17000)

@@ -1,0 +1,149 @@
+"""`FusedGemm`: a matmul whose result never reaches memory, as an op's own epilogue consumes it block by block.
+
+The portable kernel is the blocked matmul of ops/matmul/tiled.py. An architecture passes its own `Launcher`, and calls
+the same epilogues. An epilogue is a jit function `(results, inputs, operands, block)`:
+
+- `results` has a block of `a @ b` for each of `bs`, rounded to the operands' dtype as a matmul of its own would be.
+- `inputs` has the same block of each of the matrices `FusedGemm.inputs`.
+- `block` says where they lie. It is as wide as the launcher's tile, divided by the number of `bs`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flag_gems.engines.layout import cdiv, index_type
+from flag_gems.ops.matmul.gemm import as_batch, strides_of
+from flag_gems.ops.matmul.mm import check_operands
+from flag_gems.ops.matmul.tiled import accumulate_steps, locate_tile, precision_of
+from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.declines import supported, valid
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+
+DTYPES = (torch.bfloat16, torch.float32)  # the epilogues count on float32's range
+_BLOCK_M, _BLOCK_N = 64, 128
+
+
+class Matrix(NamedTuple):
+    """A kernel argument: a matrix with contiguous rows."""
+
+    data: TensorSpec
+    pitch: int
+
+
+class Block(NamedTuple):
+    rows: tl.tensor  # 1-d
+    columns: tl.tensor  # 1-d
+    number: tl.tensor  # of its tile, along N
+    M: tl.tensor
+    N: tl.tensor
+
+
+class FusedGemm(NamedTuple):
+    name: str
+    a: TensorSpec  # [M, K]
+    bs: tuple[TensorSpec, ...]  # one or two of [K, N]
+    epilogue: triton.JITFunction
+    operands: tuple[object, ...]  # a named tuple for the epilogue
+    inputs: tuple[Matrix, ...] = ()
+
+
+class Launcher(NamedTuple):
+    launch: Callable[[PlanBuilder, FusedGemm], None]
+    block_n: int
+
+
+def is_faster_fused(name: str, x: Tensor, *weights: Tensor) -> bool:
+    """Whether `linear(x, weight)` with the epilogue `name` was measured to beat stock's matmul and a second kernel.
+
+    The architecture's heuristics called `matmul_epilogue` say for which sizes. They take aligned, contiguous operands.
+    """
+    state, (n, k) = get_backend_state(), weights[0].shape
+    if x.dtype not in DTYPES or not x.numel() or n % 8 or k % 8 or not n or state.vendor is None:
+        return False
+    if not all(
+        each.dtype is x.dtype and each.is_contiguous() and not each.storage_offset() % 8 for each in (x, *weights)
+    ):
+        return False
+    m, driver, has_gluon = x.numel() // k, state.driver, state.driver.capabilities.gluon
+    outputs = m * n * len(weights) / driver.hardware(-1 if x.device.index is None else x.device.index).sm_count
+    features = dict(epilogue=name, dtype=x.dtype, m=m, n=n, k=k, outputs_per_sm=outputs, gluon=has_gluon)
+    return state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]
+
+
+def matrix(x: TensorSpec) -> Matrix:
+    supported(x.strides[1] == 1 or x.shape[1] < 2, "a matrix's rows are not contiguous")
+    return Matrix(x, x.strides[0])
+
+
+def result_shape(a: TensorSpec, *bs: TensorSpec) -> tuple[int, int]:
+    supported(a.dtype in DTYPES, "the dtype lacks float32's range, or has more than its precision")
+    for b in bs:
+        check_operands(a, b, 2)
+    valid(bs[0].shape == bs[-1].shape, "the weights' shapes differ")
+    return a.shape[0], bs[0].shape[1]
+
+
+@triton.jit
+def inside(block):
+    return (block.rows < block.M)[:, None] & (block.columns < block.N)[None, :]
+
+
+@triton.jit
+def _pointers(x, block):
+    return (x.data + block.rows.to(tl.int64) * x.pitch)[:, None] + block.columns[None, :]
+
+
+@triton.jit
+def store_block(x, block, values):
+    tl.store(_pointers(x, block), values, inside(block))
+
+
+@triton.jit
+def load_blocks(inputs, block):
+    blocks = ()
+    if inputs is not False:
+        for i in tl.static_range(len(inputs)):
+            blocks += (tl.load(_pointers(inputs[i], block), inside(block), 0.0),)
+    return blocks
+
+
+@triton.jit
+def gems_fused_matmul(
+    a, bs, a_strides, b_strides, inputs, operands, M, N, K, EPILOGUE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
+    rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    results = ()
+    for i in tl.static_range(len(bs)):
+        acc = accumulate_steps(
+            tl.zeros((BLOCK_M, BLOCK_N), tl.float32), a, bs[i], a_strides, b_strides[i],
+            rows, columns, tl.cast(0, INDEX), tl.cdiv(K, BLOCK_K), M, N, K, BLOCK_K, PRECISION,
+        )  # fmt: skip
+        results += (acc.to(a.dtype.element_ty),)
+    block = Block(rows, columns, tile_n, M, N)
+    EPILOGUE(results, load_blocks(inputs, block), operands, block)
+
+
+def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:
+    a, bs, (m, k) = gemm.a, gemm.bs, gemm.a.shape
+    n, block_n = bs[0].shape[1], _BLOCK_N // len(bs)
+    p.launch(
+        gems_fused_matmul, cdiv(m, _BLOCK_M) * cdiv(n, block_n),
+        a=a, bs=bs, a_strides=strides_of(as_batch(a)), b_strides=[strides_of(as_batch(b)) for b in bs],
+        inputs=gemm.inputs or False, operands=gemm.operands, M=Opaque(m), N=n, K=k, EPILOGUE=gemm.epilogue,
+        BLOCK_M=_BLOCK_M, BLOCK_N=block_n, BLOCK_K=64 // a.itemsize, PRECISION=precision_of(p, a.dtype),
+        INDEX=index_type(a, *bs), label=gemm.name, num_warps=8, num_stages=3,
+    )  # fmt: skip
+
+
+PORTABLE = Launcher(_launch_portable, _BLOCK_N)

@@ -1,0 +1,182 @@
+"""Matmuls with the gated activation or the softmax's statistics in their epilogues, as models and losses use them."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import flag_gems
+from flag_gems.fused.loss import linear_cross_entropy
+from flag_gems.runtime.backend import get_backend_state
+
+# The second size gives each of a GPU's programs several tiles, and ends inside one.
+SIZES = pytest.mark.parametrize(
+    "tokens, hidden, width", [(20, 24, 136), pytest.param(2500, 520, 5000, marks=pytest.mark.gpu)]
+)
+
+
+@pytest.fixture(autouse=True)
+def at_every_size(monkeypatch):
+    monkeypatch.setitem(get_backend_state().tuning.forced, "matmul_epilogue", dict(FUSES=True))
+    flag_gems.reset_stats()
+
+
+def calls(name):
+    return sum(each.triton for key, each in flag_gems.stats().items() if key.endswith(name))
+
+
+def error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+def assert_as_close_as_stock(ours, stock, exact, slack=1.25):
+    for position, (a, b, c) in enumerate(zip(ours, stock, exact, strict=True)):
+        assert error(a, c) <= slack * error(b, c) + 1e-5, position
+
+
+class MLP(nn.Module):
+    def __init__(self, hidden, width, activation=F.silu):
+        super().__init__()
+        self.gate, self.up = nn.Linear(hidden, width, bias=False), nn.Linear(hidden, width, bias=False)
+        self.down, self.activation = nn.Linear(width, hidden, bias=False), activation
+
+    def forward(self, x):
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+class PackedMLP(nn.Module):
+    def __init__(self, hidden, width):
+        super().__init__()
+        self.both, self.down = nn.Linear(hidden, 2 * width, bias=False), nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        return self.down(F.gelu(gate, approximate="tanh") * up)
+
+
+def results(module, x):
+    x = x.to(next(module.parameters()).dtype).requires_grad_()
+    y = module(x)
+    wanted = [x, *[each for each in module.parameters() if each.requires_grad]]
+    return y, *torch.autograd.grad(y, wanted, x.detach().flip(-1))
+
+
+def three_ways(module, x, run=results):
+    """Fused, stock and in float64."""
+    stock, exact = run(module, x), run(copy.deepcopy(module).double(), x)
+    return run(flag_gems.apply_kernels(module), x), stock, exact
+
+
+def random(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+@SIZES
+@pytest.mark.parametrize("kind", [MLP, PackedMLP])
+def test_an_mlp_is_as_accurate_as_stock(kind, tokens, hidden, width, device):
+    torch.manual_seed(0)
+    module = kind(hidden, width).to(device, torch.bfloat16)
+    assert_as_close_as_stock(*three_ways(module, random(device, 2, tokens // 2, hidden) * 3))
+    assert calls("gated_linear") == calls("gated_linear_backward") == 1
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.gelu, F.relu])
+def test_gates_of_zero_and_far_below_keep_their_gradients(activation, device):
+    torch.manual_seed(0)
+    module, x = MLP(16, 24, activation).to(device), random(device, 9, 16, dtype=torch.float32).abs()
+    module.gate.weight.data[:8], module.gate.weight.data[8:16], x[0] = 0, -torch.arange(8.0)[:, None] * 2, 0
+    ours, _, exact = three_ways(module, x)
+    torch.testing.assert_close(ours, exact, check_dtype=False, atol=1e-5, rtol=1e-4)
+    assert calls("gated_linear") == 1
+
+
+def test_frozen_weights_second_derivatives_and_checkpointing(device):
+    def run(module, x):
+        x = x.to(module.up.weight.dtype).requires_grad_()
+        y = torch.utils.checkpoint.checkpoint(module, x, use_reentrant=False)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, module.up.weight, module.down.weight])
+
+    torch.manual_seed(0)
+    module = MLP(16, 24).to(device)
+    module.gate.requires_grad_(False)
+    ours, _, exact = three_ways(module, random(device, 5, 16, dtype=torch.float32), run)
+    torch.testing.assert_close(ours, exact, check_dtype=False, atol=1e-5, rtol=1e-4)
+    assert calls("gated_linear")
+
+
+def test_hooks_and_casts_take_the_unfused_path(device):
+    module, x, seen = flag_gems.apply_kernels(MLP(16, 24).to(device)), random(device, 5, 16), []
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert module(x.float()).dtype is module(x).dtype is torch.bfloat16 and not calls("gated_linear")
+        assert module.bfloat16()(x).dtype is torch.bfloat16 and calls("gated_linear") == 1
+    module.up.register_forward_hook(lambda *args: seen.append(args[2]))
+    module(x)
+    assert len(seen) == calls("gated_linear") == 1
+
+
+def head(device, tokens, hidden, classes, spread=1.0):
+    target = torch.arange(tokens, device=device) * 37 % classes
+    target[1::5] = -100
+    return random(device, tokens, hidden) * spread, random(device, classes, hidden) * hidden**-0.5, target
+
+
+def token_losses(x, weight, target):
+    logits = x @ weight.t()
+    return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target, reduction="none")
+
+
+def with_gradients(loss, x, weight, target, frozen=False):
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_(not frozen)
+    value = loss(x, weight, target)
+    return value, *torch.autograd.grad(value, [x, weight][: 2 - frozen], value.new_tensor(0.3).expand_as(value))
+
+
+def assert_same_loss(fused, plain, x, weight, target, frozen=False):
+    ours, stock = (with_gradients(each, x, weight, target, frozen) for each in (fused, plain))
+    exact = with_gradients(plain, x.double(), weight.double(), target, frozen)
+    torch.testing.assert_close(ours[0], stock[0], atol=0.02 * x.abs().max().item(), rtol=1e-3)
+    assert_as_close_as_stock(ours[1:], stock[1:], exact[1:])
+    assert calls("head_statistics")
+
+
+@SIZES
+@pytest.mark.parametrize("keeps, reduction", [(True, "mean"), (False, "mean"), (False, "none")])
+def test_cross_entropy_is_as_accurate_as_stock(keeps, reduction, tokens, hidden, width, device, monkeypatch):
+    def plain(x, weight, target):
+        losses = token_losses(x, weight, target)
+        return losses if reduction == "none" else losses.sum() / (target >= 0).sum()
+
+    def fused(*operands):
+        chunk_size = None if keeps else tokens * 3 // 5
+        return flag_gems.fused_linear_cross_entropy(*operands, reduction=reduction, chunk_size=chunk_size)
+
+    monkeypatch.setattr(linear_cross_entropy, "_KEPT_BYTES", 100)
+    assert_same_loss(fused, plain, *head(device, tokens, hidden, width))
+
+
+@SIZES
+@pytest.mark.parametrize("kept, frozen, spread", [(1, False, 1), (0.5, False, 25), (0, False, 1), (0, True, 25)])
+def test_log_probs_are_as_accurate_as_stock(kept, frozen, spread, tokens, hidden, width, device):
+    """With a spread of 25, most rows are shifted by their maxima, and some by their targets' logits."""
+
+    def fused(*operands):
+        return flag_gems.fused_linear_log_probs(*operands, kept_tokens=int(kept * tokens)).log_probs
+
+    assert_same_loss(fused, lambda *each: -token_losses(*each), *head(device, tokens, hidden, width, spread), frozen)
+
+
+@SIZES
+def test_statistics_do_not_depend_on_what_is_kept(tokens, hidden, width, device):
+    x, weight, target = head(device, tokens, hidden, width)
+    kept = flag_gems.fused_linear_log_probs(x, weight.requires_grad_(), target, kept_tokens=tokens // 2)
+    with torch.no_grad():
+        torch.testing.assert_close(flag_gems.fused_linear_log_probs(x, weight, target), kept, atol=0, rtol=0)
+
+
+def test_the_mean_of_no_tokens_has_no_gradient(device):
+    x, weight, target = head(device, 6, 16, 24)
+    _, *gradients = with_gradients(flag_gems.fused_linear_cross_entropy, x, weight, torch.full_like(target, -100))
+    assert not any(each.any() for each in gradients) and calls("head_statistics")

@@ -1,0 +1,67 @@
+"""On Hopper, matmuls with an op's own epilogue get the warp-specialized kernel of `handoff`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from flag_gems.engines.layout import cdiv
+from flag_gems.fused.loss import head
+from flag_gems.fused.matmul import gated
+from flag_gems.fused.matmul.fused_gemm import FusedGemm, Launcher
+from flag_gems.ops.matmul.gemm import as_batch
+from flag_gems.runtime.declare import override
+from flag_gems.runtime.declines import supported
+from flag_gems.runtime.planning.builder import PlanBuilder
+from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
+from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import transpositions
+from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.handoff import gems_matmul_handoff
+from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.launch import Constants, Tiling, describe_operands
+from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.scheduler import DenseWork
+
+_TILING = Tiling(
+    block_m=128, block_n=256, block_k=64, consumers=2, pingpong=False, subtiles=1, stages=4, buffers=0,
+    a_transposed=False, b_transposed=False,
+)  # fmt: skip
+
+
+def _launch(p: PlanBuilder, gemm: FusedGemm) -> None:
+    a, bs = as_batch(gemm.a), [as_batch(b) for b in gemm.bs]
+    (_, m, k), n, start = a.shape, bs[0].shape[2], early_start(p)
+    supported(p.capabilities.gluon and a.itemsize == 2, "the warp-specialized kernel takes 16-bit operands")
+    first, last = transpositions(a, bs[0]), transpositions(a, bs[-1])
+    supported(first is not None and first == last, "TMA cannot read the operands")
+    assert first is not None
+    supported(len(bs) == 1 or first[1], "two weights must be contiguous along K")
+    supported(cdiv(k, _TILING.block_k) >= _TILING.stages - 1, "K is too short for the pipeline")
+    tiling = _TILING._replace(a_transposed=first[0], b_transposed=first[1])
+    part = tiling._replace(block_n=tiling.block_n // len(bs))
+    (left, b), tiles = describe_operands(a, bs[0], part), cdiv(m, tiling.block_m) * cdiv(n, part.block_n)
+    config = p.config("matmul_handoff", dict(GROUP_M=16, ROWS=16 if gemm.inputs else 8), m=m, n=n, k=k)
+    p.launch(
+        gems_matmul_handoff,
+        min(tiles, p.hardware.sm_count),
+        a=left,
+        b=b,
+        second_b=len(bs) > 1 and describe_operands(a, bs[1], part)[1],
+        inputs=gemm.inputs or False,
+        operands=gemm.operands,
+        work=DenseWork(config["GROUP_M"], tiles, split_tiles=0, steps=cdiv(k, tiling.block_k), peers=0, peer_steps=0),
+        M=m,
+        N=n,
+        EPILOGUE=gemm.epilogue,
+        ROWS=config["ROWS"],
+        T=Constants(tiling),
+        BEGIN=start.begin,
+        label=gemm.name,
+        num_warps=4,
+        enable_reflect_ftz=True,  # denormals would double the instructions of an epilogue
+        **start.options,
+    )
+
+
+for _key, _planner in (
+    ("flag_gems::gated_linear", gated.plan_forward),
+    ("flag_gems::gated_linear_backward", gated.plan_backward),
+    ("flag_gems::head_statistics", head.plan_statistics),
+):
+    override(_key, vendor="nvidia", arch="hopper")(partial(_planner, launcher=Launcher(_launch, _TILING.block_n)))
