@@ -8,7 +8,9 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -74,46 +76,72 @@ def _preparer(name: str) -> Callable[[], tuple[workloads.Step, Any]]:
     return lambda: (prepare(built := model.build()), built if name in _WITH_MODEL_KERNELS else None)
 
 
-def _start(prepare: Callable[[], tuple[workloads.Step, Any]], caches: str | None) -> Start:
-    """The model is built first, so that nothing compiles behind that work. Without `caches`, it runs in stock."""
-    torch.manual_seed(0)
-    step, model = prepare()
-    if flag_gems.device != "cpu":
-        torch.accelerator.synchronize()
+def _start(step: workloads.Step, model: Any, caches: dict[str, str]) -> Start:
+    """Without `caches`, it runs in stock. Afterwards it waits until the step's kernels are cached."""
     began = time.perf_counter()
     if caches:
-        os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", FLAGGEMS_CACHE_DIR=f"{caches}/gems")
+        os.environ.update(caches)
         flag_gems.enable()
     enabled = time.perf_counter()
     if caches and model:
         flag_gems.apply_kernels(model)
     loss = step().item()
     start = Start(time.perf_counter() - began, enabled - began, loss)
-    while caches and _is_incomplete(step):
-        time.sleep(0.5)
+    while caches and _is_compiling():
+        time.sleep(0.25)
+        flag_gems.reset_stats()
+        step().item()
     return start
 
 
-def _is_incomplete(step: workloads.Step) -> bool:
-    """Whether the caches still lack something that a step needs."""
-    from flag_gems.runtime.backend import get_backend_state
+def _is_compiling() -> bool:
     from flag_gems.runtime.declines import StillCompiling
 
-    flag_gems.reset_stats()
-    step().item()
-    is_compiling = any(StillCompiling.REASON in each.reasons for each in flag_gems.stats().values())
-    return is_compiling or get_backend_state().driver.awaits_native
+    return any(StillCompiling.REASON in each.reasons for each in flag_gems.stats().values())
+
+
+def _starts(prepare: Callable[[], tuple[workloads.Step, Any]], caches: list[dict[str, str]]) -> list[Start]:
+    """A process for each. They build their models side by side, and then take turns at the step."""
+    context = multiprocessing.get_context("fork")
+    built, turns = context.Barrier(len(caches)), [context.Event() for _ in caches]
+
+    def job(index: int) -> Start:
+        torch.manual_seed(0)
+        step, model = prepare()
+        if flag_gems.device != "cpu":
+            torch.accelerator.synchronize()
+        built.wait()
+        turns[index].wait()
+        return _start(step, model, caches[index])
+
+    def pass_turn(index: int, outcome: Any) -> None:
+        if isinstance(outcome, Exception):
+            raise outcome
+        turns[(index + 1) % len(turns)].set()
+
+    turns[0].set()
+    outcomes = try_all(job, len(caches), _MOST_SECONDS, workers=len(caches), on_outcome=pass_turn, retries=False)
+    return [outcomes[index] for index in range(len(caches))]
+
+
+def _copy_native_replay(folder: str) -> None:
+    """From the usual cache, where it is built only once. A cold start is over long before its own build is."""
+    from flag_gems.runtime.backend import get_backend_state
+    from flag_gems.runtime.replay.native.launcher import native_library
+
+    if library := native_library(get_backend_state().driver):
+        os.makedirs(f"{folder}/native")
+        shutil.copy(library, f"{folder}/native")
 
 
 def _main(names: list[str]) -> None:
-    for name in names:
-        prepare = _preparer(name)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-            for folder in (None, caches, caches):
-                outcome = try_all(lambda _: _start(prepare, folder), 1, _MOST_SECONDS)[0]  # noqa: B023
-                if isinstance(outcome, Exception):
-                    raise outcome
-                print(json.dumps(outcome), flush=True)
+    workloads.hide_torchao()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
+        try_all(lambda _: _copy_native_replay(root), 1, _MOST_SECONDS)
+        for name in names:
+            cold = dict(TRITON_CACHE_DIR=f"{root}/{name}/triton", FLAGGEMS_CACHE_DIR=f"{root}/{name}/gems")
+            for start in _starts(_preparer(name), [{}, cold, cold | dict(FLAGGEMS_CACHE_DIR=root)]):
+                print(json.dumps(start), flush=True)
 
 
 def _import_seconds() -> float:
@@ -124,11 +152,11 @@ def _import_seconds() -> float:
 
 def measure(subjects: list[Result]) -> Iterator[Result]:
     """`subjects` are both cases of each model in turn."""
-    importing = _import_seconds()
     environment = {name: value for name, value in os.environ.items() if name != "GEMS_COMPILE_WORKERS"}
     command = [sys.executable, "-m", __name__, *(each.name for each in subjects[::2])]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as program:
         assert program.stdout is not None
+        importing = _import_seconds()  # it ends before the program has imported the first model's code
         starts = (Start(*json.loads(line)) for line in program.stdout)
         for pair, stock, cold, warm in zip(zip(subjects[::2], subjects[1::2]), starts, starts, starts):
             for subject, start in zip(pair, (cold, warm)):

@@ -113,6 +113,10 @@ def _steps(case: Case, variant: str, lengths: Sequence[int], cache: str) -> tupl
 
 
 def _measure(case: Case, subjects: Sequence[Result]) -> Iterator[Result]:
+    workloads.hide_torchao()
+    case.model.load_code()
+    for module in case.imports:
+        importlib.import_module(module)
     others = [each for each in _LENGTHS if each != _CHECKED_LENGTH]
     lengths = random.Random(0).sample(others, _STOCK_STEPS + _STEPS * len(case.variants))
 
@@ -125,8 +129,8 @@ def _measure(case: Case, subjects: Sequence[Result]) -> Iterator[Result]:
         return outcome
 
     stock, expected, _ = in_child("stock", _STOCK_STEPS)
-    for subject in subjects:
-        seconds, result, share = in_child(subject.variant, _STEPS)
+    outcomes = [in_child(each.variant, _STEPS) for each in subjects]  # after its first result, this process cannot fork
+    for subject, (seconds, result, share) in zip(subjects, outcomes):
         later = seconds[_FIRST_STEPS:]
         median, longest = statistics.median(later), max(later)
         error = (torch.dist(torch.tensor(result), torch.tensor(expected)) / torch.tensor(expected).norm()).item()
@@ -147,8 +151,5 @@ def _measure(case: Case, subjects: Sequence[Result]) -> Iterator[Result]:
 
 def task(name: str) -> Task:
     case = CASES[name]
-    case.model.load_code()
-    for module in case.imports:
-        importlib.import_module(module)
     subjects = [Result("model", "lengths", name, variant=each) for each in case.variants]
     return Task(subjects, functools.partial(_measure, case, subjects))

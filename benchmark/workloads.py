@@ -65,6 +65,11 @@ MIXED_LENGTHS = [3001, 77, 512, 1900, 250, 4100, 33, 980, 1500, 640, 2222, 1169]
 _PROMPT, _NEW_TOKENS = 128, 32
 
 
+def hide_torchao() -> None:
+    """From this process for good, so that `load_code` can import what its children would each have to."""
+    sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+
+
 class Model(NamedTuple):
     kind: str
     head: str

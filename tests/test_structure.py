@@ -39,6 +39,7 @@ KERNEL_LAYERS = ("engines", "ops", "fused", "vendors")
 ADAPTERS = (
     "torch_private.py",
     "dynamo.py",
+    "torch_rehearsal.py",
     "triton_private.py",
     "triton_backports.py",
     "triton_cache.py",

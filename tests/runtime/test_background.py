@@ -62,7 +62,8 @@ def is_alive(pid):
 @pytest.mark.parametrize("forks", [False, True])
 def test_the_server_fills_a_cache_that_can_be_moved_and_dies_with_its_parent(python, tmp_path, forks):
     code = f"""
-    assert not {forks} or BACKGROUND.start(state, forks=True)
+    from flag_gems.runtime.background import starting
+    starting.may_fork = lambda: {forks}
     assert isinstance(plan("isnan").decline, StillCompiling)
     assert plan("silu").launches and hits == [False]  # stock rounds it differently, so the call waited
     deadline = time.monotonic() + 200
@@ -86,6 +87,29 @@ def test_the_server_fills_a_cache_that_can_be_moved_and_dies_with_its_parent(pyt
     while is_alive(server) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not is_alive(server) and not list(scratch.glob("flag_gems_*"))
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch")
+def test_the_first_missing_kernel_has_the_models_later_ones_compiled(python, tmp_path):
+    code = """
+    from flag_gems.runtime.dispatch import scopes
+    scopes.applied = scopes.Settings(frozenset({"tanh"}))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            if not x.is_cuda:  # as the stand-ins claim to be
+                plan("isnan")
+            return x.tanh()
+
+    Model()(x)
+    deadline = time.monotonic() + 200
+    while len(list(cache.rglob("__grp__*"))) < 2:
+        assert time.monotonic() < deadline and BACKGROUND.is_running
+        time.sleep(0.1)
+    assert plan("tanh").launches and hits == [True]
+    """
+    variables = dict(GEMS_VENDOR="nvidia", ARCH="hopper", GEMS_COMPILE_WORKERS=1, GEMS_POLICY=None)
+    python(ABSENT_GPU + code, TRITON_CACHE_DIR=tmp_path / "triton", **variables)
 
 
 @pytest.mark.interpreter
@@ -187,12 +211,11 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def test_an_embedding_predicts_a_language_models_step():
+def test_a_call_predicts_its_backward_pass():
     state = get_backend_state()
     embedding = planned("embedding", meta(5000, 64), meta(2, 30, dtype=torch.int64))
-    keys = {each.key for each in predictions.likely_calls(embedding, state, DryDriver(state.driver))}
-    assert keys >= {"embedding_dense_backward", "cos", "rsqrt", "native_layer_norm_backward", "silu_backward"}
-    assert keys >= {"_log_softmax_backward_data", "_fused_adamw_", "_foreach_addcdiv_.ScalarList"}
+    keys = [each.key for each in predictions.backward_calls(embedding, state, DryDriver(state.driver))]
+    assert keys == ["embedding_dense_backward"]
 
 
 def test_calls_at_other_lengths_keep_their_layouts():

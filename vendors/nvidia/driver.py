@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from flag_gems.runtime.adapters.triton_private import GPUTarget, build_cuda_utilities
 from flag_gems.runtime.devices.driver import STREAM, CompileOnlyDriver, Hardware, LoadedKernel, TorchCudaDriver
@@ -34,9 +35,12 @@ class CudaDriver(TorchCudaDriver):
     native_source = Path(__file__).with_name("launch.cpp")
     has_stocks_bits = True
 
-    def prepare_compiler(self) -> None:
-        build_cuda_utilities()
-        super().prepare_compiler()
+    def preparations(self) -> list[Callable[[], object]]:
+        return [build_cuda_utilities, *super().preparations()]
+
+    def attention_backend(self, target: str | None) -> SDPBackend:
+        prefers_cudnn = target in ("sm_90", "sm_100", "sm_103") and torch.backends.cuda.cudnn_sdp_enabled()
+        return SDPBackend.CUDNN_ATTENTION if prefers_cudnn else SDPBackend.FLASH_ATTENTION
 
     def launcher(self, launch: Launch) -> tuple[Callable[..., None], tuple[Any, ...]]:
         kernel, descriptors = launch.kernel, [what for source, what in launch.parameters if source == DESCRIPTOR]

@@ -66,11 +66,12 @@ def try_all(
     workers: int | None = None,
     on_outcome: OnOutcome | None = None,
     in_order: bool = False,
+    retries: bool = True,
 ) -> dict[int, Any]:
     """Maps each index to what `job` returned, or to a `Failed`. The caller must not have used the device yet.
 
     `on_outcome(index, outcome)` is called in this process, once for each index, as soon as its outcome is final.
-    A job that runs out of memory beside others is tried again alone. Jobs start shuffled, unless `in_order`.
+    If `retries`, a job that runs out of memory beside others runs again alone. Jobs start shuffled, unless `in_order`.
     """
     workers = workers or min(cores(), MOST_WORKERS)
     outcomes: dict[int, Any] = {}
@@ -82,7 +83,7 @@ def try_all(
             on_outcome(index, outcome)
 
     def finish_or_defer(index: int, outcome: Any) -> None:
-        if workers > 1 and isinstance(outcome, Exception) and is_out_of_memory(outcome):
+        if retries and workers > 1 and isinstance(outcome, Exception) and is_out_of_memory(outcome):
             crowded_out.append(index)
         else:
             finish(index, outcome)

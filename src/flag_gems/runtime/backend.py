@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import importlib
 import importlib.util
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from flag_gems.runtime.adapters.inspection import inspecting_quickly
 from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.collector import collector_paused
 from flag_gems.runtime.concurrency.locks import LOCK
 from flag_gems.runtime.devices import stack
 from flag_gems.runtime.devices.detection import choose_arch, choose_vendor, own_arch, prepare_torch
@@ -73,10 +73,11 @@ class BackendState:
 
     def load(self) -> None:
         """Import the generic ops and fused ops, and over them the vendor's and the architecture's."""
-        with interrupts.deferred(), LOCK, _collector_paused():
+        with interrupts.deferred(), LOCK:
             for layer in reversed(self.layers):
                 if layer not in self.loaded:
-                    self._load_layer(layer)
+                    with collector_paused(), inspecting_quickly():
+                        self._load_layer(layer)
             _ = self.tuning  # so that broken data is an error here, and not a failure of each op
 
     def _load_layer(self, layer: str) -> None:
@@ -141,18 +142,6 @@ class BackendState:
             self.__dict__.pop("tuning", None)
             self._planners.clear()
             self.load()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading makes many objects and little garbage, and each full collection would walk the user's whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def import_tree(package: str, errors: dict[str, str] | None = None) -> None:

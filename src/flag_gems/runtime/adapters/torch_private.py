@@ -29,13 +29,6 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
-def run_backward(result: torch.Tensor, gradient: torch.Tensor) -> None:
-    """`result.backward(gradient)`, without the import of sympy."""
-    torch.autograd.graph._engine_run_backward(
-        (result,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
-
-
 def qualified(key: str) -> str:
     return key if "::" in key else f"aten::{key}"
 

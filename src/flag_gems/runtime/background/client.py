@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import os
 import signal
 import sys
@@ -17,10 +18,10 @@ from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
-from flag_gems.runtime.adapters import triton_cache
-from flag_gems.runtime.background import messages, starting
+from flag_gems.runtime.adapters import torch_private, triton_cache
+from flag_gems.runtime.background import confinement, messages, starting
 from flag_gems.runtime.background.messages import Planned
-from flag_gems.runtime.background.same_bits import has_stocks_bits
+from flag_gems.runtime.background.same_bits import stock_may_serve
 from flag_gems.runtime.concurrency.cores import cores
 from flag_gems.runtime.declines import StillCompiling
 from flag_gems.runtime.devices.machine import Machine
@@ -37,7 +38,8 @@ WORKERS_VARIABLE = "GEMS_COMPILE_WORKERS"
 
 _MOST_WORKERS = 16
 _MOST_CALLS = 2048  # that are kept or sent, apart from those that miss a kernel. A model's step has a few hundred
-_MOST_STARTS = 8
+_MOST_STARTS, _MOST_REHEARSALS = 8, 16
+_MOST_GIB_TO_REHEARSE = 64
 _PATIENCE = 30.0  # seconds for which stock serves in a kernel's place, before we compile it ourselves
 
 
@@ -48,6 +50,12 @@ def worker_count() -> int:
         raise ValueError(f"{WORKERS_VARIABLE}={chosen!r} is not a number of processes")
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return int(chosen) if chosen else min(max(cores() - (int(ranks) if ranks.isdecimal() else 1), 0), _MOST_WORKERS)
+
+
+def _is_alive(child: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return not os.waitpid(child, os.WNOHANG)[0]
+    return False
 
 
 class Background:
@@ -63,21 +71,21 @@ class Background:
         self._missing_since: dict[Any, float] = {}
         self._current: tuple[Planning, Planned] | None = None
         self._embedded_shapes: set[tuple[int, ...]] = set()
+        self._rehearsed: list[tuple[int, bool, Any]] = []  # a module's id, whether it trained, and its inputs' shapes
+        self._rehearsals: list[int] = []  # the processes that have not been reaped
 
     @property
     def is_running(self) -> bool:
-        with contextlib.suppress(ChildProcessError):
-            if self._server and not os.waitpid(self._server, os.WNOHANG)[0]:
-                return True
-        self._server = 0
-        return False
+        self._rehearsals = list(filter(_is_alive, self._rehearsals))
+        self._server = self._server if self._server and _is_alive(self._server) else 0
+        return bool(self._server)
 
     def can_start(self, state: BackendState) -> bool:
         is_wanted = state.driver.compiles_ahead and self._starts < _MOST_STARTS and worker_count() > 0
         return is_wanted and triton_cache.folder() is not None and bool(sys.executable)
 
-    def start(self, state: BackendState, builds_replay: bool = False, forks: bool = False) -> bool:
-        """Whether a server is running. Never fork inside an op, where the dispatcher is in the middle of a call."""
+    def start(self, state: BackendState, builds_replay: bool = False) -> bool:
+        """Whether a server is running."""
         if self.is_running or not self.can_start(state):
             return self.is_running
         cache = triton_cache.folder()
@@ -86,9 +94,10 @@ class Background:
         self.forget_server()
         try:
             cache.mkdir(parents=True, exist_ok=True)
-            self._outbox = tempfile.TemporaryFile(buffering=0, dir=cache)  # fails if the cache is read-only
+            self._outbox = tempfile.TemporaryFile("a+b", buffering=0, dir=cache)  # fails if the cache is read-only
+            fcntl.fcntl(self._outbox, fcntl.F_SETFL, os.O_APPEND)  # a rehearsal writes to it too
             arguments = self._outbox.fileno(), os.getpid(), worker_count(), int(builds_replay)
-            if forks:
+            if starting.may_fork():
                 self._server = starting.fork(*arguments)
             else:
                 self._server = starting.spawn(*arguments, vendor=str(state.vendor_name), cache=cache)
@@ -100,6 +109,8 @@ class Background:
         """Does not wait for it."""
         if self.is_running and self._server:  # to `kill`, 0 means the whole process group
             os.kill(self._server, signal.SIGTERM)
+        for each in self._rehearsals:
+            os.kill(each, signal.SIGKILL)
 
     def forget_server(self) -> None:
         """It has ended, or belongs to the process that this one was forked from."""
@@ -132,14 +143,31 @@ class Background:
             return
         planning, planned = self._current
         key, now = (id(variant.kernel), *variant[1:]), time.monotonic()
+        need_not_wait = not watch.observers and stock_may_serve(planned, planning.driver)
         if key not in self._missing_since and self.start(planning.state):
             self._missing_since[key] = now
             if self._send(planning, planned) and len(self._history) < _MOST_CALLS:
                 self._history.append(planned)
-        may_use_stock = planning.routes and planned.settings["routing"] and not watch.observers
-        if may_use_stock and self.is_running and now - self._missing_since.get(key, -_PATIENCE) < _PATIENCE:
-            if planning.driver.has_stocks_bits and has_stocks_bits(planned.key, planned.call):
-                raise StillCompiling(StillCompiling.REASON)
+            with contextlib.suppress(Exception):  # the kernels are then found one by one
+                self._rehearse(planning, planned, waits=not need_not_wait)
+        if need_not_wait and self.is_running and now - self._missing_since.get(key, -_PATIENCE) < _PATIENCE:
+            raise StillCompiling(StillCompiling.REASON)
+
+    def _rehearse(self, planning: Planning, planned: Planned, waits: bool) -> None:
+        """Once for a model in training and once in inference, and again where other shapes make a call wait."""
+        from flag_gems.runtime.background import rehearsal
+
+        calls, trains = rehearsal.current_calls(), planned.has_backward or torch_private.is_in_autograd_function()
+        if not calls or len(self._rehearsed) == _MOST_REHEARSALS:
+            return
+        this = id(calls[0][0]), trains, rehearsal.shapes_in(calls[0])
+        if any(each == this or (each[:2] == this[:2] and not waits) for each in self._rehearsed):
+            return
+        self._rehearsed.append(this)
+        if confinement.is_possible() and starting.private_gib() < _MOST_GIB_TO_REHEARSE:
+            assert self._machine and self._outbox
+            step = rehearsal.current_step(calls, trains, planning.driver)
+            self._rehearsals.append(rehearsal.start(step, planned, self._machine, self._outbox.fileno()))
 
     def _send(self, planning: Planning, planned: Planned) -> bool:
         """Whether the call is new to the server. A new server first gets the machine, and the calls so far."""

@@ -22,6 +22,7 @@ class Planned(NamedTuple):
     routes: bool
     settings: dict[str, Any]  # by their names in `ambient.READERS`
     has_backward: bool  # autograd was recording
+    is_rehearsed: bool = False  # it is yet to be made
 
 
 def encode(message: Any) -> bytes:

@@ -13,7 +13,8 @@ from flag_gems.runtime.declare import DECLARED
 from flag_gems.runtime.planning.operands import TensorSpec
 
 if TYPE_CHECKING:
-    from flag_gems.runtime.planning.builder import Call
+    from flag_gems.runtime.background.messages import Planned
+    from flag_gems.runtime.devices.driver import Driver
 
 # `neg` and `relu` are left out, since their NaNs have other bits than stock's.
 # Each moves, selects or compares elements, or rounds once. tests/runtime/test_same_bits.py checks them on the GPU.
@@ -28,7 +29,10 @@ OPS = frozenset(
 DTYPES = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
 
 
-def has_stocks_bits(key: str, call: Call) -> bool:
+def stock_may_serve(planned: Planned, driver: Driver) -> bool:
+    key, call = planned.key, planned.call
+    if not (planned.routes and planned.settings["routing"] and driver.has_stocks_bits):
+        return False
     if DECLARED[key].name not in OPS or "mode" in key:  # division with rounding takes several steps
         return False
     values = [each for argument in call.arguments for each in (argument if type(argument) is list else [argument])]

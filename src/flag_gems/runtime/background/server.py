@@ -5,7 +5,9 @@ It ends with its parent, or once it has been idle for a while. It never touches 
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -15,11 +17,11 @@ from functools import partial
 
 from flag_gems.runtime.adapters import triton_cache
 from flag_gems.runtime.backend import get_backend_state
-from flag_gems.runtime.background import predictions
+from flag_gems.runtime.background import confinement, predictions
 from flag_gems.runtime.background.lengths import OtherLengths
 from flag_gems.runtime.background.messages import Planned, Reader
-from flag_gems.runtime.background.same_bits import has_stocks_bits
-from flag_gems.runtime.background.workers import DEFERRED, SPECULATIVE, URGENT, Job, Workers
+from flag_gems.runtime.background.same_bits import stock_may_serve
+from flag_gems.runtime.background.workers import DEFERRED, LIKELY, SPECULATIVE, URGENT, Job, Workers
 from flag_gems.runtime.configs.store import Store
 from flag_gems.runtime.declare import DECLARED
 from flag_gems.runtime.devices.compiling import Compiler
@@ -56,28 +58,38 @@ class Server:
         self._compiler = Compiler(machine.triton_target, options, state.vendor, waits=False)
         self._priorities: dict[LoadedKernel, int] = {}
         self._lengths = OtherLengths()
+        self._rehearsed: set[LoadedKernel] = set()
+        self._forward_calls: collections.deque[tuple[Planned, list[LoadedKernel]]] = collections.deque()
 
     def take(self, planned: Planned) -> None:
         """An error only loses a prediction. If it is a kernel's, the parent will meet it and report it."""
         if planned.key not in DECLARED:  # the user's own op
             return
         with contextlib.suppress(Exception):
-            self._lengths.add(planned)
-            self._compile(planned, DEFERRED if has_stocks_bits(planned.key, planned.call) else URGENT)
-            for likely in predictions.likely_calls(planned, self._state, self._driver):
-                if not has_stocks_bits(likely.key, likely.call):
-                    with contextlib.suppress(Exception):
-                        self._compile(likely, URGENT)
+            kernels = self._compile(planned, URGENT)
+            if planned.is_rehearsed:
+                self._rehearsed.update(kernels)
+            else:
+                self._lengths.add(planned)
+                self._forward_calls.append((planned, kernels))
 
     def speculate(self) -> bool:
-        """Plans one call at another length. False if there is none left."""
+        """Plans one call's backward pass, or else one call at another length. False if there is none left."""
         with contextlib.suppress(Exception):
-            if (planned := self._lengths.next_call()) is None:
+            if self._forward_calls:
+                planned, kernels = self._forward_calls.popleft()
+                if not (kernels and self._rehearsed.issuperset(kernels)):
+                    for likely in predictions.backward_calls(planned, self._state, self._driver):
+                        self._compile(likely, LIKELY)
+            elif (resized := self._lengths.next_call()) is None:
                 return False
-            self._compile(planned, SPECULATIVE)
+            else:
+                self._compile(resized, SPECULATIVE)
         return True
 
-    def _compile(self, planned: Planned, priority: int) -> None:
+    def _compile(self, planned: Planned, priority: int) -> list[LoadedKernel]:
+        if stock_may_serve(planned, self._state.driver):
+            priority = max(priority, DEFERRED)
         ambient.READERS.update({name: lambda value=value: value for name, value in planned.settings.items()})
         self._state.tuning.stores[planned.call.device_index or 0] = self._store
         plan = Planning(planned.key, self._state, self._driver, planned.routes).plan_or_raise(planned.call)
@@ -90,6 +102,7 @@ class Server:
                 except _Missing:
                     self._workers.add(priority, Job(partial(self._compiler.compile, kernel.variant, shared_memory)))
         self._workers.advance()
+        return [launch.kernel for launch in plan.launches]
 
 
 def _serve(parent: int, workers: Workers, builds_replay: bool) -> None:
@@ -117,9 +130,8 @@ def _serve(parent: int, workers: Workers, builds_replay: bool) -> None:
 
 def main(parent: int, count: int, builds_replay: int) -> None:
     """Messages come on standard input. The process must lead a session of its own."""
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, nowhere}:
-        os.dup2(nowhere, descriptor)  # the parent's pipes, sockets and locks must close when it closes them
+    gc.freeze()  # nothing of the parent's is ever finalised here
+    confinement.close_descriptors(kept=0)
     os.nice(_NICENESS)
     tempfile.tempdir = os.environ["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="flag_gems_")
     signal.signal(signal.SIGTERM, lambda *_: _end(scratch))

@@ -1,55 +1,72 @@
-"""Starts the compile server's process: as a fork where that is safe and cheap, and else as a new interpreter.
+"""Starts the compile server's process: as a fork where that is cheap, and else as a new interpreter.
 
 A fork is ready at once. A new interpreter first spends seconds on importing PyTorch, which is most of a first step.
 """
 
 from __future__ import annotations
 
-import gc
+import ctypes
 import importlib
+import mmap
 import os
-import resource
 import signal
 import sys
-import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
 
 _SERVER = "flag_gems.runtime.background.server"
 # With `-c`, Python puts the working directory first on its path, where a user's file could hide a module.
 _SERVE = f"import sys; sys.path[:] = filter(None, sys.path); import {_SERVER} as s; s.main(*map(int, sys.argv[1:]))"
-_MOST_KIB_TO_FORK = 4 * 2**20
+_MOST_GIB_TO_FORK = 8
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def private_gib() -> float:
+    """The memory whose page tables a fork copies, and which it keeps from being freed."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * mmap.PAGESIZE / 2**30
 
 
 def may_fork() -> bool:
-    """Another thread could hold a lock, a process group's RDMA may not survive a fork, and a fork retains memory."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_small = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _MOST_KIB_TO_FORK
-    return threading.active_count() == 1 and is_small and not is_distributed
+    return private_gib() < _MOST_GIB_TO_FORK
+
+
+def in_fork(main: Callable[[], object]) -> int:
+    """The id of a process that runs `main` and ends, without the parent's signal handlers or its terminal.
+
+    If another thread held a lock that `main` needs, that process hangs. Nothing waits for it without a deadline.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about that
+        if pid := os.fork():
+            return pid
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)) or number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        main()
+    finally:
+        os._exit(0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def fork(inbox: int, *arguments: int) -> int:
     """The server's process id. `arguments` are those of its `main`."""
     server, kept = importlib.import_module(_SERVER), os.dup(inbox)  # a child closes its parent's outbox
+
+    def main() -> None:
+        os.dup2(kept, 0)
+        server.main(*arguments)
+
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about threads of C libraries, which it never calls
-            if pid := os.fork():
-                return pid
-        try:
-            gc.freeze()  # nothing of the parent's is ever finalised here
-            os.setsid()
-            os.dup2(kept, 0)
-            signal.set_wakeup_fd(-1)
-            for number in signal.valid_signals():
-                if callable(signal.getsignal(number)) or number in (signal.SIGCHLD, signal.SIGTERM):
-                    signal.signal(number, signal.SIG_DFL)
-            with torch.inference_mode(False), torch.enable_grad():
-                server.main(*arguments)
-        finally:
-            os._exit(0)
+        return in_fork(main)
     finally:
         os.close(kept)
 

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from flag_gems.runtime.adapters import triton_cache
 from flag_gems.runtime.concurrency.claims import Claims
 
-# Lower numbers go first: what the parent would wait for, what stock serves meanwhile, and what other lengths need.
-URGENT, DEFERRED, SPECULATIVE = range(3)
+# Lower numbers go first: what the parent will wait for, what it may wait for, what stock serves meanwhile, and what
+# other lengths need.
+URGENT, LIKELY, DEFERRED, SPECULATIVE = range(4)
 
 _RETRY_SECONDS = 0.05
 

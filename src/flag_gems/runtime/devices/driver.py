@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from flag_gems.runtime.adapters import torch_private, triton_cache, triton_private
 from flag_gems.runtime.background.client import BACKGROUND
@@ -89,8 +90,13 @@ class Driver:
     def stock(self) -> StockConventions:
         return (self.vendor and self.vendor.stock) or (CPU_STOCK if self.device_type == "cpu" else CUDA_STOCK)
 
-    def prepare_compiler(self) -> None:
-        """Called when there is time to spare: does what the first compilation would, but leaves the device alone."""
+    def preparations(self) -> list[Callable[[], object]]:
+        """What the first compilation would do, for threads that run while the ops load. They leave the device alone."""
+        return []
+
+    def attention_backend(self, target: str | None) -> SDPBackend:
+        """A guess at stock's choice for half types. Asking PyTorch would fix its order of preference from then on."""
+        return SDPBackend.FLASH_ATTENTION
 
     def hardware(self, index: int) -> Hardware:
         raise NotImplementedError
@@ -166,9 +172,8 @@ class TritonDriver(Driver):
         read = getattr(self.device_module, "get_device_properties", None)
         return read(index) if read else None
 
-    def prepare_compiler(self) -> None:
-        if self.has_stock_triton:
-            triton_cache.hash_installation()
+    def preparations(self) -> list[Callable[[], object]]:
+        return [triton_cache.hash_installation] if self.has_stock_triton else []
 
     def compiler(self, index: int) -> Compiler:
         if index not in self._compilers:

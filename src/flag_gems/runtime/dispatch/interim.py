@@ -42,7 +42,7 @@ def load_beside_build(state: BackendState, load: Callable[[], None]) -> bool:
     if not starting.may_fork():
         BACKGROUND.start(state, builds_replay=True)  # first, since it has the same to load
     load()
-    if not BACKGROUND.start(state, builds_replay=True, forks=starting.may_fork()):
+    if not BACKGROUND.start(state, builds_replay=True):
         return False
     message = "building the native replay in the background, once. Until it is done (about 15 s), small ops are slower"
     print(f"flag_gems: {message}", file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,6 +16,7 @@ from flag_gems.runtime.adapters import torch_private
 from flag_gems.runtime.backend import BackendState, get_backend_state
 from flag_gems.runtime.background.client import worker_count
 from flag_gems.runtime.concurrency import interrupts
+from flag_gems.runtime.concurrency.collector import collector_paused
 from flag_gems.runtime.concurrency.locks import LOCK
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.dispatch import interim
@@ -114,6 +116,17 @@ class Overrides:
         return [(self._python, in_python), (self.launcher, planned)]
 
 
+@contextlib.contextmanager
+def _switching_threads_often() -> Iterator[None]:
+    """Hashing Triton's library needs the GIL twice for each megabyte, and by default waits 5 ms for it."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(5e-5)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
 def _load_and_choose(state: BackendState) -> Callable[[], Launcher | None]:
     """Loads the ops while the native replay is built, if that is wanted. Returns what makes its launcher."""
     wanted = os.environ.get("GEMS_LAUNCHER", "").strip().lower()
@@ -126,8 +139,9 @@ def _load_and_choose(state: BackendState) -> Callable[[], Launcher | None]:
         return lambda: None
 
     def load() -> None:
-        with ThreadPoolExecutor(1) as pool:  # it is joined, since the caller may fork next
-            pool.submit(driver.prepare_compiler)  # if that fails, the first compilation does it again, and reports it
+        with _switching_threads_often(), ThreadPoolExecutor() as pool:  # it is joined, since the caller may fork next
+            for preparation in driver.preparations():
+                pool.submit(preparation)  # if that fails, the first compilation does it again, and reports it
             state.load()
 
     def build_now() -> NativeLauncher | None:
@@ -161,7 +175,7 @@ def get_overrides() -> Overrides:
     global _overrides
     if _overrides is None:
         state = get_backend_state()
-        with interrupts.deferred(), LOCK:
+        with interrupts.deferred(), LOCK, collector_paused():
             make_launcher = (lambda: None) if _overrides else _load_and_choose(state)
         with interrupts.deferred(), LOCK:
             if _overrides is None:
