@@ -22,7 +22,7 @@ from torch import Tensor
 
 import flag_gems
 from flag_gems.benchmark import timing
-from flag_gems.benchmark.models import VARIANTS
+from flag_gems.benchmark.models import VARIANTS, with_liger
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.timing import Contender, Effort, on_wall, take_turns
@@ -149,6 +149,13 @@ def _trainer(kind: str, model: Any, columns: dict[str, Any], arguments: dict[str
     return step
 
 
+def _build(model: Model, variant: str) -> Any:
+    """Liger is applied as TRL's `use_liger_kernel` applies it, which keeps TRL's own chunked loss."""
+    if variant == "liger":
+        return with_liger(model.build(), fused_linear_cross_entropy=False)
+    return VARIANTS[variant][0](model.build())
+
+
 def _text(generator: random.Random, length: int) -> str:
     return " ".join(str(generator.randrange(30, 100)) for _ in range(length)) + " "
 
@@ -162,7 +169,7 @@ def _sft(variant: str) -> Step:
     columns = {name: [_text(generator, each) for each in halves] for name in ("prompt", "completion")}
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     options = dict(packing=True, max_length=PACKED_LENGTH, per_device_train_batch_size=2, completion_only_loss=True)
-    return _trainer("SFT", VARIANTS[variant][0](LLAMA_8B.build()), columns, dict(peft_config=lora), **options)
+    return _trainer("SFT", _build(LLAMA_8B, variant), columns, dict(peft_config=lora), **options)
 
 
 def _grpo_step(variant: str) -> Step:
@@ -173,7 +180,7 @@ def _grpo_step(variant: str) -> Step:
 
     columns = dict(prompt=[_text(random.Random(seed), COMPLETION_LENGTH) for seed in range(2)])
     options = dict(per_device_train_batch_size=16, num_generations=8, max_completion_length=COMPLETION_LENGTH)
-    return _trainer("GRPO", VARIANTS[variant][0](QWEN_1_5B.build()), columns, dict(reward_funcs=reward), **options)
+    return _trainer("GRPO", _build(QWEN_1_5B, variant), columns, dict(reward_funcs=reward), **options)
 
 
 LOSSES: dict[str, Callable[[str], Step]] = {

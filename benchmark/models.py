@@ -28,10 +28,10 @@ _LEAST_SECONDS = 0.25  # for which each variant is timed
 _KERNELS_KEPT = 40  # of a profile
 
 
-def _with_liger(model: Any) -> Any:
+def with_liger(model: Any, **options: bool) -> Any:
     from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance
 
-    _apply_liger_kernel_to_instance(model)
+    _apply_liger_kernel_to_instance(model, **options)
     return model
 
 
@@ -57,8 +57,8 @@ VARIANTS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "kernels": (lambda model: flag_gems.apply_kernels(model), flag_gems.use_gems),
     "compile": (_compiled, contextlib.nullcontext),
     "fla": (_with_fla, contextlib.nullcontext),
-    "liger": (_with_liger, contextlib.nullcontext),  # last: it also patches transformers' modules
-    "fla-liger": (lambda model: _with_fla(_with_liger(model)), contextlib.nullcontext),
+    "liger": (with_liger, contextlib.nullcontext),  # last: it also patches transformers' modules
+    "fla-liger": (lambda model: _with_fla(with_liger(model)), contextlib.nullcontext),
 }
 DEFAULT_VARIANTS = ("enable", "triton", "kernels", "liger")
 

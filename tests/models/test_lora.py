@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 
 import flag_gems
 from flag_gems import KernelType
+from flag_gems.runtime.backend import get_backend_state
 
 peft = pytest.importorskip("peft")
 
@@ -62,6 +63,13 @@ def model_step(model):
 def calls(name):
     counts = flag_gems.stats().get(f"flag_gems::lora_{name}")
     return counts.triton if counts else 0
+
+
+@pytest.fixture(params=["expand", "matmul"])
+def writer(request, monkeypatch):
+    """The op that writes a bfloat16 result. The heuristics choose `matmul` only for large layers."""
+    monkeypatch.setitem(get_backend_state().tuning.forced, "lora_matmul", dict(FUSES=request.param == "matmul"))
+    return request.param
 
 
 @pytest.mark.parametrize("kernels_first", [False, True])
@@ -118,7 +126,7 @@ def test_selective_checkpointing():
         (torch.float32, torch.float32, torch.float16),
     ],
 )
-def test_half_types_are_as_close_to_float64_as_stock(base, adapter, autocast):
+def test_half_types_are_as_close_to_float64_as_stock(base, adapter, autocast, writer):
     ours, eager = layers(base)
     for model in (ours, eager):
         for name, parameter in model.named_parameters():
@@ -126,19 +134,30 @@ def test_half_types_are_as_close_to_float64_as_stock(base, adapter, autocast):
     exact = step(copy.deepcopy(eager).double(), sample(base).double())
     in_autocast = torch.autocast(flag_gems.device, autocast, enabled=bool(autocast))
     results, expected = (step(each, sample(base), in_autocast(each)) for each in (ours, eager))
-    assert calls("expand") == 4
+    assert calls(writer if torch.bfloat16 in (base, autocast) else "expand") == 4
     for name, value in exact.items():
         assert results[name].dtype is expected[name].dtype
         assert (results[name] - value).norm() <= 1.5 * (expected[name] - value).norm(), name
 
 
-def test_a_new_adapter_changes_no_bit():
+def test_a_new_adapter_changes_no_bit(writer):
     """DPO's log-ratios start at exactly 0."""
     ours, _ = layers(torch.bfloat16, init_lora_weights=True)
     with ours.disable_adapter():
         expected = ours(sample(torch.bfloat16))
-    assert not calls("expand")
-    assert torch.equal(ours(sample(torch.bfloat16)), expected) and calls("expand") == 2
+    assert not calls(writer)
+    assert torch.equal(ours(sample(torch.bfloat16)), expected) and calls(writer) == 2
+
+
+@pytest.mark.parametrize("writer", ["matmul"], indirect=True)
+@pytest.mark.parametrize(
+    "options, matmuls", [({}, 7 + 3), (dict(target_modules=["q_proj", "v_proj", "up_proj"], lora_dropout=0.3), 3)]
+)
+def test_groups_in_the_base_layers_matmul(writer, options, matmuls):
+    """The input's gradient is one matmul for a group, unless dropout masks the adapters' part of it."""
+    ours, eager = pair(dtype=torch.bfloat16, **options)
+    tiny.assert_agree(model_step(ours), model_step(eager), tolerance=0.05)
+    assert calls("matmul") == matmuls
 
 
 def test_peft_keeps_control_of_its_adapters(tmp_path):
@@ -198,22 +217,24 @@ def test_a_trained_base_a_frozen_factor_and_a_write_to_the_result():
     assert calls("weight_gradients") == 3
 
 
-def test_second_derivative():
-    def penalty(model, x):
-        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
+def penalty(model, x):
+    return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
 
+
+def test_second_derivative():
     tiny.assert_agree(*[step(model, run=functools.partial(penalty, model)) for model in layers(lora_dropout=0.3)])
 
 
-def test_batched_gradients():
+@pytest.mark.parametrize("writer, dtype", [("expand", torch.float32), ("matmul", torch.bfloat16)], indirect=["writer"])
+def test_batched_gradients(writer, dtype):
     results = []
-    for model in layers():
-        x = sample().requires_grad_()
+    for model in layers(dtype):
+        x = sample(dtype).requires_grad_()
         y, inputs = model(x), [x, *(each for each in model.parameters() if each.requires_grad)]
         grad = functools.partial(torch.autograd.grad, y, inputs, retain_graph=True)
         vectors = torch.stack([y.detach(), y.detach().cos()])
         results.append([grad(vectors, is_grads_batched=True), torch.vmap(grad)(vectors)])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, **dict(atol=0.1, rtol=0.05) if dtype is torch.bfloat16 else {})
 
 
 def test_odd_inputs():
@@ -242,3 +263,25 @@ def test_an_excluded_kernel_stays_off_for_later_adapters():
     model = tiny.make(num_hidden_layers=1)
     model_step(adapt(flag_gems.apply_kernels(model, exclude={KernelType.LORA, *NO_ATTENTION_OR_LOSS})))
     assert not calls("shrink")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_base_that_bitsandbytes_has_quantised(bits, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.make(num_hidden_layers=1, hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    options = dict(quantization_config=tiny.transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}))
+    load = functools.partial(tiny.transformers.AutoModelForCausalLM.from_pretrained, device_map=flag_gems.device)
+    ours = flag_gems.apply_kernels(load(tmp_path, **options), exclude=set(KernelType) - {KernelType.LORA})
+    models = [adapt(each, lora_dropout=0.3).train() for each in (ours, load(tmp_path, **options))]
+    tiny.assert_agree(*map(model_step, models), tolerance=0.02)  # 8-bit activations turn roundings into steps
+    assert calls("weight_gradients") == 2 * 7
+
+
+def test_a_base_that_runs_its_own_code():
+    models = layers(lora_dropout=0.3)
+    for model in models:
+        model.base_model.model[0].base_layer.register_forward_hook(lambda module, args, output: output.exp())
+        model.base_model.model[2].base_layer.register_forward_hook(lambda module, args, output: output[:1])
+    tiny.assert_agree(*map(step, models))
+    assert calls("weight_gradients") == 2
+    tiny.assert_agree(*[step(model, run=functools.partial(penalty, model)) for model in models])

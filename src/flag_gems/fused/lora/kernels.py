@@ -24,8 +24,13 @@ class Division(NamedTuple):
     steps: Opaque  # the blocks in each split
 
 
+class Expansion(NamedTuple):
+    terms: Opaque  # the adapters that add to one output
+    column_blocks: Opaque
+
+
 @triton.jit
-def _pick(items, index):
+def pick(items, index):
     """`items[index]` for an index that is no constant."""
     item = items[0]
     for i in tl.static_range(1, len(items)):
@@ -34,7 +39,7 @@ def _pick(items, index):
 
 
 @triton.jit
-def _remainder(x):
+def remainder(x):
     """What rounding to bfloat16 loses."""
     return (x.to(tl.float32) - x.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16)
 
@@ -47,9 +52,9 @@ def _dot(a, b, acc, PRECISION: tl.constexpr):
     else:
         left, right = a.to(tl.bfloat16), b.to(tl.bfloat16)
         if PRECISION == "split" and a.dtype != tl.bfloat16:
-            acc = tl.dot(_remainder(a), right, acc)
+            acc = tl.dot(remainder(a), right, acc)
         if PRECISION == "split" and b.dtype != tl.bfloat16:
-            acc = tl.dot(left, _remainder(b), acc)
+            acc = tl.dot(left, remainder(b), acc)
         acc = tl.dot(left, right, acc)
     return acc
 
@@ -82,8 +87,8 @@ def gems_lora_shrink(
     """A program takes BLOCK_T tokens through a split of the width. `partials` is [splits, count, tokens, RANK]."""
     count, steps = division.adapters, division.steps
     adapter, split = tl.program_id(0) % count, tl.program_id(1)
-    x, stride, width = _pick(xs, adapter), _pick(strides, adapter), _pick(widths, adapter)
-    weight = _pick(weights, adapter)
+    x, stride, width = pick(xs, adapter), pick(strides, adapter), pick(widths, adapter)
+    weight = pick(weights, adapter)
     rows = (tl.program_id(0) // count).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     ranks = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
     acc = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
@@ -98,20 +103,24 @@ def gems_lora_shrink(
 
 @triton.jit
 def gems_lora_expand(
-    outs, strides, widths, hidden, weights, masks, tokens, terms, column_blocks,
+    outs, addends, strides, widths, hidden, weights, masks, tokens, work,
     RANK: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    """A program adds `terms` adapters to one tile: all of the group if they share the output, and otherwise one."""
-    first = tl.program_id(1)
-    out, stride, width = _pick(outs, first), _pick(strides, first), _pick(widths, first)
+    """A program adds `terms` adapters to one tile: all of the group if they share the output, and otherwise one.
+
+    `addends` have the strides of `outs`, and may be those. None stands for zeros.
+    """
+    first, terms, column_blocks = tl.program_id(1), work.terms, work.column_blocks
+    out, stride, width = pick(outs, first), pick(strides, first), pick(widths, first)
     start = tl.program_id(0) % column_blocks * BLOCK_W
     if start >= width:
         return
     rows = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     columns = start + tl.arange(0, BLOCK_W)[None, :]
-    pointers, is_inside = out + rows * stride + columns, (rows < tokens) & (columns < width)
-    base = tl.load(pointers, is_inside, 0.0)
+    places, is_inside = rows * stride + columns, (rows < tokens) & (columns < width)
+    if addends is not None:
+        addend = tl.load(pick(addends, first) + places, is_inside, 0.0)
     acc = tl.zeros((BLOCK_T, BLOCK_W), tl.float32)
     rank_blocks: tl.constexpr = (RANK + BLOCK_R - 1) // BLOCK_R
     for step in range(terms * rank_blocks):
@@ -119,13 +128,15 @@ def gems_lora_expand(
         lines = adapter.to(tl.int64) * tokens + rows
         left = tl.load(hidden + lines * RANK + ranks[None, :], (rows < tokens) & (ranks[None, :] < RANK), 0.0)
         offsets = _weight_offsets(ranks[:, None], columns, width, RANK, TRANSPOSED)
-        right = tl.load(_pick(weights, adapter) + offsets, (ranks[:, None] < RANK) & (columns < width), 0.0)
+        right = tl.load(pick(weights, adapter) + offsets, (ranks[:, None] < RANK) & (columns < width), 0.0)
         if masks is None:
             acc = _dot(left, right, acc, PRECISION)
         else:
             term = _dot(left, right, tl.zeros_like(acc), PRECISION)
             acc += tl.where(_is_kept(masks, adapter, rows, columns, tokens, width), term, 0.0)
-    tl.store(pointers, (base.to(tl.float32) + acc).to(base.dtype), is_inside)
+    if addends is not None:
+        acc += addend.to(tl.float32)
+    tl.store(out + places, acc.to(out.dtype.element_ty), is_inside)
 
 
 @triton.jit
@@ -137,7 +148,7 @@ def gems_lora_weight_gradient(
     """A program takes BLOCK_W columns through a split of the tokens. `partials` is [splits, count, pitch]."""
     count, steps = division.adapters, division.steps
     adapter, split = tl.program_id(0) % count, tl.program_id(1)
-    x, stride, width = _pick(xs, adapter), _pick(strides, adapter), _pick(widths, adapter)
+    x, stride, width = pick(xs, adapter), pick(strides, adapter), pick(widths, adapter)
     start = tl.program_id(0) // count * BLOCK_W
     if start >= width:
         return
@@ -159,7 +170,7 @@ def gems_lora_weight_gradient(
 def gems_lora_combine(outs, sizes, partials, pitch, splits, PARTS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds the splits up in a fixed order. `partials` is [splits, len(outs), pitch]."""
     which = tl.program_id(1)
-    out, size = _pick(outs, which), _pick(sizes, which)
+    out, size = pick(outs, which), pick(sizes, which)
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((PARTS, BLOCK), tl.float32)
     for first in range(0, splits, PARTS):

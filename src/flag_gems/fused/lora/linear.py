@@ -15,7 +15,7 @@ from torch import Tensor
 from flag_gems.engines import random
 from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
 from flag_gems.fused.binding import autograd_function, needs_grad
-from flag_gems.fused.lora import products, reference
+from flag_gems.fused.lora import matmul, products, reference
 
 Maybe = Tensor | None
 
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     """What the adapters of a group have in common."""
 
     rank: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the input as stock hands it to dropout, which decides the masks
     scale: float
     dropout: float
 
@@ -68,6 +68,48 @@ def _input_backward(grad: Tensor, x: Tensor, second: Maybe, activation: str | No
     return gated_backward(grad, x, second, activation, None, True)
 
 
+def _shrink(x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool) -> tuple[Tensor, Maybe, float]:
+    """`hidden`, the dropout masks, and the scale with dropout's."""
+    masks, scale = None, settings.scale / (1 - settings.dropout)
+    if settings.dropout:
+        ops = products if random.matches_stock() else reference
+        masks = ops.dropout_masks(x, len(downs), settings.dropout, settings.dtype)
+    return products.shrink([x], downs, masks, scale, False, rounds), masks, scale
+
+
+def _write(outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
+    adapted = [(layer, out) for layer, out in zip(layers, outs) if layer.down is not None]
+    weights = [layer.weight for layer, _ in adapted]
+    is_fused = matmul.is_faster([x], weights, [each.shape[0] for each in weights], hidden.shape[2])
+    for layer, out in zip(layers, outs):
+        if is_fused and layer.down is not None:
+            matmul.matmul(out, [x], [layer.weight], layer.bias, hidden[:1], [layer.up], True, rounds)
+            hidden = hidden[1:]
+        elif layer.bias is None:
+            torch.mm(x, layer.weight.t(), out=out)
+        else:
+            torch.addmm(layer.bias, x, layer.weight.t(), out=out)
+    if not is_fused:
+        products.expand([out for _, out in adapted], hidden, [layer.up for layer, _ in adapted], None, True, rounds)
+
+
+def _input_gradient(
+    ops: Any, grads: list[Tensor], weights: list[Tensor], hidden: Tensor, downs: list[Tensor], masks: Maybe,
+    rounds: bool,
+) -> Tensor:  # fmt: skip
+    width = weights[0].shape[1]
+    if masks is None and ops is products and matmul.is_faster(grads, weights, [width], hidden.shape[2]):
+        result = grads[0].new_empty(hidden.shape[1], width)
+        matmul.matmul(result, grads, weights, None, hidden, downs, False, rounds)
+        return result
+    # A backward pass may run under autocast although its forward did not.
+    result = torch.mm(grads[0], weights[0]).to(grads[0].dtype)
+    for grad, weight in zip(grads[1:], weights[1:]):
+        result.addmm_(grad, weight)
+    ops.expand([result], hidden, downs, masks, False, rounds)
+    return result
+
+
 def _attach(ctx: Any, call: _Call, x: Tensor, second: Maybe, *parameters: Maybe) -> tuple[Tensor, ...]:
     ctx.save_for_backward(call.hidden, call.masks, x, second, *parameters)
     ctx.set_materialize_grads(False)
@@ -86,9 +128,9 @@ def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
         x.new_zeros(hidden.shape[1], weight.shape[0]) if grad is None else _as_matrix(grad)
         for grad, weight in zip(given, weights)
     ]
-    adapter_grads, ops = [grads[i] for i in adapted], products
-    if torch.is_grad_enabled():  # for a second derivative
-        ops = reference
+    adapter_grads = [grads[i] for i in adapted]
+    ops: Any = reference if torch.is_grad_enabled() else products
+    if ops is reference:  # for a second derivative
         hidden = ops.shrink([_as_matrix(_input(x, second, activation))], downs, masks, scale, False, rounds)
     grad_hidden = ops.shrink(adapter_grads, ups, None, scale, True, rounds)
     results: list[Maybe] = [None] * len(parameters)
@@ -98,11 +140,7 @@ def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
 
     grad_x: Any = None
     if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-        # A backward pass may run under autocast although its forward did not.
-        grad_x = torch.mm(grads[0], weights[0]).to(x.dtype)
-        for grad, weight in zip(grads[1:], weights[1:]):
-            grad_x.addmm_(grad, weight)
-        ops.expand([grad_x], grad_hidden, downs, masks, False, rounds)
+        grad_x = _input_gradient(ops, grads, weights, grad_hidden, downs, masks, rounds)
         grad_x, second, x = _input_backward(grad_x.view(*x.shape[:-1], grad_x.shape[1]), x, second, activation)
     else:
         x, second = _input(x, second, activation), None
@@ -119,7 +157,31 @@ def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     return None, grad_x, second, *results
 
 
+def _add(ctx: Any, result: Tensor, x: Tensor, down: Tensor, up: Tensor, settings: Settings, rounds: bool) -> Tensor:
+    hidden, masks, scale = _shrink(_as_matrix(x), [down], settings, rounds)
+    out = products.expanded(_as_matrix(result.contiguous()), True, hidden, [up], None, True, rounds)
+    ctx.save_for_backward(hidden, masks, x, down, up)
+    ctx.options = scale, rounds
+    return out.view(result.shape).detach()
+
+
+def _add_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    hidden, masks, x, down, up = ctx.saved_tensors
+    (scale, rounds), needed, xs, grads = ctx.options, ctx.needs_input_grad, [_as_matrix(x)], [_as_matrix(grad)]
+    ops: Any = reference if torch.is_grad_enabled() else products
+    if ops is reference:
+        hidden = ops.shrink(xs, [down], masks, scale, False, rounds)
+    grad_hidden, grad_x = ops.shrink(grads, [up], None, scale, True, rounds), None
+    if needed[1]:
+        grad_x = ops.expanded(xs[0], False, grad_hidden, [down], masks, False, rounds).view(x.shape)
+    grad_down = ops.weight_gradients(xs, grad_hidden, [down], masks, False, rounds)[0] if needed[2] else None
+    grad_up = ops.weight_gradients(grads, hidden, [up], None, True, rounds)[0] if needed[3] else None
+    return grad, grad_x, grad_down, grad_up, None, None
+
+
 _node = autograd_function("lora_linear", _attach, _backward)
+# (result, x, down, up, settings, rounds): adds an adapter to the result of a base layer that ran by itself.
+add_adapter = autograd_function("add_adapter", _add, _add_backward)
 
 
 def lora_linear(
@@ -131,27 +193,16 @@ def lora_linear(
     """
     parameters = [each for layer in layers for each in layer]
     adapters: list[Any] = [layer for layer in layers if layer.down is not None]
-    trains, masks, scale = needs_grad(x, second, *parameters), None, settings.scale
     with torch.no_grad():
         matrix = _as_matrix(_input(x, second, activation))
-        if settings.dropout:
-            ops = products if random.matches_stock() else reference
-            masks = ops.dropout_masks(matrix, len(adapters), settings.dropout, settings.dtype)
-            scale /= 1 - settings.dropout
-        hidden = products.shrink([matrix], [each.down for each in adapters], masks, scale, False, rounds)
+        hidden, masks, scale = _shrink(matrix, [each.down for each in adapters], settings, rounds)
     outs = [matrix.new_empty(matrix.shape[0], layer.weight.shape[0]) for layer in layers]
     # The node comes before its results are computed. A checkpoint's recomputation ends at the last tensor that is
     # saved, so it never runs the matmuls of a block's last layer.
-    if trains:
+    if needs_grad(x, second, *parameters):
         results = _node(_Call(outs, hidden, masks, scale, rounds, activation), x, second, *parameters)
     else:
         results = [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
     with torch.no_grad():
-        for layer, out in zip(layers, outs):
-            if layer.bias is None:
-                torch.mm(matrix, layer.weight.t(), out=out)
-            else:
-                torch.addmm(layer.bias, matrix, layer.weight.t(), out=out)
-    adapted = [out for layer, out in zip(layers, outs) if layer.down is not None]
-    products.expand(adapted, hidden, [each.up for each in adapters], None, True, rounds)
+        _write(outs, matrix, layers, hidden, rounds)
     return results

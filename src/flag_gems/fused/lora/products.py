@@ -33,11 +33,11 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Specs = Sequence[TensorSpec]
 _LEAST_SLOTS = 3  # tuples are padded to this length, so that q, k and v share a compiled variant with one layer
 _OPTIONS = "Tensor[] weights, Tensor? masks, bool transposed, bool rounds"
-_DECLARATION: dict[str, Any] = dict(name="lora", dtypes=DTYPES, checks_own_dtypes=True, opinfos=[])
+DECLARATION: dict[str, Any] = dict(name="lora", dtypes=DTYPES, checks_own_dtypes=True, opinfos=[])
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def _slots(items: Sequence[Any]) -> tuple[Any, ...]:
+def slots(items: Sequence[Any]) -> tuple[Any, ...]:
     return (*items, *[items[0]] * (_LEAST_SLOTS - len(items)))
 
 
@@ -71,8 +71,8 @@ class _Group:
         self.block_rank = min(max(triton.next_power_of_2(int(self.rank)), 16), 64 if is_half else 32)
         self.features = dict(tokens=self.tokens, rank=self.rank, dtype=matrices[0].dtype, masked=masks is not None)
         self.arguments = dict(
-            strides=_slots([each.strides[0] for each in self.matrices]),
-            widths=_slots(self.widths),
+            strides=slots([each.strides[0] for each in self.matrices]),
+            widths=slots(self.widths),
             masks=masks,
             tokens=Opaque(self.tokens),
             RANK=int(self.rank),
@@ -87,8 +87,8 @@ def _combine(p: PlanBuilder, outs: Specs, partials: TensorSpec) -> None:
     p.launch(
         kernels.gems_lora_combine,
         (cdiv(pitch, 256), count),
-        outs=_slots(outs),
-        sizes=Opaque(_slots([each.numel for each in outs])),
+        outs=slots(outs),
+        sizes=Opaque(slots([each.numel for each in outs])),
         partials=partials,
         pitch=Opaque(pitch),
         splits=Opaque(splits),
@@ -101,7 +101,7 @@ def _combine(p: PlanBuilder, outs: Specs, partials: TensorSpec) -> None:
     "flag_gems::lora_shrink(Tensor[] xs, Tensor[] weights, Tensor? masks, float scale, bool transposed, bool rounds) "
     "-> Tensor",
     reference=reference.shrink,
-    **_DECLARATION,
+    **DECLARATION,
 )
 def plan_shrink(
     p: PlanBuilder, xs: Specs, weights: Specs, masks: TensorSpec | None, scale: Number, transposed: bool, rounds: bool
@@ -122,8 +122,8 @@ def plan_shrink(
         kernels.gems_lora_shrink,
         (blocks, splits, rank_blocks),
         partials=partials,
-        xs=_slots(group.matrices),
-        weights=_slots(weights),
+        xs=slots(group.matrices),
+        weights=slots(weights),
         scale=scale.as_float(),
         division=kernels.Division(adapters=Opaque(group.count), steps=Opaque(steps)),
         **group.arguments,
@@ -134,10 +134,29 @@ def plan_shrink(
     return hidden
 
 
+def _expand(
+    p: PlanBuilder, group: _Group, addends: Specs | None, hidden: TensorSpec, weights: Specs, terms: int
+) -> None:
+    rows, columns = (64, 128) if group.matrices[0].itemsize == 2 else (32, 64)
+    config = p.config("lora_expand", dict(BLOCK_T=rows, BLOCK_W=columns, num_warps=4, num_stages=1), **group.features)
+    column_blocks = cdiv(max(group.widths), config["BLOCK_W"])
+    p.launch(
+        kernels.gems_lora_expand,
+        (cdiv(group.tokens, config["BLOCK_T"]) * column_blocks, group.count // terms),
+        outs=slots(group.matrices),
+        addends=addends and slots(addends),
+        hidden=hidden,
+        weights=slots(weights),
+        work=kernels.Expansion(Opaque(terms), Opaque(column_blocks)),
+        **group.arguments,
+        **config,
+    )
+
+
 @op(
     f"flag_gems::lora_expand(Tensor(a!)[] outs, Tensor hidden, {_OPTIONS}) -> ()",
     reference=reference.expand,
-    **_DECLARATION,
+    **DECLARATION,
 )
 def plan_expand(
     p: PlanBuilder, outs: Specs, hidden: TensorSpec, weights: Specs, masks: TensorSpec | None, transposed: bool,
@@ -145,26 +164,30 @@ def plan_expand(
 ) -> None:  # fmt: skip
     group = _Group(p, outs, hidden, weights, masks, transposed, rounds)
     writes(p, *outs)
-    rows, columns = (64, 128) if outs[0].itemsize == 2 else (32, 64)
-    config = p.config("lora_expand", dict(BLOCK_T=rows, BLOCK_W=columns, num_warps=4, num_stages=1), **group.features)
-    column_blocks = cdiv(max(group.widths), config["BLOCK_W"])
-    p.launch(
-        kernels.gems_lora_expand,
-        (cdiv(group.tokens, config["BLOCK_T"]) * column_blocks, len(outs)),
-        outs=_slots(group.matrices),
-        hidden=hidden,
-        weights=_slots(weights),
-        terms=Opaque(group.count // len(outs)),
-        column_blocks=Opaque(column_blocks),
-        **group.arguments,
-        **config,
-    )
+    _expand(p, group, group.matrices, hidden, weights, group.count // len(outs))
+
+
+@op(
+    f"flag_gems::lora_expanded(Tensor like, bool adds, Tensor hidden, {_OPTIONS}) -> Tensor",
+    reference=reference.expanded,
+    **DECLARATION,
+)
+def plan_expanded(
+    p: PlanBuilder, like: TensorSpec, adds: bool, hidden: TensorSpec, weights: Specs, masks: TensorSpec | None,
+    transposed: bool, rounds: bool,
+) -> TensorSpec:  # fmt: skip
+    """`expand` into a new tensor, which starts as a copy of `like` if `adds`, and otherwise as zeros."""
+    out = p.empty(like.shape, like.dtype)
+    group = _Group(p, [out], hidden, weights, masks, transposed, rounds)
+    supported(like.is_contiguous() or not adds, "not contiguous")
+    _expand(p, group, [like] * group.count if adds else None, hidden, weights, group.count)
+    return out
 
 
 @op(
     f"flag_gems::lora_weight_gradients(Tensor[] xs, Tensor hidden, {_OPTIONS}) -> Tensor[]",
     reference=reference.weight_gradients,
-    **_DECLARATION,
+    **DECLARATION,
 )
 def plan_weight_gradients(
     p: PlanBuilder, xs: Specs, hidden: TensorSpec, weights: Specs, masks: TensorSpec | None, transposed: bool,
@@ -172,7 +195,7 @@ def plan_weight_gradients(
 ) -> list[TensorSpec]:  # fmt: skip
     """`weights` give only the shapes and the dtype."""
     group = _Group(p, xs, hidden, weights, masks, transposed, rounds)
-    default = dict(BLOCK_T=64, BLOCK_W=256 // xs[0].itemsize, num_warps=4, num_stages=3, waves=4)
+    default = dict(BLOCK_T=64, BLOCK_W=256 // xs[0].itemsize, num_warps=4, num_stages=3, waves=2)
     config = dict(p.config("lora_weight_gradient", default, **group.features))
     blocks, rank_blocks = [cdiv(each, config["BLOCK_W"]) for each in group.widths], cdiv(group.rank, group.block_rank)
     steps = cdiv(group.tokens, config["BLOCK_T"])
@@ -185,7 +208,7 @@ def plan_weight_gradients(
         (group.count * max(blocks), splits, rank_blocks),
         partials=partials,
         pitch=partials.shape[2],
-        xs=_slots(group.matrices),
+        xs=slots(group.matrices),
         hidden=hidden,
         division=kernels.Division(adapters=Opaque(group.count), steps=Opaque(steps)),
         **group.arguments,
@@ -203,7 +226,7 @@ def _lora_mask(sample, dtype: tl.constexpr, rate):
 @op(
     "flag_gems::lora_dropout_masks(Tensor x, int count, float rate, ScalarType dtype) -> Tensor",
     reference=reference.dropout_masks,
-    **_DECLARATION,
+    **DECLARATION,
 )
 def plan_masks(p: PlanBuilder, x: TensorSpec, count: int, rate: Number, dtype: torch.dtype) -> TensorSpec:
     """The masks of `count` calls of stock's CUDA dropout, on a contiguous tensor of this dtype and x's shape."""
@@ -235,13 +258,14 @@ def _fake_masks(x: Tensor, count: int, *options: Any) -> Tensor:
     return x.new_empty((count, *x.shape), dtype=torch.bool)
 
 
-def _bound(name: str, *fake: Any) -> Any:
+def bound(name: str, *fake: Any) -> Any:
     for batched in ("Batched", "FuncTorchBatchedDecomposition"):  # vmap has no fallback for lists of tensors
         _library.impl(f"lora_{name}", getattr(reference, name), batched)
     return below_autograd(forward_only(f"lora_{name}", *fake))  # type: ignore[arg-type]
 
 
-shrink = _bound("shrink", _fake_shrink)
-expand = _bound("expand")
-weight_gradients = _bound("weight_gradients", _fake_gradients)
-dropout_masks = _bound("dropout_masks", _fake_masks)
+shrink = bound("shrink", _fake_shrink)
+expand = bound("expand")
+expanded = bound("expanded", lambda like, *rest: like.new_empty(like.shape))
+weight_gradients = bound("weight_gradients", _fake_gradients)
+dropout_masks = bound("dropout_masks", _fake_masks)

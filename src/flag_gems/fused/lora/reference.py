@@ -39,15 +39,24 @@ def shrink(xs: Tensors, weights: Tensors, masks: Tensor | None, scale: float, tr
     return scale * torch.stack(products)
 
 
+def _terms(hidden: Tensor, weights: Tensors, masks: Tensor | None, transposed: bool, rounds: bool) -> list[Tensor]:
+    products = [_product(hidden[i], each.t() if transposed else each, rounds) for i, each in enumerate(weights)]
+    return [_masked(each, masks, i) for i, each in enumerate(products)]
+
+
 def expand(
     outs: Tensors, hidden: Tensor, weights: Tensors, masks: Tensor | None, transposed: bool, rounds: bool
 ) -> None:
-    terms = [
-        _masked(_product(hidden[i], weight.t() if transposed else weight, rounds), masks, i)
-        for i, weight in enumerate(weights)
-    ]
+    terms = _terms(hidden, weights, masks, transposed, rounds)
     for i, out in enumerate(outs):
         out.add_(sum(terms[i :: len(outs)]))
+
+
+def expanded(
+    like: Tensor, adds: bool, hidden: Tensor, weights: Tensors, masks: Tensor | None, transposed: bool, rounds: bool
+) -> Tensor:
+    start = like if adds else like.new_zeros(like.shape)
+    return sum(_terms(hidden, weights, masks, transposed, rounds), start).to(like.dtype).contiguous()
 
 
 def weight_gradients(
@@ -55,3 +64,12 @@ def weight_gradients(
 ) -> list[Tensor]:
     products = [_product(hidden[i].t(), _masked(xs[i % len(xs)], masks, i), rounds) for i in range(len(weights))]
     return [(each.t() if transposed else each).to(like.dtype).contiguous() for each, like in zip(products, weights)]
+
+
+def matmul(
+    out: Tensor, xs: Tensors, bases: Tensors, bias: Tensor | None, hidden: Tensor, weights: Tensors, transposed: bool,
+    rounds: bool,
+) -> None:  # fmt: skip
+    terms = [_product(x, base.t() if transposed else base, False) for x, base in zip(xs, bases, strict=True)]
+    terms += _terms(hidden, weights, None, transposed, rounds)
+    out.copy_(sum(terms, 0 if bias is None else bias))  # type: ignore[arg-type]

@@ -31,8 +31,23 @@ def groups(t: Tensors) -> Cases:
         masks = floats(count, tokens, widths[0]) > -1 if is_shared and count > 1 else None
         yield own("lora_shrink", xs, factors, masks, 0.5, transposed, rounds).but(**options)
         yield own("lora_expand", xs, hidden, factors, masks, transposed, rounds).but(tolerance=2.0)
+        if is_shared:
+            like = xs[0].contiguous(), masks is None
+            yield own("lora_expanded", *like, hidden, factors, masks, False, rounds).but(**options)
         yield own("lora_weight_gradients", xs, hidden, factors, masks, transposed, rounds).but(**options)
     yield own("lora_shrink", [t(4, 8)], [t(2, 9)], None, 1.0, False, False)
+
+
+@cases("lora")
+def with_the_base(t: Tensors) -> Cases:
+    """Forward with a bias, and backward for a group. No size is a multiple of a tile's or of a step of K."""
+    if t.dtype is torch.bfloat16:
+        floats, tokens, width, depths = t.of(torch.float32), 150, 264, (136, 72, 8)
+        forward = [t(tokens, 136)], [t(width, 136)], t(width), floats(1, tokens, 20), [floats(width, 20)]
+        yield own("lora_matmul", t(tokens, width), *forward, True, False).but(tolerance=2.0)
+        bases = [t(tokens, each) for each in depths], [t(each, width) for each in depths], None
+        adapters = t(2, tokens, 3).float(), [t(3, width), t(3, width)]
+        yield own("lora_matmul", t(tokens, width), *bases, *adapters, False, True).but(tolerance=2.0)
 
 
 comparison("flag_gems::lora_dropout_masks")(same_numbers)

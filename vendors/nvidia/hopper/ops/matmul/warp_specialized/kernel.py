@@ -27,6 +27,7 @@ from flag_gems.runtime.adapters.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from flag_gems.runtime.planning.operands import Descriptor, Opaque
 from flag_gems.vendors.nvidia.hopper.ops import multistage
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.blocks import as_matrix, coordinates
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.scheduler import find_window, first_cursor
@@ -40,6 +41,14 @@ class SharedMemory(NamedTuple):
     out: gl.shared_memory_descriptor  # `T.buffers` for each consumer
     pingpong: gl.shared_memory_descriptor  # an mbarrier for each consumer, which says that it is its turn
     barriers: multistage.Barriers  # of the stages
+
+
+class Product(NamedTuple):
+    """It continues the K loop of the product before it, whose layouts it shares."""
+
+    a: Descriptor
+    b: Descriptor
+    offset: Opaque  # the K of that product, in whole steps
 
 
 @gluon.jit
@@ -67,7 +76,21 @@ def _begin(work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, BEGIN: gl.conste
 
 
 @gluon.jit
-def _producer(smem, a, b, work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
+def _load_step(smem, a, b, later, NEXT: gl.constexpr, tile, plane, k, stage, full, T: gl.constexpr):
+    """From `a` and `b`, unless `k` lies beyond them, in product number `NEXT` of `later` or after it."""
+    SUBTILES: gl.constexpr = T.block_m // WGMMA_M
+    if later is not False and NEXT < len(later) and k >= later[NEXT].offset:
+        product = later[NEXT]
+        _load_step(smem, product.a, product.b, later, NEXT + 1, tile, plane, k - product.offset, stage, full, T)
+    else:
+        load_block(b, plane, k, tile.column, full, smem.b.index(stage), T.b_transposed)
+        for subtile in gl.static_range(SUBTILES):
+            buffer = smem.a.index(stage * SUBTILES + subtile)
+            load_block(a, plane, tile.row + subtile * WGMMA_M, k, full, buffer, T.a_transposed)
+
+
+@gluon.jit
+def _producer(smem, a, b, later, work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
     SUBTILES: gl.constexpr = T.block_m // WGMMA_M
     number = gl.program_id(0)
     iteration = 0
@@ -80,10 +103,7 @@ def _producer(smem, a, b, work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, B
             stage, full = multistage.producer_acquire(
                 smem.barriers, iteration + step, SUBTILES * a.block_type.nbytes + b.block_type.nbytes
             )
-            load_block(b, plane, k, tile.column, full, smem.b.index(stage), T.b_transposed)
-            for subtile in gl.static_range(SUBTILES):
-                buffer = smem.a.index(stage * SUBTILES + subtile)
-                load_block(a, plane, tile.row + subtile * WGMMA_M, k, full, buffer, T.a_transposed)
+            _load_step(smem, a, b, later, 0, tile, plane, k, stage, full, T)
         iteration += tile.steps
         number += gl.num_programs(0)
         tile, cursor = SCHEDULE(work, number, cursor, M, N, T)
@@ -177,11 +197,12 @@ def _consumer(
 
 @gluon.jit(do_not_specialize=["work", "M"])
 def gems_matmul_warp_specialized(
-    out, ragged, partials, a, b, epilogue, work, M, N, SCHEDULE: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr
+    out, ragged, partials, a, b, later, epilogue, work, M, N,
+    SCHEDULE: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr,
 ):  # fmt: skip
     """`out`, `a` and `b` are TMA descriptors. `T` is a `launch.Tiling`, and `SCHEDULE` the scheduler for `work`.
 
-    `ragged`, `partials` and `epilogue` are False where they do not apply.
+    `later` are `Product`s to add. It, `ragged`, `partials` and `epilogue` are False where they do not apply.
     """
     pingpong = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     for consumer in gl.static_range(2 * T.pingpong):
@@ -199,7 +220,7 @@ def gems_matmul_warp_specialized(
             [
                 (_consumer, (smem, out, ragged, partials, epilogue, work, M, N, SCHEDULE, 0, T, BEGIN)),
                 (_consumer, (smem, out, ragged, partials, epilogue, work, M, N, SCHEDULE, 1, T, BEGIN)),
-                (_producer, (smem, a, b, work, M, N, SCHEDULE, T, BEGIN)),
+                (_producer, (smem, a, b, later, work, M, N, SCHEDULE, T, BEGIN)),
             ],
             [4, 1],  # the warps of each partition after the first
             [232, 40],  # and their registers per thread
@@ -210,7 +231,7 @@ def gems_matmul_warp_specialized(
                 (_consumer, (smem, out, ragged, partials, epilogue, work, M, N, SCHEDULE, 0, T, BEGIN)),
                 (_consumer, (smem, out, ragged, partials, epilogue, work, M, N, SCHEDULE, 1, T, BEGIN)),
                 (_consumer, (smem, out, ragged, partials, epilogue, work, M, N, SCHEDULE, 2, T, BEGIN)),
-                (_producer, (smem, a, b, work, M, N, SCHEDULE, T, BEGIN)),
+                (_producer, (smem, a, b, later, work, M, N, SCHEDULE, T, BEGIN)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,11 @@ from flag_gems.ops.matmul.grouped import Groups
 from flag_gems.ops.matmul.split_k import Allocate
 from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
+from flag_gems.runtime.planning.operands import Descriptor, Opaque, TensorSpec
 from flag_gems.vendors.nvidia.hopper.ops.matmul.tma import describe
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized import scheduler
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.cost_model import StreamK, TileShape
-from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.kernel import gems_matmul_warp_specialized
+from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.kernel import Product, gems_matmul_warp_specialized
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.store import RaggedOut
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.stream_k import Partials
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M
@@ -97,8 +98,9 @@ def describe_operands(a: TensorSpec, b: TensorSpec, tiling: Tiling) -> tuple[Des
 
 def launch_dense(
     p: PlanBuilder, gemm: Gemm, transposed: tuple[bool, bool], shape: TileShape, split: StreamK, group_m: int,
-    promoted: bool, start: Start, allocate: Allocate,
+    promoted: bool, start: Start, allocate: Allocate, later: Sequence[tuple[TensorSpec, TensorSpec]] = (),
 ) -> None:  # fmt: skip
+    """The products of the pairs in `later` are added to that of `gemm`."""
     out, a, b = gemm.out, gemm.a, gemm.b
     (planes, m, n), hardware = out.shape, p.hardware
     tiles = planes * cdiv(m, shape.block_m) * cdiv(n, shape.block_n)
@@ -116,6 +118,8 @@ def launch_dense(
     partials = subtiles > 0 and Partials(
         allocate((subtiles, _WGMMA_M, shape.block_n), torch.float32), allocate((subtiles,), torch.int64)
     )
+    steps = [cdiv(each.shape[2], tiling.block_k) for each, _ in [(a, b), *later]]
+    products = [Product(*describe_operands(*pair, tiling), Opaque(n * tiling.block_k)) for pair, n in zip(later, steps)]
     a_blocks, b_blocks = describe_operands(a, b, tiling)
     p.launch(
         gems_matmul_warp_specialized,
@@ -125,12 +129,13 @@ def launch_dense(
         partials=partials,
         a=a_blocks,
         b=b_blocks,
+        later=products or False,
         epilogue=epilogue_of(gemm) or False,
         work=scheduler.DenseWork(
             group_m=group_m,
             whole_tiles=tiles - split_tiles,
             split_tiles=split_tiles,
-            steps=cdiv(a.shape[2], tiling.block_k),
+            steps=sum(steps),
             peers=split.peers,
             peer_steps=split.steps,
         ),
@@ -170,6 +175,7 @@ def launch_grouped(
         partials=False,
         a=a_blocks,
         b=b_blocks,
+        later=False,
         epilogue=False,
         work=scheduler.GroupedWork(
             group_m=_GROUPED_GROUP_M, ends=ends, stride=ends.strides[0], groups=groups.number, K=k
