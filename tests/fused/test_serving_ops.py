@@ -132,7 +132,7 @@ def test_quantised_products_are_near_the_exact_one():
 
 def test_experts_in_and_out_of_place():
     x, *operands = t(3, 16), t(4, 16, 16), t(4, 16, 8), t(3, 2), fused_experts.choices(t, 3, 2, 4)
-    expected = moe_reference.experts(x, *operands, "gelu")[0]
+    expected = moe_reference.experts(x, *operands, None, None, False, "gelu")[0]
     torch.testing.assert_close(flag_gems.outplace_fused_experts(x, *operands, "gelu"), expected, rtol=1e-4, atol=1e-4)
     assert flag_gems.inplace_fused_experts(x, *operands, activation="gelu", w2_bias=0 * t(4, 16)) is None
     torch.testing.assert_close(x, expected, rtol=1e-4, atol=1e-4)

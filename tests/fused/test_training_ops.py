@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 import flag_gems
 from flag_gems.fused.loss import chunks
 from flag_gems.fused.moe import reference as moe_reference
+from flag_gems.fused.moe.gate import Gate
 from flag_gems.fused.normalization import norm
 from flag_gems.fused.rope.reference import rotated
 from flag_gems.harness.calls import tensors_in
@@ -124,7 +125,7 @@ FUNCTIONS = {
         lambda x, w, y: F.cross_entropy((F.linear(x, w).mT / 2).tanh() * 2, y, reduction="none"),
         lambda: [*leaves((2, 3, 8), (11, 8)), labels(11, 2, 3)],
     ),
-    "experts": (flag_gems.moe_experts, lambda *args: moe_reference.experts(*args, "silu")[0], mixture),
+    "experts": (flag_gems.moe_experts, lambda *args: moe_reference.experts(*args, None, None, False)[0], mixture),
 }
 
 
@@ -180,7 +181,7 @@ OPS = {
         *(*leaves((3, 8), (9, 8)), None, labels(9, 3)),
         *(-100, 0.0, 1.0, None, None, [True, False, False, True], True),
     ),
-    "experts": lambda: (*mixture(), "silu"),
+    "experts": lambda: (*mixture(), None, None, False, *Gate()),
 }
 
 
@@ -237,7 +238,7 @@ def test_an_expert_of_another_rank_adds_nothing():
     elsewhere = ids == 1
 
     def eager(x, w1, w2, weights):
-        return moe_reference.experts(x, w1, w2, weights * ~elsewhere, ids, "silu")[0]
+        return moe_reference.experts(x, w1, w2, weights * ~elsewhere, ids, None, None, False)[0]
 
     ours = with_gradients(lambda *args: flag_gems.moe_experts(*args, ids.masked_fill(elsewhere, 3)), operands)
     assert_agree(ours, with_gradients(eager, operands))
@@ -344,7 +345,7 @@ def test_experts_that_nobody_chooses(busy):
     operands = leaves((70, 16), (7, 16, 16), (7, 16, 8), (70, len(busy)))
     ids = torch.tensor(busy, device=flag_gems.device).expand(70, -1)
     ours = with_gradients(lambda *args: flag_gems.moe_experts(*args, ids), operands)
-    assert_agree(ours, with_gradients(lambda *args: moe_reference.experts(*args, ids, "silu")[0], operands))
+    assert_agree(ours, with_gradients(lambda *args: moe_reference.experts(*args, ids, None, None, False)[0], operands))
 
 
 def test_a_tensor_on_another_device_is_named():

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.fused.moe.experts import DTYPES, MOST_EXPERTS, moe_experts
+from flag_gems.fused.moe.experts import moe_experts
 from flag_gems.fused.moe.routing import route
+from flag_gems.fused.moe.steps import DTYPES, MOST_EXPERTS
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import run_mlp

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from flag_gems.engines.elementwise import map_elements
-from flag_gems.fused.activation.gated import plan_packed
 from flag_gems.fused.binding import forward_only
-from flag_gems.fused.moe import experts, reference
-from flag_gems.fused.moe.weight_only import weight_only_gemm
+from flag_gems.fused.moe import experts, reference, steps
+from flag_gems.fused.moe.gate import GPT_OSS, SCHEMA, Gate, gate_of
+from flag_gems.fused.moe.weight_only import Multiply, Quantised, check_layer, multiply_portable
 from flag_gems.fused.quantization.formats import LARGEST, QUANTISED
 from flag_gems.fused.quantization.per_token_group import plan_quantise, quantise
 from flag_gems.fused.quantization.scaled_mm import Scaled, multiply_scaled
@@ -46,7 +46,7 @@ def _layer(
 ) -> Spec:
     w_scale, x_scale, bias = extras
     if w_scale is None and bias is None:
-        return experts.grouped_gemm(p, x, w.transpose(1, 2), ends)
+        return steps.grouped_gemm(p, x, w.transpose(1, 2), ends)
     while w_scale and w_scale.ndim < 3:
         w_scale = w_scale.unsqueeze(w_scale.ndim)
     out = p.empty((x.shape[0], w.shape[1]), x.dtype)
@@ -56,65 +56,77 @@ def _layer(
 
 
 @op(
-    f"flag_gems::served_experts({experts.OPERANDS}, bool weighs_input, Tensor? local_ids, bool quantises, int[] block,"
-    " Tensor? w1_scale, Tensor? a1_scale, Tensor? w1_bias, Tensor? w2_scale, Tensor? a2_scale, Tensor? w2_bias)"
-    " -> Tensor",
+    f"flag_gems::served_experts({steps.OPERANDS}, bool weighs_input, Tensor? local_ids, bool quantises, int[] block,"
+    " Tensor? w1_scale, Tensor? a1_scale, Tensor? w1_bias, Tensor? w2_scale, Tensor? a2_scale, Tensor? w2_bias,"
+    f" {SCHEMA}) -> Tensor",
     reference=reference.served_experts,
     name="fused_experts_impl",
-    dtypes=experts.DTYPES,
+    dtypes=steps.DTYPES,
     checks_own_dtypes=True,
     opinfos=[],
 )
 def plan(
-    p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, activation: str, weighs_input: bool,
-    local_ids: Spec | None, quantises: bool, block: tuple[int, ...], *extras: Spec | None,
+    p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, weighs_input: bool, local_ids: Spec | None,
+    quantises: bool, block: tuple[int, ...], *extras: Any,
 ) -> Spec:  # fmt: skip
     valid(len(block) == 2, "block_shape must be two numbers")
     for w, w_scale in ((w1, extras[0]), (w2, extras[3])):
         valid((w_scale is not None) == (w.dtype in QUANTISED), "8-bit weights, and only those, need scales")
         valid(w.dtype in QUANTISED or (w.dtype is x.dtype and not quantises), "the weights have the wrong dtype")
-    experts.check_experts(x, w1, w2, weights, ids)
-    places, ends = experts.sort_by_expert(p, ids, w1.shape[0], local_ids)
-    rows = experts.permute(p, x, places, weights if weighs_input else None)
-    hidden = plan_packed(p, _layer(p, rows, w1, ends, extras[:3], quantises, block), activation)
-    y = _layer(p, hidden, w2, ends, extras[3:], quantises, block)
-    return experts.unpermute(p, y, places, None if weighs_input else weights)
+    gate = gate_of(extras[6:])
+    steps.check_experts(x, w1, w2, weights, ids, gate)
+    places, ends = steps.sort_by_expert(p, ids, w1.shape[0], local_ids)
+    rows = steps.permute(p, x, places, weights if weighs_input else None)
+    hidden = steps.gate_rows(p, _layer(p, rows, w1, ends, extras[:3], quantises, block), gate)
+    y = _layer(p, hidden, w2, ends, extras[3:6], quantises, block)
+    return steps.unpermute(p, y, places, None if weighs_input else weights)
 
 
 @op(
-    f"flag_gems::weight_only_experts({experts.OPERANDS}, bool weighs_input, Tensor? local_ids, Tensor w1_scale,"
-    " Tensor? w1_zeros, Tensor? w1_bias, Tensor w2_scale, Tensor? w2_zeros, Tensor? w2_bias) -> Tensor",
+    f"flag_gems::weight_only_experts({steps.OPERANDS}, bool weighs_input, Tensor? local_ids, Tensor w1_scale,"
+    f" Tensor? w1_zeros, Tensor? w1_bias, Tensor w2_scale, Tensor? w2_zeros, Tensor? w2_bias, {SCHEMA}) -> Tensor",
     reference=reference.weight_only_experts,
     name="weight_only_experts",
-    dtypes=experts.DTYPES,
+    dtypes=steps.DTYPES,
     checks_own_dtypes=True,
     opinfos=[],
 )
 def plan_weight_only(
-    p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, activation: str, weighs_input: bool,
-    local_ids: Spec | None, w1_scale: Spec, w1_zeros: Spec | None, w1_bias: Spec | None, w2_scale: Spec,
-    w2_zeros: Spec | None, w2_bias: Spec | None,
+    p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, weighs_input: bool, local_ids: Spec | None,
+    w1_scale: Spec, w1_zeros: Spec | None, w1_bias: Spec | None, w2_scale: Spec, w2_zeros: Spec | None,
+    w2_bias: Spec | None, *options: Any, multiply: Multiply = multiply_portable,
 ) -> Spec:  # fmt: skip
-    valid(w1.dtype is w2.dtype is torch.uint8 and w1.ndim == w2.ndim == 3, "the weights must be 3-d and uint8")
-    per_byte = 1 if w1.shape[2:] == x.shape[1:] else 2
-    first, second = (w.as_strided((*w.shape[:2], per_byte * w.shape[2]), (0, 0, 0)) for w in (w1, w2))
-    experts.check_experts(x, first, second, weights, ids)
-    places, ends = experts.sort_by_expert(p, ids, w1.shape[0], local_ids)
-    rows = experts.permute(p, x, places, weights if weighs_input else None)
-    hidden = plan_packed(p, weight_only_gemm(p, rows, w1, w1_scale, w1_zeros, w1_bias, ends), activation)
-    y = weight_only_gemm(p, hidden, w2, w2_scale, w2_zeros, w2_bias, ends)
-    return experts.unpermute(p, y, places, None if weighs_input else weights)
+    valid(w1.ndim == w2.ndim == 3, "the weights must be 3-d")
+    gate, bits = gate_of(options), 8 if w1.shape[2:] == x.shape[1:] else 4
+    first, second = Quantised(w1, w1_scale, w1_zeros, w1_bias, bits), Quantised(w2, w2_scale, w2_zeros, w2_bias, bits)
+    steps.check_experts(x, first.unpacked(), second.unpacked(), weights, ids, gate, w1_bias, w2_bias)
+    check_layer(first)
+    check_layer(second)
+    places, ends = steps.sort_by_expert(p, ids, w1.shape[0], local_ids)
+    gate_up, y = (p.empty((ids.numel, w.shape[1]), x.dtype) for w in (w1, w2))
+    multiply(p, gate_up, steps.permute(p, x, places, weights if weighs_input else None), first, ends)
+    multiply(p, y, steps.gate_rows(p, gate_up, gate), second, ends)
+    return steps.unpermute(p, y, places, None if weighs_input else weights)
 
 
 _served_experts = forward_only("served_experts", lambda x, *rest: x.new_empty(x.shape))
-_weight_only_experts = forward_only("weight_only_experts", lambda x, *rest: x.new_empty(x.shape))
+weight_only_experts = forward_only("weight_only_experts", lambda x, *rest: x.new_empty(x.shape))
 
 
 def _by_group(w: Tensor, scales: Tensor | None, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Scales and zero points for each channel are those of one group."""
+    """Scales and zero points for each expert or each channel are those of one group."""
     if scales is None:
         raise ValueError(f"{w.dtype} weights need scales")
-    return torch.atleast_3d(scales), None if zeros is None else torch.atleast_3d(zeros)
+    scales = scales.view(*scales.shape, *[1] * (3 - scales.ndim))
+    return scales.expand(*w.shape[:2], -1), None if zeros is None else torch.atleast_3d(zeros)
+
+
+def _has_whole_groups(w: Tensor, scales: Tensor | None, block: tuple[int, int]) -> bool:
+    """Whether the scales of signed weights are for a channel, or for equal parts of it that the kernel can take."""
+    if scales is None or block[0] != 1:
+        return False
+    groups = scales.shape[2] if scales.ndim == 3 else 1
+    return groups == 1 if not block[1] else block[1] % 16 == 0 and groups * block[1] == w.shape[-1]
 
 
 def fused_experts_impl(
@@ -131,27 +143,28 @@ def fused_experts_impl(
     Under `*_w8a8` the activations get a scale for each token, or for each block of it, unless one is given. Under
     `*a16`, int8 weights are signed, one to a byte. uint8 ones are GPTQ's and AWQ's, with zero points, and under
     `use_int4_w4a16` two to a byte: see weight_only.py. `expert_map` gives each expert's index in w1 and w2, or -1.
+    The activation "swigluoai" is gpt-oss's, with gate and up interleaved.
     """
     is_unsigned = w1.dtype is torch.uint8 and (use_int8_w8a16 or use_int4_w4a16)
     if ocp_mx_scheme is not None or (not is_unsigned and (w1_zp is not None or w2_zp is not None)):
         raise NotImplementedError("flag_gems has no kernel for ocp_mx_scheme, or for zero points of signed weights")
     if not is_unsigned and (use_int8_w8a8 or use_int8_w8a16 or use_int4_w4a16) != (w1.dtype is torch.int8):
         raise ValueError(f"int8 weights and the use_int* options go together, but w1 is {w1.dtype}")
-    operands = (hidden_states, w1, w2, topk_weights, topk_ids)
-    extras = (w1_scale, a1_scale, w1_bias, w2_scale, a2_scale, w2_bias)
+    gate = GPT_OSS if activation == "swigluoai" else Gate(activation)
+    operands = (hidden_states, w1, w2, topk_weights, topk_ids, apply_router_weight_on_input, expert_map)
     quantises = use_fp8_w8a8 or use_int8_w8a8
-    if is_unsigned:
-        if w1.shape[-1] * (2 if use_int4_w4a16 else 1) != hidden_states.shape[-1] or quantises:
-            raise ValueError("uint8 weights are two to a byte under use_int4_w4a16, and one under use_int8_w8a16")
+    block = (1, 0) if block_shape is None else (block_shape[0] or 1, block_shape[1])
+    if is_unsigned and (w1.shape[-1] * (2 if use_int4_w4a16 else 1) != hidden_states.shape[-1] or quantises):
+        raise ValueError("uint8 weights are two to a byte under use_int4_w4a16, and one under use_int8_w8a16")
+    is_signed = w1.dtype is w2.dtype is torch.int8 and w1.shape[-1] == hidden_states.shape[-1] and not quantises
+    if is_unsigned or (is_signed and _has_whole_groups(w1, w1_scale, block) and _has_whole_groups(w2, w2_scale, block)):
         layers = (*_by_group(w1, w1_scale, w1_zp), w1_bias, *_by_group(w2, w2_scale, w2_zp), w2_bias)
-        out = _weight_only_experts(*operands, activation, apply_router_weight_on_input, expert_map, *layers)
-    elif quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, *extras)):
-        block = (1, 0) if block_shape is None else (block_shape[0] or 1, block_shape[1])
-        out = _served_experts(
-            *operands, activation, apply_router_weight_on_input, expert_map, quantises, block, *extras
-        )
+        out = weight_only_experts(*operands, *layers, *gate)
+    elif quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, w1_scale, w2_scale)):
+        extras = (w1_scale, a1_scale, w1_bias, w2_scale, a2_scale, w2_bias)
+        out = _served_experts(*operands, quantises, block, *extras, *gate)
     else:
-        out = experts.moe_experts(*operands, activation)
+        out = experts.run_experts(*operands[:5], w1_bias, w2_bias, False, gate)
     return hidden_states.copy_(out) if inplace else out
 
 

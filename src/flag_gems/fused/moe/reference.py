@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.fused.activation.reference import packed_gated
+from flag_gems.fused.moe.gate import Gate
 from flag_gems.fused.quantization.reference import dequantise, quantise, quantise_groups
 from flag_gems.runtime.dispatch.reference import gradients, widened
 
@@ -43,28 +43,36 @@ class _Permutation:
         results = torch.cat([layer(expert, group) for expert, group in enumerate(groups)])
         return F.pad(results, (0, 0, 0, len(unassigned)))
 
+    def with_bias(self, rows: Tensor, bias: Maybe) -> Tensor:
+        if bias is None:
+            return rows
+        return self.by_expert(rows, lambda expert, group: (group + bias[expert]).to(rows.dtype))
+
     def unpermute(self, y: Tensor, weights: Maybe) -> Tensor:
         choices = widened(y[self.inverse]).unflatten(0, self.shape)
         return (choices if weights is None else choices * weights[..., None]).sum(1).to(y.dtype)
 
 
-def experts(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str) -> tuple[Tensor, ...]:
-    routing, first, second = _Permutation(ids, len(w1)), w1.unbind(), w2.unbind()
+def experts(
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, b1: Maybe, b2: Maybe, transposed: bool,
+    *gate: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    routing = _Permutation(ids, len(w1))
+    first, second = ((w.mT if transposed else w).unbind() for w in (w1, w2))
     gate_up = routing.by_expert(routing.permute(x), lambda expert, rows: F.linear(rows, first[expert]))
-    y = routing.by_expert(packed_gated(gate_up, activation), lambda expert, rows: F.linear(rows, second[expert]))
+    hidden = Gate(*gate).apply(routing.with_bias(gate_up, b1))
+    y = routing.with_bias(routing.by_expert(hidden, lambda expert, rows: F.linear(rows, second[expert])), b2)
     places = routing.inverse.where(routing.is_assigned, -1).view(ids.shape)
     return routing.unpermute(y, weights), gate_up, places.int(), routing.counts[:-1].cumsum(0).int()
 
 
-def experts_backward(
-    grad: Tensor, gate_up: Tensor, places: Tensor, ends: Tensor, x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor,
-    activation: str, trains_experts: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    ids = torch.bucketize(places.contiguous(), ends.contiguous(), right=True).where(places >= 0, -1)
-    operands = (x, w1, w2, weights)
-    grads = gradients(lambda x, w1, w2, weights: experts(x, w1, w2, weights, ids, activation)[0], operands, grad)
-    grad_x, *grad_experts, grad_weights = (each.to(like.dtype) for each, like in zip(grads, operands))
-    return grad_x, *[each if trains_experts else each.new_empty(0) for each in grad_experts], grad_weights
+def experts_backward(grad: Tensor, trains_weights: bool, trains_biases: bool, *rest: Any) -> tuple[Tensor, ...]:
+    x, w1, w2, weights, ids, b1, b2, *options = rest[3:]
+    biases = [x.new_zeros(len(w1), 1) if each is None else each for each in (b1, b2)]
+    operands = (x, w1, w2, weights, *biases)
+    grads = gradients(lambda *wide: experts(*wide[:4], ids, wide[4], wide[5], *options)[0], operands, grad)
+    wanted = (True, trains_weights, trains_weights, True, *[trains_biases and each is not None for each in (b1, b2)])
+    return tuple([each.to(like.dtype) if wants else x.new_empty(0) for each, like, wants in zip(grads, operands, wanted)])
 
 
 def _quantised_layer(w: Tensor, quantises: bool, block: Sequence[int], *extras: Maybe) -> Callable[..., Tensor]:
@@ -91,39 +99,50 @@ def _unpacked(levels: Tensor, dim: int, size: int, is_packed: bool) -> Tensor:
     return levels.narrow(dim, 0, size)
 
 
-def _weight_only_layer(w: Tensor, scales: Tensor, zeros: Maybe, bias: Maybe) -> Callable[..., Tensor]:
-    if w.dtype is not torch.uint8:
-        raise TypeError(f"expected uint8 weights, not {w.dtype}")
+def dequantise_weights(w: Tensor, scales: Tensor, zeros: Maybe, depth: int) -> Tensor:
+    """One expert's [N, depth] weights in float32 or wider. weight_only.py describes the formats."""
+    is_packed, is_mxfp4 = w.shape[-1] != depth, scales.dtype is torch.uint8
+    if w.dtype is not torch.uint8 and (w.dtype is not torch.int8 or is_packed):
+        raise TypeError(f"expected uint8 weights, or int8 ones with one to a byte, not {w.dtype}")
+    if is_mxfp4 and not (is_packed and depth == 32 * scales.shape[-1] == 2 * w.shape[-1]):
+        raise ValueError(f"MXFP4 rows of {depth} weights have {depth / 2:g} bytes and {depth / 32:g} scales")
+    levels = _unpacked(w, w.ndim - 1, depth, is_packed).unflatten(-1, (scales.shape[-1], -1))
+    if is_mxfp4:
+        exponent, fraction = (levels >> 1 & 3).float(), (levels & 1).float()
+        values = torch.where(exponent > 0, (2 + fraction) * 2**exponent / 4, fraction / 2)
+        powers = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+        return (values.where(levels < 8, -values) * powers[..., None]).flatten(-2)
+    middle = 0 if w.dtype is torch.int8 else 8 if is_packed else 128
+    zero = middle if zeros is None else _unpacked(zeros, 0, len(w), is_packed)[..., None]
+    return ((levels.float() - zero) * widened(scales)[..., None]).flatten(-2)
 
+
+def _weight_only_layer(w: Tensor, scales: Tensor, zeros: Maybe, bias: Maybe) -> Callable[..., Tensor]:
     def layer(expert: int, x: Tensor) -> Tensor:
-        rows, is_packed, groups = widened(x), w.shape[2] != x.shape[1], scales.shape[2]
-        levels = _unpacked(w[expert], 1, x.shape[1], is_packed).to(rows.dtype).unflatten(1, (groups, -1))
-        middle = 8 if is_packed else 128
-        zero = middle if zeros is None else _unpacked(zeros[expert], 0, w.shape[1], is_packed)[..., None]
-        y = F.linear(rows, ((levels - zero) * scales[expert, :, :, None].to(rows.dtype)).flatten(1))
+        matrix = dequantise_weights(w[expert], scales[expert], None if zeros is None else zeros[expert], x.shape[1])
+        y = F.linear(widened(x), widened(matrix.to(x.dtype)))
         return (y if bias is None else y + bias[expert]).to(x.dtype)
 
     return layer
 
 
 def served_experts(
-    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, weighs_input: bool,
-    local_ids: Maybe, quantises: bool, block: Sequence[int], *extras: Maybe,
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, weighs_input: bool, local_ids: Maybe,
+    quantises: bool, block: Sequence[int], *extras: Any,
 ) -> Tensor:  # fmt: skip
-    layers = [_quantised_layer(w, quantises, block, *rest) for w, rest in ((w1, extras[:3]), (w2, extras[3:]))]
-    return _serve(x, len(w1), layers, weights, ids, activation, weighs_input, local_ids)
+    layers = [_quantised_layer(w, quantises, block, *rest) for w, rest in ((w1, extras[:3]), (w2, extras[3:6]))]
+    return _serve(x, len(w1), layers, weights, ids, Gate(*extras[6:]), weighs_input, local_ids)
 
 
 def weight_only_experts(
-    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, weighs_input: bool,
-    local_ids: Maybe, *extras: Any,
-) -> Tensor:  # fmt: skip
-    layers = [_weight_only_layer(w1, *extras[:3]), _weight_only_layer(w2, *extras[3:])]
-    return _serve(x, len(w1), layers, weights, ids, activation, weighs_input, local_ids)
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, weighs_input: bool, local_ids: Maybe, *extras: Any
+) -> Tensor:
+    layers = [_weight_only_layer(w1, *extras[:3]), _weight_only_layer(w2, *extras[3:6])]
+    return _serve(x, len(w1), layers, weights, ids, Gate(*extras[6:]), weighs_input, local_ids)
 
 
 def _serve(
-    x: Tensor, count: int, layers: Sequence[Callable[..., Tensor]], weights: Tensor, ids: Tensor, activation: str,
+    x: Tensor, count: int, layers: Sequence[Callable[..., Tensor]], weights: Tensor, ids: Tensor, gate: Gate,
     weighs_input: bool, local_ids: Maybe,
 ) -> Tensor:  # fmt: skip
     if local_ids is not None:
@@ -132,8 +151,7 @@ def _serve(
     rows = routing.permute(x)
     if weighs_input:
         rows = (widened(rows) * weights.flatten()[routing.order, None]).to(x.dtype)
-    gate_up = routing.by_expert(rows, layers[0])
-    y = routing.by_expert(packed_gated(gate_up, activation), layers[1])
+    y = routing.by_expert(gate.apply(routing.by_expert(rows, layers[0])), layers[1])
     return routing.unpermute(y, None if weighs_input else weights)
 
 

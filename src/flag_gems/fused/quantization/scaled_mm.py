@@ -22,7 +22,7 @@ from flag_gems.fused.quantization import reference
 from flag_gems.fused.quantization.formats import QUANTISED
 from flag_gems.fused.rows import writes
 from flag_gems.ops.matmul.gemm import as_batch, length, strides_of
-from flag_gems.ops.matmul.grouped import Groups, find_rows, read_range
+from flag_gems.ops.matmul.grouped import Groups, find_rows
 from flag_gems.ops.matmul.tiled import locate_tile, precision_of
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
@@ -77,10 +77,9 @@ def gems_scaled_matmul(
         down, across = locate_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tiles_across, 16)
         expert, first, last = 0, down * BLOCK_M, M
     else:
-        starts, stops = read_range(ends, 1, tl.arange(0, LANES), sizes.experts, M)
-        tiles = tl.cdiv(stops - starts, BLOCK_M) * tiles_across
-        before = tl.cumsum(tiles, 0) - tiles
-        expert, first, last, across = find_rows(tl.program_id(0), starts, stops, tiles, before, tiles_across, BLOCK_M)
+        expert, first, last, across = find_rows(
+            tl.program_id(0), ends, 1, tl.arange(0, LANES), sizes.experts, M, tiles_across, BLOCK_M
+        )
     expert = tl.cast(expert, tl.int64)
     row, col = first.to(INDEX) + tl.arange(0, BLOCK_M), across.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K).to(INDEX)

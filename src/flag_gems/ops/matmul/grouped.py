@@ -75,10 +75,15 @@ def _add_four(a0, a1, a2, a3, b0, b1, b2, b3):
 
 
 @triton.jit
-def find_rows(work, starts, ends, tiles, tiles_before, tiles_n, BLOCK_M: tl.constexpr):
-    """For tile number `work`: its group, first row, group's end, and index along N. A surplus tile's end is 0."""
+def find_rows(work, offsets, stride, groups, count, M, tiles_n, BLOCK_M: tl.constexpr):
+    """For tile number `work`: its group, first row, group's end, and index along N. A surplus tile's end is 0.
+
+    `groups` is a range of at least `count` numbers.
+    """
+    starts, ends = read_range(offsets, stride, groups, count, M)
+    tiles = tl.cdiv(ends - starts, BLOCK_M) * tiles_n
+    tiles_before = tl.cumsum(tiles, 0) - tiles
     mine = ((tiles_before <= work) & (work < tiles_before + tiles)).to(tl.int32)
-    groups = tl.arange(0, starts.shape[0])
     chosen = (mine * groups, mine * starts, mine * ends, mine * (work - tiles_before))
     group, start, end, tile = tl.reduce(chosen, 0, _add_four)
     tile_m, tile_n = locate_tile(tile, tl.maximum(tl.cdiv(end - start, BLOCK_M), 1), tiles_n, 16)
@@ -112,10 +117,8 @@ def gems_grouped_mm(
         k_start, k_end = read_range(offsets.ends, offsets.stride, group, offsets.groups, dims.K)
         steps = tl.cdiv(k_end - k_start, BLOCK_K)
     else:
-        starts, ends = read_range(offsets.ends, offsets.stride, tl.arange(0, LANES), offsets.groups, dims.M)
-        tiles = tl.cdiv(ends - starts, BLOCK_M) * tiles_n
         group, row, row_end, tile_n = find_rows(
-            work, starts, ends, tiles, tl.cumsum(tiles, 0) - tiles, tiles_n, BLOCK_M
+            work, offsets.ends, offsets.stride, tl.arange(0, LANES), offsets.groups, dims.M, tiles_n, BLOCK_M
         )
         k_start, k_end = 0, dims.K
         steps = tl.where(row_end > 0, tl.cdiv(dims.K, BLOCK_K), 0)

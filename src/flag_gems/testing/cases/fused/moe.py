@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from flag_gems.fused.moe.gate import GPT_OSS, Gate
 from flag_gems.fused.moe.reference import experts
 from flag_gems.harness.tensors import Tensors
 from flag_gems.testing.cases.fused.layers import own
@@ -18,14 +19,26 @@ def choices(t: Tensors, tokens: int, k: int, experts: int) -> Tensor:
 @cases("moe_experts")
 def mixtures(t: Tensors) -> Cases:
     # The first case is also tried in float64, which only the reference takes.
-    yield own("experts", t(0, 8), t(2, 16, 8), t(2, 8, 8), t(0, 1), t.indices(2, 0, 1), "silu").but(declined=True)
-    for tokens, k, count, hidden, inner in ((37, 2, 3, 32, 24), (2, 2, 5, 20, 7), (0, 2, 3, 32, 24)):
-        w1, w2 = t(count, 2 * inner, hidden) / 4, t(count, hidden, inner) / 4
-        operands = (t(tokens, hidden), w1, w2, t(tokens, k).softmax(1))
-        ids = choices(t, tokens, k, count)
-        yield own("experts", *operands, ids, "silu").but(tolerance=4.0)
-        saved = experts(*operands, ids, "silu")[1:]
-        yield own("experts_backward", t(tokens, hidden), *saved, *operands, "silu", count == 3).but(tolerance=8.0)
+    empty = (t(0, 8), t(2, 16, 8), t(2, 8, 8), t(0, 1), t.indices(2, 0, 1))
+    yield own("experts", *empty, None, None, False, *Gate()).but(declined=True)
+    for tokens, count, hidden, inner, has_biases, transposed, gate in (
+        (37, 3, 32, 24, False, False, Gate()),
+        (2, 5, 20, 7, False, False, Gate("gelu", limit=0.75, limits_activation=True)),
+        (0, 3, 32, 24, True, False, Gate()),
+        (9, 3, 32, 24, True, True, GPT_OSS._replace(limit=1.5)),
+        (3, 3, 32, 24, False, False, Gate("relu", "same")),
+    ):
+        # With few bits in these, the first matmul is exact, so that every dtype limits the same elements.
+        x, w1, b1 = (t(tokens, hidden) * 2).round() / 2, t(count, gate.parts * inner, hidden).round() / 4, None
+        w2, b2 = t(count, hidden, inner) / 4, None
+        if has_biases:
+            b1, b2 = t(count, gate.parts * inner).round() + 1 / 16, t(count, hidden)
+        w1, w2 = (w.mT.contiguous() if transposed else w for w in (w1, w2))
+        routing = t(tokens, 2).softmax(1), choices(t, tokens, 2, count)
+        operands = (x, w1, w2, *routing, b1, b2, transposed, *gate)
+        yield own("experts", *operands).but(tolerance=4.0)
+        saved = experts(*operands)[1:]
+        yield own("experts_backward", t(tokens, hidden), count == 3, True, *saved, *operands).but(tolerance=8.0)
 
 
 @cases("moe_sum")
@@ -55,28 +68,32 @@ def softplus_routers(t: Tensors) -> Cases:
     yield own("topk_softplus_sqrt", logits, True, 2.5, None, words + 7, rest[2], *outs).but(faults=True)
 
 
+def quantised_layer(t: Tensors, kind: str, n: int, k: int, group: int, has_extras: bool) -> list[Tensor | None]:
+    """The weights, scales, zero points and bias of three experts. `kind` is uint4, uint8, int8 or mxfp4."""
+    per_byte, groups = 2 if kind.endswith("4") else 1, k // (group or k)
+    w = t.indices(256, 3, n, k // per_byte).to(torch.int8 if kind == "int8" else torch.uint8)
+    scales = t(3, n, groups) / 2 ** (8 // per_byte + 1)
+    if kind == "mxfp4":
+        scales = (t.indices(4, 3, n, groups) + 121).to(torch.uint8)
+    zeros = t.indices(256, 3, n // per_byte, groups).to(torch.uint8) if has_extras and kind[0] == "u" else None
+    return [w, scales, zeros, t(3, n) if has_extras else None]
+
+
 @cases("weight_only_experts")
 def weight_only_mixtures(t: Tensors) -> Cases:
-    def levels(*shape: int) -> Tensor:
-        return t.indices(256, *shape).to(torch.uint8)
-
     sharded = torch.tensor([2, -1, 0, 1], device=t.device)
-    for tokens, hidden, inner, per_byte, group, has_zeros, local_ids in (
-        (0, 32, 32, 2, 0, False, None),
-        (40, 96, 32, 2, 32, True, sharded),
-        (2, 150, 20, 2, 0, False, None),
-        (3, 64, 32, 1, 16, True, None),
-        (3, 33, 7, 1, 0, False, None),
+    for tokens, hidden, inner, kind, group, has_extras, local_ids in (
+        (0, 32, 32, "uint4", 0, False, None),
+        (40, 96, 32, "uint4", 32, True, sharded),
+        (2, 150, 20, "uint4", 0, False, None),
+        (3, 64, 32, "uint8", 16, True, None),
+        (3, 33, 7, "uint8", 0, False, None),
+        (3, 48, 16, "int8", 0, False, None),
+        (3, 160, 32, "mxfp4", 32, True, None),
     ):
-        weights: list[Tensor] = []
-        extras: list[Tensor | None] = []
-        for n, k in ((2 * inner, hidden), (hidden, inner)):
-            groups = k // (group or k)
-            weights.append(levels(3, n, k // per_byte))
-            zeros, bias = (levels(3, n // per_byte, groups), t(3, n)) if has_zeros else (None, None)
-            extras += [t(3, n, groups) / 2 ** (8 // per_byte + 1), zeros, bias]
+        w1, *first = quantised_layer(t, kind, 2 * inner, hidden, group, has_extras)
+        w2, *second = quantised_layer(t, kind, hidden, inner, group, has_extras)
         routing = t(tokens, 2).softmax(1), choices(t, tokens, 2, 3 if local_ids is None else 4)
-        call = own(
-            "weight_only_experts", t(tokens, hidden), *weights, *routing, "silu", tokens == 2, local_ids, *extras
-        )
+        options = (tokens == 2, local_ids, *first, *second, *(GPT_OSS if kind == "mxfp4" else Gate()))
+        call = own("weight_only_experts", t(tokens, hidden), w1, w2, *routing, *options)
         yield call.but(tolerance=4.0, declined=not tokens)  # the first case is also tried in float64

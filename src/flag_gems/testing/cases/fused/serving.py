@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flag_gems.fused.moe.gate import Gate
 from flag_gems.fused.quantization.formats import platform_fp8
 from flag_gems.harness.calls import AtenCall
 from flag_gems.harness.tensors import Tensors
@@ -118,5 +119,5 @@ def served_mixtures(t: Tensors) -> Cases:
     for dtype, tokens, *options in mixtures:
         w1, w2 = t.of(dtype)(3, 128, 64), t.of(dtype)(3, 64, 64)
         routing = floats(tokens, 2).softmax(1), choices(t, tokens, 2, 3 if options[1] is None else 4)
-        call = own("served_experts", t(tokens, 64), w1, w2, *routing, "silu", *options)
+        call = own("served_experts", t(tokens, 64), w1, w2, *routing, *options, *Gate())
         yield call.but(tolerance=2.0, declined=not tokens)  # the first case is also tried in float64
