@@ -27,6 +27,17 @@ GLM4_MOE: dict[str, Any] = dict(_EXPERTS, vocab_size=151552, num_key_value_heads
 DEEPSEEK_V3: dict[str, Any] = dict(
     _EXPERTS, vocab_size=129280, num_key_value_heads=16, q_lora_rank=768, kv_lora_rank=512, n_group=8, topk_group=4
 )
+GPT_OSS: dict[str, Any] = dict(  # gpt-oss-20b at about half its width. Every second layer has a window of 128
+    _TOKENS,
+    vocab_size=201088,
+    hidden_size=1536,
+    intermediate_size=1536,
+    num_hidden_layers=4,
+    num_local_experts=32,
+    num_experts_per_tok=4,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+)
 QWEN3_VL: dict[str, Any] = dict(  # half the layers of Qwen3-VL-2B
     text_config=dict(
         vocab_size=151936,

@@ -300,6 +300,7 @@ WORKLOADS = {
             ("olmo2", "OLMo-2", "olmo2", _CAUSAL, architectures.OLMO2, _text),
             ("glm4-moe", "GLM-4-MoE", "glm4_moe", _CAUSAL, architectures.GLM4_MOE, _text),
             ("deepseek-v3", "DeepSeek-V3", "deepseek_v3", _CAUSAL, architectures.DEEPSEEK_V3, _text),
+            ("gpt-oss", "gpt-oss", "gpt_oss", _CAUSAL, architectures.GPT_OSS, _text),
             ("qwen3-vl", "Qwen3-VL", "qwen3_vl", _VISION, architectures.QWEN3_VL, _text_with_images),
         )
     },
