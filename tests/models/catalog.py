@@ -54,6 +54,7 @@ _SPECIAL = {
     "jamba": dict(attn_layer_offset=1, attn_layer_period=2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
     "mamba2": dict(num_heads=8, head_dim=16),
+    "longcat_flash": dict(zero_expert_num=3),
     "nemotron_h": dict(layers_block_type=["mamba", "attention", "moe"], mamba_num_heads=8),
     "recurrent_gemma": dict(num_hidden_layers=3),
     "xmod": dict(default_language="en_XX"),

@@ -10,6 +10,7 @@ from flag_gems.runtime.dispatch.left_out import no_such_name
 _PUBLIC = {
     "moe.sort": ("moe_align_block_size", "moe_align_block_size_triton"),
     "moe.experts": ("moe_experts", "moe_sum"),
+    "moe.mxfp4": ("mxfp4_experts",),
     "activation.gated": (
         *("silu_and_mul", "silu_and_mul_out", "silu_and_mul_with_clamp", "silu_and_mul_with_clamp_out", "gelu_and_mul"),
         *("swiglu", "geglu", "reglu", "dswiglu", "dgeglu", "dreglu"),

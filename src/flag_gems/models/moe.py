@@ -2,39 +2,109 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from flag_gems.fused.moe.experts import moe_experts
+from flag_gems.fused.binding import autocast
+from flag_gems.fused.moe.experts import run_experts
+from flag_gems.fused.moe.grouped_linear import grouped_linear
 from flag_gems.fused.moe.routing import route
-from flag_gems.fused.moe.steps import DTYPES, MOST_EXPERTS
+from flag_gems.fused.moe.steps import DTYPES
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.mlp import run_mlp
-from flag_gems.models.patching import Patch, is_ours, is_unmeasured
+from flag_gems.models.patching import Patch, has_foreign_forward, is_ours, is_unmeasured, original_class
 from flag_gems.models.recognition.calls import match_call
-from flag_gems.models.recognition.experts import GATE, Experts, experts_of, follows_interface, gate_specimen
-from flag_gems.models.recognition.mlps import GatedMLP, match_mlp
-from flag_gems.models.recognition.routers import Router, match_router, router_of
-from flag_gems.models.recognition.specimen import specimen_of
+from flag_gems.models.recognition.dense_moe import (
+    DenseMoE,
+    dense_moe_of,
+    match_batched,
+    match_block,
+    match_sparse_scores,
+)
+from flag_gems.models.recognition.experts import (
+    Experts,
+    GroupedLinear,
+    experts_of,
+    gate_specimen,
+    is_as_declared,
+    match_experts,
+    match_grouped_linear,
+    uses_interface,
+)
+from flag_gems.models.recognition.routers import SCORES, Router, match_router, router_of
+from flag_gems.models.recognition.specimen import Specimen, specimen_of
+from flag_gems.runtime.adapters.torch_private import has_hooks
+
+
+def _takes(x: Tensor, *weights: Tensor | None) -> bool:
+    if not all(each is None or (is_ours(each) and each.dtype in DTYPES) for each in (x, *weights)):
+        return False
+    return not is_unmeasured("flag_gems::experts", "grouped_mm", x.device)
+
+
+def _run(module: Any, found: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+    w1, w2, b1, b2 = (name and getattr(module, name) for name in (found.w1, found.w2, found.b1, found.b2))
+    if not _takes(x, w1, w2, b1, b2):
+        return None
+    if (count := len(w2)) == len(w1):
+        return run_experts(x, w1, w2, weights, ids, b1, b2, found.transposed, found.gate)
+    result = run_experts(
+        x, w1[:count], w2, weights, ids, b1 if b1 is None else b1[:count], b2, found.transposed, found.gate
+    )
+    return result + (x * weights.where(ids >= count, 0).sum(1, keepdim=True)).to(x.dtype)
 
 
 def _experts_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
-    found, w1, w2 = self.gems_experts, self.gate_up_proj, self.down_proj
-    if len(args) == 3 and not kwargs and w1.dtype in DTYPES and is_ours(w1) and is_ours(w2) and all(map(is_ours, args)):
-        if self.gems_gate.holds(self) and follows_interface(self):
-            if not is_unmeasured("flag_gems::experts", "grouped_mm", w1.device):
-                x, ids, weights = args
-                w1, w2 = (w1.mT, w2.mT) if found.transposed else (w1, w2)
-                return moe_experts(x, w1, w2, weights, ids, found.gate.activation)
+    is_ready = len(args) == 3 and not kwargs and all(map(is_ours, args)) and is_as_declared(self, self.gems_gate)
+    result = _run(self, self.gems_experts, *args) if is_ready else None
+    return own(self, *args, **kwargs) if result is None else result
+
+
+def _traced_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    found, _ = match_call(match_experts, self.gems_specimen, self, args, kwargs)
+    routing = found and (args[:0:-1] if args[1].is_floating_point() else args[1:])
+    result = (
+        _run(self, found, args[0], *routing) if found and len(args[0]) == len(args[1]) == len(args[2]) > 0 else None
+    )
+    return own(self, *args, **kwargs) if result is None else result
+
+
+def _grouped_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 2 and type(args[1]) in (list, tuple) and not torch.compiler.is_compiling():
+        (x, counts), (found, _) = args, match_call(match_grouped_linear, self.gems_specimen, self, args[:1], kwargs)
+        if found and _takes(x, w := getattr(self, found.weight)) and len(counts) == len(w):
+            if all(type(each) is int and each >= 0 for each in counts) and sum(counts) == len(x):
+                ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device="cpu")
+                return grouped_linear(
+                    *autocast(x, w.mT if found.transposed else w), ends.to(x.device, non_blocking=True)
+                )
     return own(self, *args, **kwargs)
 
 
-def _gate(self: Any, gate_up: Tensor) -> Tensor:
-    mlp, _ = match_call(match_mlp, self.gems_gate, self, (gate_up,), {})
-    return getattr(self.gems_base, GATE)(self, gate_up) if mlp is None else run_mlp(self, mlp, gate_up)
+def _match_child(matcher: Any, specimen: Specimen, child: Any, x: Tensor) -> Any:
+    is_same = original_class(child) is type(specimen.blank) and not has_foreign_forward(child)
+    return match_call(matcher, specimen, child, (x,), {})[0] if is_same else None
+
+
+def _dense_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
+    block, _ = match_call(match_block, self.gems_specimen, self, args, kwargs)
+    if block is None or not args[0].numel() or "forward" in vars(getattr(self, block.experts)):  # Accelerate's offload
+        return own(self, *args, **kwargs)
+    router, experts, x = getattr(self, block.router), getattr(self, block.experts), args[0].flatten(0, -2)
+    k = _match_child(match_sparse_scores, self.gems_parts[0], router, x)
+    found = not has_hooks(experts) and _match_child(match_batched, self.gems_parts[1], experts, x)
+    if not (k and found and _takes(x, getattr(experts, found.w1), getattr(experts, found.w2))):
+        return own(self, *args, **kwargs)
+    scores, logits = router(x)
+    weights, ids = scores.topk(k, sorted=False)
+    rows = (x[:, None] * weights[..., None]).flatten(0, 1)
+    routed: Any = _run(experts, found, rows, ids.view(-1, 1), rows.new_ones(len(rows), 1))
+    out = getattr(self, block.shared)(x)
+    return (out + (routed if k == 1 else routed.unflatten(0, (-1, k)).sum(1))).to(out.dtype), logits
 
 
 def _router_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
@@ -46,8 +116,9 @@ def _router_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
         return own(self, *args, **kwargs)
     weight, bias, correction = (name and getattr(self, name) for name in router[:3])
     operands = [each.to(router.dtype) for each in (tensors[0].flatten(0, -2), weight, bias) if each is not None]
-    logits = torch.nn.functional.linear(*operands)
-    weights, ids = route(logits, correction, router.routing)
+    logits = nn.functional.linear(*operands)
+    scores = SCORES[router.scores](logits.to(router.scores_dtype)) if router.routing.is_scored else logits
+    weights, ids = route(scores, correction, router.routing)
     values = dict(logits=logits, weights=weights, ids=ids)
     return tuple([values[name].to(dtype) for name, dtype in router.results])
 
@@ -56,15 +127,25 @@ class MoEKernel(ModuleKernel):
     type = KernelType.MOE
 
     @classmethod
+    def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
+        covered: list[nn.Module] = []
+        for name, module, verdict in super().survey(model):
+            if isinstance(verdict, dict) and verdict["gems_forward"] is _dense_forward:
+                covered = list(module.children())
+            if module not in covered or not isinstance(verdict, str):
+                yield name, module, verdict
+
+    @classmethod
     def examine(cls, module: Any) -> Patch | str | None:
-        found = experts_of(module) or router_of(module)
+        found = dense_moe_of(module) or experts_of(module) or router_of(module)
         if isinstance(found, Router):
             return dict(gems_forward=_router_forward, gems_router=specimen_of(module))
-        if not isinstance(found, Experts):
-            return found
-        w1 = module.gate_up_proj
-        if w1.dtype not in DTYPES or len(w1) > MOST_EXPERTS:
-            return f"its weights are no 16- or 32-bit floats, or it has more than {MOST_EXPERTS} experts"
-        if found.has_bias or found.gate != GatedMLP(None, None, found.gate.activation, "gate_first"):
-            return {GATE: _gate, "gems_gate": gate_specimen(module)}  # transformers' grouped matmuls stay
-        return dict(gems_forward=_experts_forward, gems_experts=found, gems_gate=gate_specimen(module))
+        if isinstance(found, DenseMoE):
+            parts = tuple([specimen_of(getattr(module, name)) for name in (found.router, found.experts)])
+            return dict(gems_forward=_dense_forward, gems_specimen=specimen_of(module), gems_parts=parts)
+        if isinstance(found, Experts) and uses_interface(module):
+            return dict(gems_forward=_experts_forward, gems_experts=found, gems_gate=gate_specimen(module))
+        if isinstance(found, (Experts, GroupedLinear)):
+            forward = _traced_forward if isinstance(found, Experts) else _grouped_forward
+            return dict(gems_forward=forward, gems_specimen=specimen_of(module))
+        return found

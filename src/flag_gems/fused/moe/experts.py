@@ -159,7 +159,9 @@ def run_experts(
     x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, b1: Tensor | None, b2: Tensor | None,
     transposed: bool, gate: Gate,
 ) -> Tensor:  # fmt: skip
-    result = _experts(*autocast(x, w1, w2), weights, ids, b1, b2, transposed, *gate)[0]
+    # torch.compile cannot unpack a named tuple that it takes for a constant.
+    options = (gate.activation, gate.packing, gate.limit, gate.alpha, gate.offset, gate.limits_activation)
+    result = _experts(*autocast(x, w1, w2), weights, ids, b1, b2, transposed, *options)[0]
     return result if result.dtype is x.dtype else result.to(x.dtype)
 
 

@@ -142,25 +142,33 @@ def fused_experts_impl(
 
     Under `*_w8a8` the activations get a scale for each token, or for each block of it, unless one is given. Under
     `*a16`, int8 weights are signed, one to a byte. uint8 ones are GPTQ's and AWQ's, with zero points, and under
-    `use_int4_w4a16` two to a byte: see weight_only.py. `expert_map` gives each expert's index in w1 and w2, or -1.
-    The activation "swigluoai" is gpt-oss's, with gate and up interleaved.
+    `use_int4_w4a16` two to a byte, as are MXFP4's: see weight_only.py. `expert_map` gives each expert's index in w1
+    and w2, or -1. The activation "swigluoai" is gpt-oss's, with gate and up interleaved.
     """
-    is_unsigned = w1.dtype is torch.uint8 and (use_int8_w8a16 or use_int4_w4a16)
-    if ocp_mx_scheme is not None or (not is_unsigned and (w1_zp is not None or w2_zp is not None)):
-        raise NotImplementedError("flag_gems has no kernel for ocp_mx_scheme, or for zero points of signed weights")
+    is_mxfp4 = ocp_mx_scheme == "w_mxfp4"
+    is_packed = use_int4_w4a16 or is_mxfp4
+    is_unsigned = w1.dtype is torch.uint8 and (use_int8_w8a16 or is_packed)
+    if ocp_mx_scheme is not None and not is_mxfp4:
+        raise NotImplementedError(f"the only ocp_mx_scheme with a kernel is 'w_mxfp4', not {ocp_mx_scheme!r}")
+    if not is_unsigned and (w1_zp is not None or w2_zp is not None):
+        raise NotImplementedError("flag_gems has no kernel for zero points of signed weights")
+    if any(is_mxfp4 != (each is not None and each.dtype is torch.uint8) for each in (w1_scale, w2_scale)):
+        raise ValueError("uint8 scales and ocp_mx_scheme='w_mxfp4' go together")
     if not is_unsigned and (use_int8_w8a8 or use_int8_w8a16 or use_int4_w4a16) != (w1.dtype is torch.int8):
         raise ValueError(f"int8 weights and the use_int* options go together, but w1 is {w1.dtype}")
     gate = GPT_OSS if activation == "swigluoai" else Gate(activation)
     operands = (hidden_states, w1, w2, topk_weights, topk_ids, apply_router_weight_on_input, expert_map)
     quantises = use_fp8_w8a8 or use_int8_w8a8
     block = (1, 0) if block_shape is None else (block_shape[0] or 1, block_shape[1])
-    if is_unsigned and (w1.shape[-1] * (2 if use_int4_w4a16 else 1) != hidden_states.shape[-1] or quantises):
-        raise ValueError("uint8 weights are two to a byte under use_int4_w4a16, and one under use_int8_w8a16")
+    if is_unsigned and (w1.shape[-1] * (2 if is_packed else 1) != hidden_states.shape[-1] or quantises):
+        raise ValueError("uint8 weights are two to a byte in 4 bits, and one under use_int8_w8a16")
     is_signed = w1.dtype is w2.dtype is torch.int8 and w1.shape[-1] == hidden_states.shape[-1] and not quantises
     if is_unsigned or (is_signed and _has_whole_groups(w1, w1_scale, block) and _has_whole_groups(w2, w2_scale, block)):
         layers = (*_by_group(w1, w1_scale, w1_zp), w1_bias, *_by_group(w2, w2_scale, w2_zp), w2_bias)
         out = weight_only_experts(*operands, *layers, *gate)
-    elif quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, w1_scale, w2_scale)):
+    elif (
+        quantises or apply_router_weight_on_input or any(each is not None for each in (expert_map, w1_scale, w2_scale))
+    ):
         extras = (w1_scale, a1_scale, w1_bias, w2_scale, a2_scale, w2_bias)
         out = _served_experts(*operands, quantises, block, *extras, *gate)
     else:

@@ -23,8 +23,8 @@ from flag_gems.runtime.planning.operands import Number
 from flag_gems.runtime.planning.variants import Constant, constant
 
 # How the first matmul's result holds gate and up. Under "same" each element is both, so ReLU gives its square.
-PACKINGS = ("gate_first", "interleaved", "same")
-GATE_FIRST, INTERLEAVED, SAME = map(tl.constexpr, range(3))
+PACKINGS = ("gate_first", "up_first", "interleaved", "same")
+GATE_FIRST, UP_FIRST, INTERLEAVED, SAME = map(tl.constexpr, range(4))
 SCHEMA = "str activation, str packing, float? limit, float alpha, float offset, bool limits_activation"
 
 
@@ -47,7 +47,7 @@ class Gate(NamedTuple):
         if self.packing == "interleaved":
             return gate_up.unflatten(-1, (gate_up.shape[-1] // 2, 2)).unbind(-1)
         parts = gate_up.unflatten(-1, (self.parts, gate_up.shape[-1] // self.parts)).unbind(-2)
-        return parts[0], parts[-1]
+        return parts[::-1] if self.packing == "up_first" else (parts[0], parts[-1])
 
     def apply(self, gate_up: Tensor) -> Tensor:
         if self.activation not in ACTIVATIONS or self.packing not in PACKINGS or not self.alpha:

@@ -10,7 +10,7 @@ In these, a program takes BLOCK features of one token or pair. Biases and the GE
 import triton
 import triton.language as tl
 
-from flag_gems.fused.moe.gate import INTERLEAVED, SAME, apply_gate
+from flag_gems.fused.moe.gate import INTERLEAVED, SAME, UP_FIRST, apply_gate
 from flag_gems.fused.rows import row_start
 from flag_gems.ops.matmul.grouped import read_range
 
@@ -58,8 +58,8 @@ def _load_parts(matrix, row, start, n, is_real, PACKING: tl.constexpr, BLOCK: tl
     else:
         col = start + tl.arange(0, BLOCK)
         at = matrix + row * (n if PACKING == SAME else 2 * n) + col
-        gate = tl.load(at, (col < n) & is_real, 0.0)
-        up = gate if PACKING == SAME else tl.load(at + n, (col < n) & is_real, 0.0)
+        gate = tl.load(at + (n if PACKING == UP_FIRST else 0), (col < n) & is_real, 0.0)
+        up = gate if PACKING == SAME else tl.load(at + (0 if PACKING == UP_FIRST else n), (col < n) & is_real, 0.0)
     return gate.to(tl.float32), up.to(tl.float32)
 
 
@@ -73,8 +73,8 @@ def _store_parts(matrix, row, start, n, is_real, gate, up, PACKING: tl.constexpr
         if PACKING == SAME:
             tl.store(matrix + row * n + col, gate + up, (col < n) & is_real)
         else:
-            tl.store(matrix + row * 2 * n + col, gate, (col < n) & is_real)
-            tl.store(matrix + row * 2 * n + n + col, up, (col < n) & is_real)
+            tl.store(matrix + row * 2 * n + col, up if PACKING == UP_FIRST else gate, (col < n) & is_real)
+            tl.store(matrix + row * 2 * n + n + col, gate if PACKING == UP_FIRST else up, (col < n) & is_real)
 
 
 @triton.jit

@@ -72,7 +72,18 @@ def experts_backward(grad: Tensor, trains_weights: bool, trains_biases: bool, *r
     operands = (x, w1, w2, weights, *biases)
     grads = gradients(lambda *wide: experts(*wide[:4], ids, wide[4], wide[5], *options)[0], operands, grad)
     wanted = (True, trains_weights, trains_weights, True, *[trains_biases and each is not None for each in (b1, b2)])
-    return tuple([each.to(like.dtype) if wants else x.new_empty(0) for each, like, wants in zip(grads, operands, wanted)])
+    return tuple(
+        [each.to(like.dtype) if wants else x.new_empty(0) for each, like, wants in zip(grads, operands, wanted)]
+    )
+
+
+def grouped_linear(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
+    return torch.cat(list(map(F.linear, x.tensor_split(ends[:-1].tolist()), w.unbind())))
+
+
+def grouped_linear_backward(grad: Tensor, trains_weights: bool, x: Tensor, w: Tensor, ends: Tensor) -> Any:
+    grad_x, grad_w = gradients(lambda *wide: grouped_linear(*wide, ends), (x, w), grad)
+    return grad_x.to(x.dtype), grad_w.to(w.dtype) if trains_weights else w.new_empty(0)
 
 
 def _quantised_layer(w: Tensor, quantises: bool, block: Sequence[int], *extras: Maybe) -> Callable[..., Tensor]:

@@ -5,6 +5,7 @@ With s the chosen scores, w their weights, g the weights' gradient and f the fac
     softmax        dlogits = scatter(g w) - softmax(logits) sum(g w)
     renormalised   dlogits = scatter(w (g - sum(g w) / f))
     sigmoid        dlogits = scatter(ds s (1 - s)),  ds = g f, or renormalised (g f - sum(g w)) / sum(s)
+    given scores   dlogits = scatter(ds)
 """
 
 from __future__ import annotations
@@ -26,12 +27,13 @@ class Routing(NamedTuple):
     factor: float = 1.0
     groups: int = 1  # as in `grouped_topk`
     kept: int = 1
+    is_scored: bool = False  # with a correction: the logits are the scores already, and get no sigmoid
 
 
 def _choose(logits: Tensor, correction: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    k, renormalises, factor, groups, kept = routing
+    k, renormalises, factor, groups, kept, is_scored = routing
     if correction is not None:
-        weights, ids = grouped_topk(logits, groups, kept, k, renormalises, factor, correction, 1)
+        weights, ids = grouped_topk(logits, groups, kept, k, renormalises, factor, correction, int(not is_scored))
         return weights, ids.long()
     weights = logits.new_empty((len(logits), k), dtype=torch.float32)
     ids, sources = (torch.empty_like(weights, dtype=torch.int64) for _ in range(2))
@@ -42,7 +44,7 @@ def _choose(logits: Tensor, correction: Tensor | None, routing: Routing) -> tupl
 def _forward(ctx: Any, logits: Tensor, correction: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     weights, ids = _choose(logits, correction, routing)
     ctx.save_for_backward(logits, weights, ids)
-    ctx.routing, ctx.is_sigmoid = routing, correction is not None
+    ctx.routing, ctx.is_corrected = routing, correction is not None
     return weights, ids
 
 
@@ -50,10 +52,11 @@ def _backward(ctx: Any, grad: Tensor, unused: Any) -> tuple[Tensor | None, ...]:
     (logits, weights, ids), routing = ctx.saved_tensors, ctx.routing
     weighted = grad * weights
     total, dense = weighted.sum(1, keepdim=True), torch.zeros_like(logits, dtype=weights.dtype)
-    if ctx.is_sigmoid:
-        scores, grad = logits.gather(1, ids).float().sigmoid(), grad * routing.factor
+    if ctx.is_corrected:
+        scores, grad = logits.gather(1, ids).float(), grad * routing.factor
+        scores = scores if routing.is_scored else scores.sigmoid()
         grad = (grad - total) / (scores.sum(1, keepdim=True) + 1e-20) if routing.renormalises else grad
-        chosen = torch.ops.aten.sigmoid_backward(grad, scores)
+        chosen = grad if routing.is_scored else torch.ops.aten.sigmoid_backward(grad, scores)
     elif routing.renormalises:
         chosen = weighted.addcmul(weights, total, value=-1 / routing.factor)
     else:

@@ -1,4 +1,4 @@
-"""The steps of a dropless MoE, for planners: sort the (token, choice) pairs by expert, permute, GEMM, gate and unpermute.
+"""The steps of a dropless MoE, for planners: sort (token, choice) pairs by expert, permute, GEMM, gate, unpermute.
 
 T tokens choose k of E experts. `places` (T, k) holds each pair's row in the sorted order, or -1, and `ends` the end of
 each expert's rows. No step waits for the host.

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from flag_gems.fused.decoding.linear import DTYPES, LONGEST_NORM
+from flag_gems.fused.moe.gate import Gate
 from flag_gems.models.decoding.delta_net import DeltaNetForward, is_delta_net
 from flag_gems.models.decoding.experts import ExpertsForward
 from flag_gems.models.decoding.forms import INTERFACE
@@ -22,7 +23,7 @@ from flag_gems.models.decoding.projections import LinearForward, MLPForward, Nor
 from flag_gems.models.functions import globals_of
 from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import has_foreign_forward, is_ours, is_unmeasured, original_class
-from flag_gems.models.recognition.experts import Experts, experts_of
+from flag_gems.models.recognition.experts import Experts, experts_of, gate_specimen, uses_interface
 from flag_gems.models.recognition.mlps import GatedMLP, mlp_of
 from flag_gems.models.recognition.norms import Norm, norm_of
 from flag_gems.models.recognition.specimen import specimen_of
@@ -72,9 +73,8 @@ def _fused_forward(module: Any, found: Any, name: str, forms: Forms) -> Callable
     if isinstance(found, GatedMLP):
         return _mlp_forward(module, found)
     if isinstance(found, Experts):
-        activation = found.gate.activation
-        is_plain = found == Experts(GatedMLP(None, None, activation, "gate_first"), transposed=False, has_bias=False)
-        return ExpertsForward(module, found.gate) if is_plain else None
+        is_plain = found == Experts(Gate(found.gate.activation)) and uses_interface(module)
+        return ExpertsForward(module, gate_specimen(module), found.gate.activation) if is_plain else None
     return found(module, name, forms) if found in (AttentionForward, DeltaNetForward, LayerForward) else None
 
 

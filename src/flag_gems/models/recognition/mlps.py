@@ -66,7 +66,7 @@ def _operands(found: Trace, heads: list[Step]) -> Iterator[tuple[GatedMLP, Tenso
             yield GatedMLP(name, name, "", packing), *unpack(packed, packing)
 
 
-def _bounds(clamp: Step) -> tuple[Any, Any]:
+def bounds(clamp: Step) -> tuple[Any, Any]:
     given = dict(zip(("max",) if clamp.name == "clamp_max" else ("min", "max"), clamp.args[1:]), **clamp.kwargs)
     return given.get("min"), given.get("max")
 
@@ -81,8 +81,8 @@ def _limit(found: Trace, gate: Tensor, up: Tensor, activation: str) -> float | N
         return None
     if len(others) == 2 and all(each.name.startswith(("clamp", "clip")) for each in others):
         for of_gate, of_up in (others, others[::-1]):
-            low, limit = _bounds(of_gate)
-            is_symmetric = type(limit) in (int, float) and low is None and _bounds(of_up) == (-limit, limit)
+            low, limit = bounds(of_gate)
+            is_symmetric = type(limit) in (int, float) and low is None and bounds(of_up) == (-limit, limit)
             if is_symmetric and agree(of_gate.args[0], gate) and agree(of_up.args[0], up):
                 return float(limit)
     raise Unrecognised(f"it uses {others[0].name}, other than to limit gate and up alike")

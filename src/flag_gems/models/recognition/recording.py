@@ -32,7 +32,7 @@ _ANALYTIC = frozenset(
     norm linalg_norm linalg_vector_norm sigmoid tanh erf exp silu gelu softmax layer_norm rms_norm addcmul linear matmul
     """.split()
 )
-_KINKS = frozenset("relu clamp clip clamp_min clamp_max topk gather scatter masked_fill bool invert".split())
+_KINKS = frozenset("relu softplus clamp clip clamp_min clamp_max topk gather scatter masked_fill bool invert".split())
 # Autocast runs these in float32.
 _WIDENED = frozenset(
     """
@@ -84,7 +84,17 @@ def _default_epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype if is_coarse or dtype.itemsize > 4 else torch.float32).eps
 
 
+def name_of(func: Any) -> str:
+    """The same for a function, its method, its operator and its in-place form."""
+    name = (func.__self__.__name__ if func.__name__ == "__get__" else func.__name__).strip("_")
+    is_operator = name[1:] in ("add", "sub", "mul", "div", "truediv") and name[0] in "ir" and name not in _ANALYTIC
+    return name[1:] if is_operator else name
+
+
 class Recorder(TorchFunctionMode):
+    moves, analytic = _MOVES, _ANALYTIC
+    follows_loops = False
+
     def __init__(self, leaf: Callable[..., Tensor]) -> None:
         super().__init__()
         self._leaf = leaf
@@ -122,18 +132,15 @@ class Recorder(TorchFunctionMode):
         return operator.index(value) if isinstance(value, FreeSize) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        name = name.strip("_")
-        if name[1:] in ("add", "sub", "mul", "div", "truediv") and name[0] in "ir" and name not in _ANALYTIC:
-            name = name[1:]
+        name, kwargs = name_of(func), kwargs or {}
         if name in _PLAIN or self._is_paused:
             return func(*args, **kwargs)
         if name in ("shape", "size", "numel", "len"):
             return self._size(name, *args, **kwargs)
         if name == "dropout":
             return self._dropout(*args, **kwargs)
-        if name not in _CASTS | _MOVES | _ANALYTIC | _KINKS or func.__name__ == "__bool__":
+        is_move = name in self.moves
+        if not (is_move or name in self.analytic or name in _CASTS or name in _KINKS) or func.__name__ == "__bool__":
             raise Unrecognised(f"it uses {name}")
         check_gradients()
         if name == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
@@ -143,7 +150,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in _CASTS:
             return self._cast(args[0], result)
-        before = mapped(lambda each: each.clone() if isinstance(each, Tensor) else each, exact_args)
+        before = () if is_move else mapped(lambda each: each.clone() if isinstance(each, Tensor) else each, exact_args)
         if exact_kwargs.get("dtype") is not None:
             self._check_dtype(exact_kwargs["dtype"])
             exact_kwargs["dtype"] = torch.float64
@@ -151,14 +158,14 @@ class Recorder(TorchFunctionMode):
         for seen, value in zip(flattened(result), flattened(exact)):
             if isinstance(seen, Tensor):
                 self._exact[id(seen)] = seen, value
-        if name not in _MOVES:
+        if not is_move:
             self.steps.append(step := Step(name, before, exact_kwargs, exact, getattr(args[0], "dtype", torch.float32)))
             self.kinks += [step] if name in _KINKS else []
         return result
 
     def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
         operands = list(flattened((args, kwargs)))
-        if name in _ANALYTIC:
+        if name in self.analytic:
             numbers = [each for each in operands if type(each) is int or isinstance(each, float)]
             if any(abs(each) > _LARGEST_CONSTANT and each not in self._widths for each in numbers):
                 raise Unrecognised("it has a constant that only large values would show")

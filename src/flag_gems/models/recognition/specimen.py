@@ -243,8 +243,9 @@ class Specimen:
         is_alike = all(_widths(each) == self.leaves[path] for path, each in leaves.items())
         return is_alike and not any(name in present[path] for path, name in self._absent)
 
-    def check_pure(self) -> None:
-        check_pure(self.words, bool(self.leaves), self._has_containers)
+    def check_pure(self, follows_loops: bool = False) -> None:
+        harmless = {"range", *["append"] * (not self._has_containers)} if follows_loops else set()
+        check_pure(self.words - harmless, bool(self.leaves), self._has_containers)
 
 
 def _read(holder: Any, path: tuple[str, ...]) -> Any:

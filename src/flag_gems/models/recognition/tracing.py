@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.models.recognition.recording import Recorder, Step, check_gradients, flattened, mapped
-from flag_gems.models.recognition.sizes import Unrecognised
+from flag_gems.models.recognition.sizes import FreeSize, Unrecognised
 from flag_gems.models.recognition.specimen import Leaf, Specimen
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ class Example(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     transposed: bool = False  # in memory, dims 1 and 2 have changed places
+    values: Tensor | None = None  # if they are not to be random
 
 
 class Trace(NamedTuple):
@@ -67,7 +68,9 @@ def isolated(function: Callable[..., T], *args: Any) -> T | str:
 
 def _random(example: Example, generator: torch.Generator, spreads: bool = True) -> Tensor:
     """Rows range from 1e-6, where an epsilon matters, to 100, where a soft cap does."""
-    shape, dtype, transposed = example
+    shape, dtype, transposed, given = example
+    if given is not None:
+        return given
     if not (dtype.is_floating_point or dtype.is_complex):
         return torch.randint(5, shape, generator=generator)
     values = torch.randn(shape, generator=generator, dtype=torch.complex128 if dtype.is_complex else torch.float64)
@@ -85,13 +88,15 @@ def trace(
     training: bool = False,
     tensors: dict[str, Example | None] | None = None,
     answers: dict[str, Callable[..., Any]] | None = None,
+    shrunk: dict[int, int] | None = None,
+    make_recorder: Callable[[Callable[..., Any]], Recorder] = Recorder,
 ) -> Trace:
     """Call the specimen with a random tensor for each `Example`. Raises `Unrecognised`: call it inside `isolated`.
 
     `tensors` replaces the float32 stand-ins for the module's own. A leaf returns one tensor like its first argument,
     with rows of its `out_features`, unless `answers[name](*args, **kwargs)` describes its result in `Example`s.
+    An attribute that equals a key of `shrunk` becomes its value, which may size a tensor and do nothing else.
     """
-    specimen.check_pure()
     generator = torch.Generator().manual_seed(0)
     inputs: list[Tensor] = []
     own: dict[str, Tensor] = {}
@@ -133,6 +138,8 @@ def trace(
             own[path] = kept[0]
             given.append((seen, kept[0]))
             return seen
+        if shrunk and type(blank) is int and blank in shrunk:
+            return FreeSize(shrunk[blank])
         if not isinstance(blank, (nn.Module, SimpleNamespace)):
             return blank
         copy = SimpleNamespace() if isinstance(blank, SimpleNamespace) else object.__new__(type(blank))
@@ -144,10 +151,13 @@ def trace(
         if isinstance(blank, nn.Module):
             vars(copy).update(training=training, _call_impl=copy.forward)  # without global hooks
         if isinstance(blank, Leaf):
-            vars(copy)["answer"] = functools.partial(leaf, path, blank.widths[1])
+            vars(copy)["answer"] = functools.partial(
+                leaf, path, (shrunk or {}).get(width := blank.widths[1] or 0, width)
+            )
         return copy
 
-    recorder = Recorder(leaf)
+    recorder = make_recorder(leaf)
+    specimen.check_pure(recorder.follows_loops)
     function = getattr(stand_in(specimen.blank, ""), specimen.method) if specimen.is_module else specimen.blank
     args, kwargs = mapped(lambda each: make(each, inputs), (args, kwargs or {}))
     given += zip([each for each in flattened((args, kwargs)) if isinstance(each, Tensor)], inputs)

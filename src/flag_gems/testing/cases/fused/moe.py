@@ -23,7 +23,7 @@ def mixtures(t: Tensors) -> Cases:
     yield own("experts", *empty, None, None, False, *Gate()).but(declined=True)
     for tokens, count, hidden, inner, has_biases, transposed, gate in (
         (37, 3, 32, 24, False, False, Gate()),
-        (2, 5, 20, 7, False, False, Gate("gelu", limit=0.75, limits_activation=True)),
+        (2, 5, 20, 7, False, False, Gate("gelu", "up_first", limit=0.75, limits_activation=True)),
         (0, 3, 32, 24, True, False, Gate()),
         (9, 3, 32, 24, True, True, GPT_OSS._replace(limit=1.5)),
         (3, 3, 32, 24, False, False, Gate("relu", "same")),
@@ -39,6 +39,15 @@ def mixtures(t: Tensors) -> Cases:
         yield own("experts", *operands).but(tolerance=4.0)
         saved = experts(*operands)[1:]
         yield own("experts_backward", t(tokens, hidden), count == 3, True, *saved, *operands).but(tolerance=8.0)
+
+
+@cases("grouped_linear")
+def grouped_layers(t: Tensors) -> Cases:
+    # The first case is also tried in float64, which only the reference takes.
+    yield own("grouped_linear", t(0, 8), t(1, 8, 8), t.indices(1, 1).int()).but(declined=True)
+    operands = t(37, 32), t(3, 24, 32), torch.tensor([5, 5, 37], dtype=torch.int32, device=t.device)
+    yield own("grouped_linear", *operands)
+    yield own("grouped_linear_backward", t(37, 24), True, *operands)
 
 
 @cases("moe_sum")
