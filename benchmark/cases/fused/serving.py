@@ -11,6 +11,7 @@ from torch import Tensor
 
 import flag_gems
 from flag_gems.benchmark.case import Case, kind
+from flag_gems.fused.moe.reference import dequantise_weights
 from flag_gems.harness.tensors import Tensors
 
 E4M3 = torch.float8_e4m3fn
@@ -110,7 +111,31 @@ def weight_only_experts(t: Tensors) -> Iterator[Case]:
     def dequantised(x: Tensor, routing: Any, packed: Any, scales: Any, dense: Any) -> Tensor:
         return flag_gems.moe_experts(x, *dense, *routing)
 
-    for tokens, bits in ((64, 4), (64, 8), (2048, 4)):
+    for tokens, bits in ((64, 4), (64, 8), (512, 4), (2048, 4), (2048, 8)):
         inputs, traffic = partial(make, tokens, bits), 32 * 2048 * 3072 * bits // 8
         flops = 2 * tokens * 4 * 2048 * 3072
         yield Case(f"{tokens} tokens, int{bits}", inputs, partial(run, bits), flops, traffic, near, dequantised)
+
+
+@kind("fused MXFP4 experts", "fused")
+def mxfp4_experts(t: Tensors) -> Iterator[Case]:
+    """Stock is `moe_experts` on the dequantised weights: a layer of gpt-oss-20b."""
+
+    def make(tokens: int) -> Any:
+        packed, dense = [], []
+        for n in (5760, 2880):
+            packed.append(torch.randint(256, (32, n, 1440), dtype=torch.uint8, device=t.device))
+            packed.append(torch.randint(118, 122, (32, n, 90), dtype=torch.uint8, device=t.device))
+            dense.append(torch.stack([dequantise_weights(*each, None, 2880).to(t.dtype) for each in zip(*packed[-2:])]))
+        biases = dict(w1_bias=t(32, 5760), w2_bias=t(32, 2880))
+        return t(tokens, 2880), t(tokens, 32).softmax(1).topk(4), packed, dense, biases
+
+    def run(x: Tensor, routing: Any, packed: Any, dense: Any, biases: Any) -> Tensor:
+        return flag_gems.mxfp4_experts(x, *packed, *routing, **biases)
+
+    def dequantised(x: Tensor, routing: Any, packed: Any, dense: Any, biases: Any) -> Tensor:
+        return flag_gems.moe_experts(x, *dense, *routing, **biases, interleaved=True, limit=7, alpha=1.702, offset=1)
+
+    for tokens in (1, 64, 2048):
+        flops, traffic = 2 * tokens * 4 * 2880 * 8640, min(4 * tokens, 32) * 8640 * (1440 + 90)
+        yield Case(f"{tokens} tokens", partial(make, tokens), run, flops, traffic, near, dequantised)

@@ -16,7 +16,7 @@ from flag_gems.fused.moe.routing import route
 from flag_gems.fused.moe.steps import DTYPES
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, has_foreign_forward, is_ours, is_unmeasured, original_class
+from flag_gems.models.patching import Patch, is_ours, is_unmeasured, original_class
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.dense_moe import (
     DenseMoE,
@@ -40,22 +40,22 @@ from flag_gems.models.recognition.specimen import Specimen, specimen_of
 from flag_gems.runtime.adapters.torch_private import has_hooks
 
 
-def _takes(x: Tensor, *weights: Tensor | None) -> bool:
-    if not all(each is None or (is_ours(each) and each.dtype in DTYPES) for each in (x, *weights)):
+def _takes(x: Tensor, w: Tensor, *others: Tensor | None) -> bool:
+    if not all(each is None or (is_ours(each) and each.dtype in DTYPES) for each in (x, w, *others)):
         return False
-    return not is_unmeasured("flag_gems::experts", "grouped_mm", x.device)
+    is_cast = x.dtype is w.dtype or torch.is_autocast_enabled(x.device.type)
+    return is_cast and not is_unmeasured("flag_gems::experts", "grouped_mm", x.device)
 
 
 def _run(module: Any, found: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
     w1, w2, b1, b2 = (name and getattr(module, name) for name in (found.w1, found.w2, found.b1, found.b2))
     if not _takes(x, w1, w2, b1, b2):
         return None
-    if (count := len(w2)) == len(w1):
-        return run_experts(x, w1, w2, weights, ids, b1, b2, found.transposed, found.gate)
-    result = run_experts(
-        x, w1[:count], w2, weights, ids, b1 if b1 is None else b1[:count], b2, found.transposed, found.gate
-    )
-    return result + (x * weights.where(ids >= count, 0).sum(1, keepdim=True)).to(x.dtype)
+    count, has_identities = len(w2), len(w1) > len(w2)
+    if has_identities:
+        w1, b1 = w1[:count], b1 if b1 is None else b1[:count]
+    result = run_experts(x, w1, w2, weights, ids, b1, b2, found.transposed, found.gate)
+    return result + (x * weights.where(ids >= count, 0).sum(1, keepdim=True)).to(x.dtype) if has_identities else result
 
 
 def _experts_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +65,9 @@ def _experts_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any
 
 
 def _traced_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
-    found, _ = match_call(match_experts, self.gems_specimen, self, args, kwargs)
-    routing = found and (args[:0:-1] if args[1].is_floating_point() else args[1:])
-    result = (
-        _run(self, found, args[0], *routing) if found and len(args[0]) == len(args[1]) == len(args[2]) > 0 else None
-    )
+    found, result = match_call(match_experts, self.gems_specimen, self, args, kwargs)[0], None
+    if found is not None and len(args[0]) == len(args[1]) == len(args[2]) > 0:
+        result = _run(self, found, args[0], *(args[:0:-1] if args[1].is_floating_point() else args[1:]))
     return own(self, *args, **kwargs) if result is None else result
 
 
@@ -79,24 +77,23 @@ def _grouped_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any
         if found and _takes(x, w := getattr(self, found.weight)) and len(counts) == len(w):
             if all(type(each) is int and each >= 0 for each in counts) and sum(counts) == len(x):
                 ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device="cpu")
-                return grouped_linear(
-                    *autocast(x, w.mT if found.transposed else w), ends.to(x.device, non_blocking=True)
-                )
+                operands = autocast(x, w.mT if found.transposed else w)
+                return grouped_linear(*operands, ends.to(x.device, non_blocking=True))
     return own(self, *args, **kwargs)
 
 
 def _match_child(matcher: Any, specimen: Specimen, child: Any, x: Tensor) -> Any:
-    is_same = original_class(child) is type(specimen.blank) and not has_foreign_forward(child)
+    is_same = original_class(child) is type(specimen.blank) and not has_hooks(child)
     return match_call(matcher, specimen, child, (x,), {})[0] if is_same else None
 
 
 def _dense_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
     block, _ = match_call(match_block, self.gems_specimen, self, args, kwargs)
-    if block is None or not args[0].numel() or "forward" in vars(getattr(self, block.experts)):  # Accelerate's offload
+    if block is None or not args[0].numel():
         return own(self, *args, **kwargs)
     router, experts, x = getattr(self, block.router), getattr(self, block.experts), args[0].flatten(0, -2)
     k = _match_child(match_sparse_scores, self.gems_parts[0], router, x)
-    found = not has_hooks(experts) and _match_child(match_batched, self.gems_parts[1], experts, x)
+    found = _match_child(match_batched, self.gems_parts[1], experts, x)
     if not (k and found and _takes(x, getattr(experts, found.w1), getattr(experts, found.w2))):
         return own(self, *args, **kwargs)
     scores, logits = router(x)

@@ -13,7 +13,6 @@ weights stay in registers. They are rounded to x's dtype, but a row's only scale
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -131,10 +130,10 @@ def _dequantise(levels, scales, zeros, expert, row, group, BITS: tl.constexpr, G
 @triton.jit
 def gems_weight_only_experts(
     out, x, w, scales, zeros, bias, ends, sizes,
-    BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """SPAN divides both GROUP and BLOCK_K."""
+    SPAN: tl.constexpr = (GROUP | BLOCK_K) & -(GROUP | BLOCK_K)  # the largest number that divides both
     PER_BYTE: tl.constexpr = 8 // BITS
     N, K = sizes.n, sizes.k
     expert, first, last, part = find_rows(
@@ -209,6 +208,6 @@ def multiply_portable(p: PlanBuilder, out: Spec, x: Spec, layer: Quantised, ends
     config = p.config("weight_only_experts", default, **features)
     grid, arguments = shared_arguments(out, x, layer, ends, config["BLOCK_M"], config["BLOCK_N"])
     p.launch(
-        gems_weight_only_experts, grid, x=x, w=as_stack(layer.w), SPAN=math.gcd(layer.group, config["BLOCK_K"]),
+        gems_weight_only_experts, grid, x=x, w=as_stack(layer.w),
         PRECISION=precision_of(p, x.dtype) if x.dtype is torch.float32 else None, **arguments, **config,
     )  # fmt: skip

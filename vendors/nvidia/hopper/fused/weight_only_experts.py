@@ -56,7 +56,7 @@ def _pairs_layout(shape, warps):
     """wgmma's left operand, with a pair of weights for each element. The last of three dims is a row's lanes."""
     rows, count = shape[0], shape[1] * (shape[2] if len(shape) == 3 else 1)
 
-    def at(row, pair):
+    def at(row: int, pair: int) -> list[int]:
         return [row, pair // 4, pair % 4] if len(shape) == 3 else [row, pair]
 
     along = [at(0, 4 << i) for i in range((count // 4).bit_length() - 1)]
