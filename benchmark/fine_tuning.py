@@ -204,11 +204,10 @@ def _measure(subjects: Sequence[Result]) -> Iterator[Result]:
         step = CASES[subject.name](subject.variant)
         with setting():
             outcome = step().float().cpu()
-            timing.accelerator.reset_peak_memory_stats()
-            step()
-        peak = timing.accelerator.max_memory_allocated() - others
-        effort = Effort(duration=0.5, rounds=2, patience=0)
+        timing.accelerator.reset_peak_memory_stats()
+        effort = Effort(duration=2 if subject.name in TRAINERS else 0.5, rounds=2, patience=0)
         timed = take_turns({subject.variant: Contender(step, setting)}, on_wall(1), effort)[subject.variant]
+        peak = timing.accelerator.max_memory_allocated() - others
         first = first or (outcome, timed)
         error = ((outcome - first[0]) / first[0]).abs().max().item()
         verdict = "" if error <= _TOLERANCE else "it is wrong"

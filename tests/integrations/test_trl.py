@@ -11,6 +11,8 @@ import flag_gems
 trl = pytest.importorskip("trl")
 datasets, peft, pyarrow, transformers = map(pytest.importorskip, ("datasets", "peft", "pyarrow", "transformers"))
 
+decoder = pytest.importorskip("flag_gems.models.generation.decoder")
+
 PROMPTS, GOOD, BAD = ["a b c", "d e"], [" f g h", " i j k l"], [" m", " n o p"]
 ONLY_LOSS = set(flag_gems.KernelType) - {flag_gems.KernelType.LOSS}
 
@@ -94,6 +96,19 @@ def test_dpo(saved, tokenizer):
 def test_grpo(saved, tokenizer):
     options = dict(num_generations=2, max_completion_length=3, temperature=0.8, beta=0.1, top_entropy_quantile=0.5)
     assert_same_training("linear_log_probs", "GRPO", saved(), tokenizer, {}, dict(reward_funcs=reward), **options)
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_rollouts_take_the_fused_step_and_keep_it(saved, tokenizer, has_adapters, monkeypatch):
+    """TRL and Accelerate each store a `forward` on the model, and checkpointing goes off and on round each rollout."""
+    trials = []
+    monkeypatch.setattr(decoder, "Trial", lambda device, own=decoder.Trial: trials.append(device) or own(device))
+    folder, arguments = saved(), dict(reward_funcs=reward) | (lora() if has_adapters else {})
+    transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    exclude = set(flag_gems.KernelType) - {flag_gems.KernelType.GENERATION, flag_gems.KernelType.LORA}
+    options = dict(num_generations=2, max_completion_length=6, generation_kwargs=dict(eos_token_id=99), bf16=True)
+    train("GRPO", folder, tokenizer, exclude, {}, arguments, **options)
+    assert flag_gems.stats()["flag_gems::decode_attention"].triton and len(trials) == 1
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5])

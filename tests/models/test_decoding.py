@@ -1,6 +1,7 @@
 """A decoding step on a model's fused twin gives the model's own logits, and look-alikes keep their own code."""
 
 import copy
+import types
 
 import pytest
 import tiny
@@ -69,6 +70,20 @@ def test_adapters_still_apply():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj", "up_proj"], init_lora_weights=False)
     assert launches(peft.get_peft_model(tiny.make(), config))["attention"] == LAYERS
+    assert flag_gems.stats()["flag_gems::lora_expand"].triton == 3 * LAYERS * 3  # the prompt and two steps
+
+
+@pytest.mark.parametrize("dtype, is_fused", [(torch.bfloat16, True), (torch.float32, False)])
+def test_accelerates_autocast_is_left_out_only_if_it_casts_no_weight(dtype, is_fused):
+    operations = pytest.importorskip("accelerate.utils.operations")
+    models = [each.eval() for each in tiny.pair(dtype=dtype, num_hidden_layers=1)]
+    for model in models:
+        forward = torch.autocast(flag_gems.device, torch.bfloat16)(type(model).forward)
+        model._original_forward = model.forward
+        model.forward = types.MethodType(operations.convert_outputs_to_fp32(forward), model)
+    flag_gems.reset_stats()
+    tiny.assert_agree(*map(logits, models), 0.03)
+    assert ("decode_linear" in tiny.ops_run()) == is_fused
 
 
 def _clamps_rare_values(layer):

@@ -101,6 +101,11 @@ def _bypass(module: Any) -> tuple[nn.Module, _Adapter | None] | None:
     return (base, adapter) if adapter and is_plain_linear(base) else None
 
 
+def is_fused(module: Any) -> bool:
+    """Whether it is a LoRA layer that `project` takes in its present state."""
+    return hasattr(type(module), "gems_lora") and _bypass(module) is not None
+
+
 def project(modules: Sequence[Any], x: Any, second: Any = None, activation: str | None = None) -> Any:
     """Each module applied to the input that `lora_linear` describes. None unless some have adapters, and all fuse."""
     if torch.compiler.is_compiling() or not any(hasattr(type(each), "gems_lora") for each in modules):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flag_gems.fused.activation.gated import gated
 from flag_gems.fused.decoding.linear import DTYPES, decode_linear, decode_norm
+from flag_gems.models import lora
 from flag_gems.models.patching import is_ours
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.mlps import GatedMLP, match_mlp
@@ -162,7 +163,7 @@ def project(x: Tensor, before: nn.Module | None, layers: Sequence[Any]) -> Seque
     x, before = _normed(x, before, layers)
     weights = _joint_weights(x, layers)
     if weights is None:
-        return [each(x) for each in layers]
+        return lora.project(layers, x) or [each(x) for each in layers]
     return _multiply(x, weights, before).split([each.weight.shape[0] for each in layers], -1)
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from flag_gems.fused.decoding.linear import DTYPES, LONGEST_NORM
 from flag_gems.fused.moe.gate import Gate
+from flag_gems.models import lora
 from flag_gems.models.decoding.delta_net import DeltaNetForward, is_delta_net
 from flag_gems.models.decoding.experts import ExpertsForward
 from flag_gems.models.decoding.forms import INTERFACE
@@ -81,6 +82,8 @@ def _fused_forward(module: Any, found: Any, name: str, forms: Forms) -> Callable
 def _twin(module: nn.Module, name: str, forms: Forms) -> nn.Module:
     # Such a `forward` is bound to the module itself, and PEFT's `ParamWrapper` parametrizes its child for each call.
     if "forward" in vars(module) or hasattr(module, "parameter_name"):
+        return module
+    if lora.is_fused(module):  # with its group, it takes fewer launches than its three linear layers would
         return module
     if name not in forms:
         forms[name] = _recognise(module)

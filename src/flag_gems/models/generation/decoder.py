@@ -18,6 +18,7 @@ from flag_gems.models.generation.fingerprint import fingerprint
 from flag_gems.models.generation.guards import Snapshot
 from flag_gems.models.generation.step import FixedStep, signature_of
 from flag_gems.models.generation.trial import Trial
+from flag_gems.models.generation.wrappers import without_wrappers
 
 HEADROOM = 256  # tokens that a new cache has room for, at least
 _WORTH_CAPTURING = 4  # steps
@@ -98,7 +99,8 @@ class Decoder:
 
     @functools.cached_property
     def _twin(self) -> nn.Module:
-        return fused_twin(with_sdpa(rope.without_checks(self.model)), self.kept.forms, self.device)
+        model = without_wrappers(self.model, self.cache)
+        return fused_twin(with_sdpa(rope.without_checks(model)), self.kept.forms, self.device)
 
     def fixed_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, valid until the next step. None if ordinary steps must take over from here."""

@@ -23,7 +23,8 @@ from flag_gems.runtime.dispatch.registry import REGISTRY
 from flag_gems.runtime.planning import ambient
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
-_IGNORED = frozenset(vars(nn.Module())) - {"training"} | {"generation_config"}
+_HANDLES = {"_require_grads_hook", "_require_grads_hooks"}  # new whenever a trainer turns checkpointing back on
+_IGNORED = frozenset(vars(nn.Module())) - {"training"} | {"generation_config", *_HANDLES}
 _DEPTH = 4  # of nested containers
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from flag_gems.models.generation import wrappers
 from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import original_class
 
@@ -26,7 +27,7 @@ def runs_other_code(module: nn.Module) -> bool:
     if any(getattr(each, "__name__", None) not in _IDLE_HOOKS for each in hooks):
         return True
     forward = attributes.get("forward")
-    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    is_own = forward is None or wrappers.is_own(module, forward)
     is_autocast = "_original_forward" in attributes and "_hf_hook" not in attributes  # Accelerate's mixed precision
     return not (is_own or is_autocast) or attributes.get("_compiled_call_impl") is not None
 
