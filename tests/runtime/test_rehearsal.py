@@ -65,6 +65,19 @@ def test_a_rehearsal_finds_a_whole_step_and_takes_no_memory_for_it(python):
 
 
 @pytest.mark.interpreter
+def test_a_rehearsal_finds_both_ways_to_run_an_adapter(python):
+    pytest.importorskip("peft")
+    code = """
+    import flag_gems, peft
+    state.tuning.forced["lora_matmul"] = dict(FUSES=True)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8)).bfloat16(), peft.LoraConfig(target_modules=["0"]))
+    calls = rehearse(flag_gems.apply_kernels(model), torch.ones(4, 8, dtype=torch.bfloat16))
+    assert {f"flag_gems::lora_{each}" for each in ("shrink", "expand", "matmul", "weight_gradients")} <= calls.keys()
+    """
+    python(REHEARSE + code)
+
+
+@pytest.mark.interpreter
 def test_a_models_code_has_no_effect_in_a_rehearsal(python, tmp_path):
     code = f"""
     import contextlib, pathlib, signal, socket, subprocess

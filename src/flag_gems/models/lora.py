@@ -17,7 +17,7 @@ from flag_gems.models.functions import Function
 from flag_gems.models.kernel import AWAITS_ADAPTER, KernelType, ModuleKernel
 from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import Patch, is_ours, is_plain_linear, original_class
-from flag_gems.runtime.adapters.torch_private import has_hooks, is_under_dispatch_mode, registered_in
+from flag_gems.runtime.adapters.torch_private import dispatch_modes, has_hooks, registered_in
 from flag_gems.runtime.dispatch.slots import load_kernels
 
 _HOME = "peft.tuners.lora."
@@ -60,8 +60,10 @@ def _adapter(module: Any) -> _Adapter | None:
 
 
 def _takes(x: Any, adapter: _Adapter) -> bool:
-    # A dispatch mode, as of selective checkpointing, may skip ops, and ours write to their arguments.
-    if not (is_ours(x) and x.layout is torch.strided and not x.is_nested) or is_under_dispatch_mode():
+    if not (is_ours(x) and x.layout is torch.strided and not x.is_nested):
+        return False
+    # Another library's dispatch mode, as of selective checkpointing, may skip ops, and ours write to their arguments.
+    if any(not type(each).__module__.startswith("flag_gems.") for each in dispatch_modes()):
         return False
     is_usual = x.ndim > 0 and x.numel() > 0 and x.dtype in DTYPES and x.device == adapter.down.device
     return is_usual and (x.is_contiguous() or not adapter.settings.dropout)  # stock's mask follows the memory

@@ -366,7 +366,7 @@ scaled_matmul_skinny:
     measured: '3 cases, 0.69x to 1.43x stock'
 
 lora_matmul:
-  - when: {gluon: true, m: {min: 2048}, k: {min: 2048}, fill: {min: 0.9}}
+  - when: {gluon: true, m: {min: 2048}, n: {min: 2048}, k: {min: 2048}, fill: {min: 0.9}}
     use: {FUSES: true}
     why: against cuBLAS and a second kernel, it gains up to 1.2x with a short K, and is level with a K of 14,336 or more
     measured: '8 cases, 1.01x to 1.22x stock'

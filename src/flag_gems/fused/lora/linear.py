@@ -78,35 +78,35 @@ def _shrink(x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool) ->
 
 
 def _write(outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
-    adapted = [(layer, out) for layer, out in zip(layers, outs) if layer.down is not None]
-    weights = [layer.weight for layer, _ in adapted]
-    is_fused = matmul.is_faster([x], weights, [each.shape[0] for each in weights], hidden.shape[2])
-    for layer, out in zip(layers, outs):
-        if is_fused and layer.down is not None:
-            matmul.matmul(out, [x], [layer.weight], layer.bias, hidden[:1], [layer.up], True, rounds)
-            hidden = hidden[1:]
-        elif layer.bias is None:
-            torch.mm(x, layer.weight.t(), out=out)
-        else:
-            torch.addmm(layer.bias, x, layer.weight.t(), out=out)
-    if not is_fused:
-        products.expand([out for _, out in adapted], hidden, [layer.up for layer, _ in adapted], None, True, rounds)
+    adapted = [i for i, layer in enumerate(layers) if layer.down is not None]
+    weights, ups = [layers[i].weight for i in adapted], [layers[i].up for i in adapted]
+    for is_fused in matmul.choices([x], weights, [each.shape[0] for each in weights], hidden.shape[2]):
+        for i, ((weight, bias, _, up), out) in enumerate(zip(layers, outs)):
+            if is_fused and up is not None:
+                matmul.matmul(out, [x], [weight], bias, hidden.narrow(0, adapted.index(i), 1), [up], True, rounds)
+            elif bias is None:
+                torch.mm(x, weight.t(), out=out)
+            else:
+                torch.addmm(bias, x, weight.t(), out=out)
+        if not is_fused:
+            products.expand([outs[i] for i in adapted], hidden, ups, None, True, rounds)
 
 
 def _input_gradient(
     ops: Any, grads: list[Tensor], weights: list[Tensor], hidden: Tensor, downs: list[Tensor], masks: Maybe,
     rounds: bool,
 ) -> Tensor:  # fmt: skip
-    width = weights[0].shape[1]
-    if masks is None and ops is products and matmul.is_faster(grads, weights, [width], hidden.shape[2]):
-        result = grads[0].new_empty(hidden.shape[1], width)
-        matmul.matmul(result, grads, weights, None, hidden, downs, False, rounds)
-        return result
-    # A backward pass may run under autocast although its forward did not.
-    result = torch.mm(grads[0], weights[0]).to(grads[0].dtype)
-    for grad, weight in zip(grads[1:], weights[1:]):
-        result.addmm_(grad, weight)
-    ops.expand([result], hidden, downs, masks, False, rounds)
+    width, may_fuse = weights[0].shape[1], masks is None and ops is products
+    for is_fused in matmul.choices(grads, weights, [width], hidden.shape[2]) if may_fuse else (False,):
+        if is_fused:
+            result = grads[0].new_empty(hidden.shape[1], width)
+            matmul.matmul(result, grads, weights, None, hidden, downs, False, rounds)
+        else:
+            # A backward pass may run under autocast although its forward did not.
+            result = torch.mm(grads[0], weights[0]).to(grads[0].dtype)
+            for grad, weight in zip(grads[1:], weights[1:]):
+                result.addmm_(grad, weight)
+            ops.expand([result], hidden, downs, masks, False, rounds)
     return result
 
 

@@ -10,6 +10,7 @@ product as high * high + low * high + high * low, which is three times the rank 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from flag_gems.ops.matmul.epilogue import epilogue_of, finish_and_store
 from flag_gems.ops.matmul.gemm import Gemm, as_batch, strides_of
 from flag_gems.ops.matmul.tiled import accumulate_steps, locate_tile
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.background.stand_ins import is_rehearsing
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -143,22 +145,32 @@ def plan_matmul(
     launch(p, Gemm(as_batch(out), *first, addend), later)
 
 
-def is_faster(xs: Sequence[Tensor], bases: Sequence[Tensor], widths: Sequence[int], rank: int) -> bool:
+def choices(xs: Sequence[Tensor], bases: Sequence[Tensor], widths: Sequence[int], rank: int) -> Sequence[bool]:
     """Whether results of these widths come sooner from `matmul` than from stock's matmuls and `expand`.
 
-    The architecture's heuristics called `lora_matmul` say where that was measured.
+    That is one answer, from the heuristics called `lora_matmul`. A rehearsal gets both if they depend on the number of
+    tokens, so that no later length waits for the compiler.
     """
     state, (tokens, depth) = get_backend_state(), xs[0].shape
     if xs[0].dtype is not torch.bfloat16 or state.vendor is None:
-        return False
+        return (False,)
+    features = dict(n=sum(widths), k=depth, rank=rank, gluon=state.driver.capabilities.gluon)
+
+    def fuses(m: float, fill: float) -> bool:
+        return state.tuning.config("lora_matmul", dict(FUSES=False), dict(features, m=m, fill=fill))["FUSES"]
+
+    if not (fuses(math.inf, 1) and _are_aligned(widths, *xs, *bases)):
+        return (False,)
+    if is_rehearsing():
+        return False, True
     sm_count = state.driver.hardware(xs[0].get_device()).sm_count
     waves = sum(cdiv(cdiv(tokens, _TILE_M) * cdiv(each, _TILE_N), sm_count) for each in widths)
-    fill = tokens * sum(widths) / (waves * sm_count * _TILE_M * _TILE_N)
-    features = dict(m=tokens, k=depth, rank=rank, fill=fill, gluon=state.driver.capabilities.gluon)
-    if not state.tuning.config("lora_matmul", dict(FUSES=False), features)["FUSES"]:
-        return False
-    counts = [*widths, *(count for each in (*xs, *bases) for count in (each.storage_offset(), each.shape[1]))]
-    return all(each.is_contiguous() for each in (*xs, *bases)) and not any(count % 8 for count in counts)
+    return (fuses(tokens, tokens * sum(widths) / (waves * sm_count * _TILE_M * _TILE_N)),)
+
+
+def _are_aligned(widths: Sequence[int], *matrices: Tensor) -> bool:
+    counts = [*widths, *(count for each in matrices for count in (each.storage_offset(), each.shape[1]))]
+    return all(each.is_contiguous() for each in matrices) and not any(count % 8 for count in counts)
 
 
 matmul = bound("matmul")

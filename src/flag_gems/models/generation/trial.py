@@ -13,7 +13,7 @@ from flag_gems.runtime.adapters.torch_private import TorchDispatchMode, key_of, 
 
 def _draws_random_numbers(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
-        return False
+        return key_of(func) == "flag_gems::lora_dropout_masks"
     names = [each.name for each in schema_of(func).arguments]
     return "dropout_p" not in names or bool({**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p"))
 

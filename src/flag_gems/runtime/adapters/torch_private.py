@@ -196,6 +196,10 @@ def is_under_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
+def dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
 def is_in_autograd_function() -> bool:
     """Whether this runs in the `forward` of an `autograd.Function`, which turns forward-mode differentiation off."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -110,6 +110,7 @@ def run(step: Step, machine: Machine, report: Callable[[str, Call], object]) -> 
     state.tuning.stores[0] = state.tuning.stores[-1] = Store(machine.store_folder)
     torch_rehearsal.ignore_device(state.device_name)
     state.device_name = "cpu"
+    vars(state.driver)["hardware"] = machine.hardware  # a model kernel may choose its ops by the number of SMs
     torch.utils.deterministic.fill_uninitialized_memory = False
     attention = functools.partial(_attention, state.driver.attention_backend(machine.arch_target))
     composites: dict[str, Any] = dict(scaled_dot_product_attention=attention, dropout=_dropout)

@@ -67,6 +67,10 @@ def _are_small(values: Any) -> bool:
     return not isinstance(values, Tensor) or values.numel() <= MOST_COMPUTED
 
 
+def is_rehearsing() -> bool:
+    return any(isinstance(each, StandIns) for each in torch_private.dispatch_modes())
+
+
 class StandIns(torch_private.EagerDispatchMode):
     """`report` gets each distinct call that one of our planners would."""
 
