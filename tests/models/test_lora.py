@@ -89,6 +89,7 @@ def test_projections_share_their_input(kernels_first):
         ("qwen2", dict(target_modules=["q_proj", "v_proj", "up_proj"], bias="all", lora_dropout=0.3)),
         ("qwen2", dict(rank_pattern=dict(k_proj=2), alpha_pattern=dict(up_proj=1), use_rslora=True)),
         ("llama", dict(target_modules=["down_proj"])),
+        ("llama", dict(r=24, rank_pattern=dict(o_proj=2), lora_dropout=0.3)),
         ("phi3", dict(lora_dropout=0.3)),
     ],
 )
@@ -138,6 +139,21 @@ def test_half_types_are_as_close_to_float64_as_stock(base, adapter, autocast, wr
     for name, value in exact.items():
         assert results[name].dtype is expected[name].dtype
         assert (results[name] - value).norm() <= 1.5 * (expected[name] - value).norm(), name
+
+
+@pytest.mark.parametrize(
+    "dtype, rank, dropout, tolerance",
+    [(torch.float32, 20, 0.3, 2e-5), (torch.float16, 20, 0, 4e-3), (torch.bfloat16, 72, 0, 0.03)],
+)
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_high_rank_takes_ordinary_matmuls(dtype, rank, dropout, tolerance, has_hook, writer):
+    models = [each.to(dtype) for each in layers(r=rank, lora_dropout=dropout)]
+    for model in models if has_hook else ():
+        model.base_model.model[0].base_layer.register_forward_hook(lambda *args: None)
+    results = [step(model, sample(dtype)) for model in models]
+    assert results[0]["y"].dtype is dtype and not calls("shrink")
+    tiny.assert_agree(*results, tolerance)
+    assert "Gems" in models[0](sample(dtype)).grad_fn.name()
 
 
 def test_a_new_adapter_changes_no_bit(writer):
@@ -225,10 +241,14 @@ def test_second_derivative():
     tiny.assert_agree(*[step(model, run=functools.partial(penalty, model)) for model in layers(lora_dropout=0.3)])
 
 
-@pytest.mark.parametrize("writer, dtype", [("expand", torch.float32), ("matmul", torch.bfloat16)], indirect=["writer"])
-def test_batched_gradients(writer, dtype):
+@pytest.mark.parametrize(
+    "writer, dtype, rank",
+    [("expand", torch.float32, 4), ("expand", torch.float32, 20), ("matmul", torch.bfloat16, 4)],
+    indirect=["writer"],
+)
+def test_batched_gradients(writer, dtype, rank):
     results = []
-    for model in layers(dtype):
+    for model in layers(dtype, r=rank):
         x = sample(dtype).requires_grad_()
         y, inputs = model(x), [x, *(each for each in model.parameters() if each.requires_grad)]
         grad = functools.partial(torch.autograd.grad, y, inputs, retain_graph=True)

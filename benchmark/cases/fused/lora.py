@@ -20,7 +20,7 @@ GROUPS = {"q, k, v": (4096, (4096, 1024, 1024)), "gate, up": (4096, (14336, 1433
 
 
 def _fused(x: Tensor, layers: Sequence[Layer], rank: int) -> Sequence[Tensor]:
-    return lora_linear(layers, Settings(rank, torch.float32, SCALE, 0), False, x, None, None)
+    return lora_linear(layers, Settings(rank, torch.float32, SCALE, 0), torch.float32, x, None, None)
 
 
 def _eager(x: Tensor, layers: Sequence[Any], rank: int) -> Sequence[Tensor]:

@@ -89,8 +89,7 @@ def _fused(bases: Sequence[Any], adapters: Sequence[Any], x: Any, second: Any = 
         if not (fits and weight.device == x.device):
             return None
         layers.append(Layer(weight, bias, adapter.down, adapter.up) if adapter else Layer(weight, bias))
-    rounds = (cast or first.settings.dtype) is torch.bfloat16
-    return lora_linear(layers, first.settings, rounds, x.to(dtype), second, activation)
+    return lora_linear(layers, first.settings, cast or first.settings.dtype, x.to(dtype), second, activation)
 
 
 def _bypass(module: Any) -> tuple[nn.Module, _Adapter | None] | None:
@@ -122,8 +121,7 @@ def _after_base(module: Any, adapter: _Adapter, x: Tensor) -> Tensor:
     if module.gems_lora != _PLAIN and torch.is_autocast_enabled():  # PEFT's layers for bitsandbytes then do not cast
         settings = settings._replace(dtype=x.dtype)
     if _takes(result, adapter) and result.shape == (*x.shape[:-1], up.shape[0]):
-        rounds = (cast or down.dtype) is torch.bfloat16
-        return add_adapter(result, x.to(cast or x.dtype), down, up, settings, rounds)
+        return add_adapter(result, x.to(cast or x.dtype), down, up, settings, cast or down.dtype)
     x = nn.functional.dropout(x.to(settings.dtype), settings.dropout)
     return (result + x @ down.t() @ up.t() * settings.scale).to(result.dtype)
 

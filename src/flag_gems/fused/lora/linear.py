@@ -15,7 +15,7 @@ from torch import Tensor
 from flag_gems.engines import random
 from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
 from flag_gems.fused.binding import autograd_function, needs_grad
-from flag_gems.fused.lora import matmul, products, reference
+from flag_gems.fused.lora import high_rank, matmul, products, reference
 
 Maybe = Tensor | None
 
@@ -42,6 +42,7 @@ class _Call(NamedTuple):
     outs: list[Tensor]
     hidden: Tensor
     masks: Maybe
+    ops: Any
     scale: float
     rounds: bool
     activation: str | None
@@ -68,16 +69,22 @@ def _input_backward(grad: Tensor, x: Tensor, second: Maybe, activation: str | No
     return gated_backward(grad, x, second, activation, None, True)
 
 
-def _shrink(x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool) -> tuple[Tensor, Maybe, float]:
+def _ops_for(rank: int, dtype: torch.dtype, *operands: Tensor) -> tuple[Any, bool]:
+    """The module that computes the adapters' products in `dtype`, and whether that rounds them to bfloat16."""
+    is_ordinary = all(each.dtype is dtype for each in operands) and high_rank.is_high(rank, dtype)
+    return high_rank if is_ordinary else products, dtype is torch.bfloat16
+
+
+def _shrink(ops: Any, x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool) -> tuple[Tensor, Maybe, float]:
     """`hidden`, the dropout masks, and the scale with dropout's."""
     masks, scale = None, settings.scale / (1 - settings.dropout)
     if settings.dropout:
-        ops = products if random.matches_stock() else reference
-        masks = ops.dropout_masks(x, len(downs), settings.dropout, settings.dtype)
-    return products.shrink([x], downs, masks, scale, False, rounds), masks, scale
+        draw = products.dropout_masks if random.matches_stock() else reference.dropout_masks
+        masks = draw(x, len(downs), settings.dropout, settings.dtype)
+    return ops.shrink([x], downs, masks, scale, False, rounds), masks, scale
 
 
-def _write(outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
+def _write(ops: Any, outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
     adapted = [i for i, layer in enumerate(layers) if layer.down is not None]
     weights, ups = [layers[i].weight for i in adapted], [layers[i].up for i in adapted]
     for is_fused in matmul.choices([x], weights, [each.shape[0] for each in weights], hidden.shape[2]):
@@ -89,14 +96,14 @@ def _write(outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor,
             else:
                 torch.addmm(bias, x, weight.t(), out=out)
         if not is_fused:
-            products.expand([outs[i] for i in adapted], hidden, ups, None, True, rounds)
+            ops.expand([outs[i] for i in adapted], hidden, ups, None, True, rounds)
 
 
 def _input_gradient(
     ops: Any, grads: list[Tensor], weights: list[Tensor], hidden: Tensor, downs: list[Tensor], masks: Maybe,
     rounds: bool,
 ) -> Tensor:  # fmt: skip
-    width, may_fuse = weights[0].shape[1], masks is None and ops is products
+    width, may_fuse = weights[0].shape[1], masks is None and ops is not reference
     for is_fused in matmul.choices(grads, weights, [width], hidden.shape[2]) if may_fuse else (False,):
         if is_fused:
             result = grads[0].new_empty(hidden.shape[1], width)
@@ -120,7 +127,7 @@ def _attach(ctx: Any, call: _Call, x: Tensor, second: Maybe, *parameters: Maybe)
 
 def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     hidden, masks, x, second, *parameters = ctx.saved_tensors
-    (scale, rounds, activation), needed = ctx.options, ctx.needs_input_grad[3:]
+    (ops, scale, rounds, activation), needed = ctx.options, ctx.needs_input_grad[3:]
     weights, downs, ups = parameters[::4], parameters[2::4], parameters[3::4]
     adapted = [i for i, down in enumerate(downs) if down is not None]
     downs, ups = [downs[i] for i in adapted], [ups[i] for i in adapted]
@@ -129,8 +136,8 @@ def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
         for grad, weight in zip(given, weights)
     ]
     adapter_grads = [grads[i] for i in adapted]
-    ops: Any = reference if torch.is_grad_enabled() else products
-    if ops is reference:  # for a second derivative
+    if torch.is_grad_enabled():  # for a second derivative
+        ops = reference
         hidden = ops.shrink([_as_matrix(_input(x, second, activation))], downs, masks, scale, False, rounds)
     grad_hidden = ops.shrink(adapter_grads, ups, None, scale, True, rounds)
     results: list[Maybe] = [None] * len(parameters)
@@ -157,19 +164,22 @@ def _backward(ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
     return None, grad_x, second, *results
 
 
-def _add(ctx: Any, result: Tensor, x: Tensor, down: Tensor, up: Tensor, settings: Settings, rounds: bool) -> Tensor:
-    hidden, masks, scale = _shrink(_as_matrix(x), [down], settings, rounds)
-    out = products.expanded(_as_matrix(result.contiguous()), True, hidden, [up], None, True, rounds)
+def _add(
+    ctx: Any, result: Tensor, x: Tensor, down: Tensor, up: Tensor, settings: Settings, dtype: torch.dtype
+) -> Tensor:
+    ops, rounds = _ops_for(settings.rank, dtype, x, result)
+    hidden, masks, scale = _shrink(ops, _as_matrix(x), [down], settings, rounds)
+    out = ops.expanded(_as_matrix(result.contiguous()), True, hidden, [up], None, True, rounds)
     ctx.save_for_backward(hidden, masks, x, down, up)
-    ctx.options = scale, rounds
+    ctx.options = ops, scale, rounds
     return out.view(result.shape).detach()
 
 
 def _add_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
     hidden, masks, x, down, up = ctx.saved_tensors
-    (scale, rounds), needed, xs, grads = ctx.options, ctx.needs_input_grad, [_as_matrix(x)], [_as_matrix(grad)]
-    ops: Any = reference if torch.is_grad_enabled() else products
-    if ops is reference:
+    (ops, scale, rounds), needed, xs, grads = ctx.options, ctx.needs_input_grad, [_as_matrix(x)], [_as_matrix(grad)]
+    if torch.is_grad_enabled():
+        ops = reference
         hidden = ops.shrink(xs, [down], masks, scale, False, rounds)
     grad_hidden, grad_x = ops.shrink(grads, [up], None, scale, True, rounds), None
     if needed[1]:
@@ -180,29 +190,30 @@ def _add_backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
 
 
 _node = autograd_function("lora_linear", _attach, _backward)
-# (result, x, down, up, settings, rounds): adds an adapter to the result of a base layer that ran by itself.
+# (result, x, down, up, settings, dtype): adds an adapter to the result of a base layer that ran by itself.
 add_adapter = autograd_function("add_adapter", _add, _add_backward)
 
 
 def lora_linear(
-    layers: Sequence[Layer], settings: Settings, rounds: bool, x: Tensor, second: Maybe, activation: str | None
+    layers: Sequence[Layer], settings: Settings, dtype: torch.dtype, x: Tensor, second: Maybe, activation: str | None
 ) -> Sequence[Tensor]:
     """Each layer applied to `x`, or to `activation(x) * second`, or to that of the halves of `x`.
 
-    With `rounds`, the adapters compute in bfloat16.
+    The adapters compute in `dtype`, or more precisely.
     """
     parameters = [each for layer in layers for each in layer]
     adapters: list[Any] = [layer for layer in layers if layer.down is not None]
+    ops, rounds = _ops_for(settings.rank, dtype, x)
     with torch.no_grad():
         matrix = _as_matrix(_input(x, second, activation))
-        hidden, masks, scale = _shrink(matrix, [each.down for each in adapters], settings, rounds)
+        hidden, masks, scale = _shrink(ops, matrix, [each.down for each in adapters], settings, rounds)
     outs = [matrix.new_empty(matrix.shape[0], layer.weight.shape[0]) for layer in layers]
     # The node comes before its results are computed. A checkpoint's recomputation ends at the last tensor that is
     # saved, so it never runs the matmuls of a block's last layer.
     if needs_grad(x, second, *parameters):
-        results = _node(_Call(outs, hidden, masks, scale, rounds, activation), x, second, *parameters)
+        results = _node(_Call(outs, hidden, masks, ops, scale, rounds, activation), x, second, *parameters)
     else:
         results = [out.view(*x.shape[:-1], out.shape[1]) for out in outs]
     with torch.no_grad():
-        _write(outs, matrix, layers, hidden, rounds)
+        _write(ops, outs, matrix, layers, hidden, rounds)
     return results

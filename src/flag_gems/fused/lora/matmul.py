@@ -135,7 +135,7 @@ def plan_matmul(
     valid(fits and hidden.shape[:2] == (len(weights), tokens), "the shapes do not match")
     valid(bias is None or bias.shape == (width,), "the bias has the wrong shape")
     supported(all(each is None or each.dtype is torch.bfloat16 for each in (out, *xs, *bases, bias)), "not bfloat16")
-    supported(hidden.dtype is torch.float32 and weights[0].dtype in DTYPES, "hidden is not float32")
+    supported(hidden.dtype in DTYPES and weights[0].dtype in DTYPES, "not float32 or a half type")
     supported(all(each.dtype is weights[0].dtype for each in weights), "mixed dtypes")
     supported(all(each.is_contiguous() and each.numel for each in (hidden, *weights)), "not contiguous, or empty")
     writes(p, out)

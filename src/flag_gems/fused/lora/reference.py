@@ -16,7 +16,7 @@ def _operand(x: Tensor, rounds: bool) -> Tensor:
     return widened(x).bfloat16().to(widened(x).dtype) if rounds else widened(x)
 
 
-def _masked(x: Tensor, masks: Tensor | None, adapter: int) -> Tensor:
+def masked(x: Tensor, masks: Tensor | None, adapter: int) -> Tensor:
     return x if masks is None else x.where(masks[adapter], 0)
 
 
@@ -33,7 +33,7 @@ def dropout_masks(x: Tensor, count: int, rate: float, dtype: torch.dtype) -> Ten
 
 def shrink(xs: Tensors, weights: Tensors, masks: Tensor | None, scale: float, transposed: bool, rounds: bool) -> Tensor:
     products = [
-        _product(_masked(xs[i % len(xs)], masks, i), weight if transposed else weight.t(), rounds)
+        _product(masked(xs[i % len(xs)], masks, i), weight if transposed else weight.t(), rounds)
         for i, weight in enumerate(weights)
     ]
     return scale * torch.stack(products)
@@ -41,7 +41,7 @@ def shrink(xs: Tensors, weights: Tensors, masks: Tensor | None, scale: float, tr
 
 def _terms(hidden: Tensor, weights: Tensors, masks: Tensor | None, transposed: bool, rounds: bool) -> list[Tensor]:
     products = [_product(hidden[i], each.t() if transposed else each, rounds) for i, each in enumerate(weights)]
-    return [_masked(each, masks, i) for i, each in enumerate(products)]
+    return [masked(each, masks, i) for i, each in enumerate(products)]
 
 
 def expand(
@@ -62,7 +62,7 @@ def expanded(
 def weight_gradients(
     xs: Tensors, hidden: Tensor, weights: Tensors, masks: Tensor | None, transposed: bool, rounds: bool
 ) -> list[Tensor]:
-    products = [_product(hidden[i].t(), _masked(xs[i % len(xs)], masks, i), rounds) for i in range(len(weights))]
+    products = [_product(hidden[i].t(), masked(xs[i % len(xs)], masks, i), rounds) for i in range(len(weights))]
     return [(each.t() if transposed else each).to(like.dtype).contiguous() for each, like in zip(products, weights)]
 
 
