@@ -54,7 +54,7 @@ def _adapter(module: Any) -> _Adapter | None:
         return None
     a, b, casts = down.weight, up.weight, getattr(module, "cast_input_dtype_enabled", True)
     is_usual = casts and a.dtype is b.dtype and a.dtype in DTYPES and a.device == b.device
-    if not (is_usual and down.bias is None and up.bias is None):
+    if not (is_usual and a.is_contiguous() and b.is_contiguous() and down.bias is None and up.bias is None):
         return None
     return _Adapter(a, b, Settings(a.shape[0], a.dtype, scale, rate))
 
