@@ -33,7 +33,7 @@ from flag_gems.runtime.dispatch.overrides import get_overrides
 DEFAULT_NAMES = ("memory", "gemm", "host")
 _FIRST_STEPS = {f"first-step-{each}": each for each in first_step.MODELS}
 _COLD = (*_FIRST_STEPS, "soak-processes")
-_FURTHER = ("host", *_COLD, *varying_lengths.CASES, *soak.TASKS, *generation.NAMES, *fine_tuning.CASES)
+_FURTHER = ("host", "new-shapes", *_COLD, *varying_lengths.CASES, *soak.TASKS, *generation.NAMES, *fine_tuning.CASES)
 _SOAK_MODELS = ("resnet-train", "resnet-fp16", "vit-train", "whisper-train", "t5-train", "moe-train")
 GROUPS = {
     "models": ("llama-train", "llama-decode", "bert", "moe-train"),
@@ -79,8 +79,8 @@ class Selection(NamedTuple):
             kernels.run(session, self.cases, options)
         if "host" in self.further:
             session.perform("host", host.tasks(options.effort))
-        if "shapes" in self.further:
-            session.perform("new shapes", new_shapes.tasks())
+        if "new-shapes" in self.further:
+            session.perform("new-shapes", new_shapes.tasks())
         if len(self.workloads) > 1 and "compile" in self.against:
             session.perform("models", [side_by_side.task(self.workloads)])
         else:

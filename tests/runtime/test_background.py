@@ -284,3 +284,24 @@ def test_a_claim_holds_against_other_processes(tmp_path):
     assert claims.claim("a") and not can_another_claim("a") and can_another_claim("b") and claims.claim("b")
     claims.close()
     assert can_another_claim("a") and Claims(tmp_path / "missing/claims").claim("a")
+
+
+def test_workers_take_jobs_by_priority_and_outlive_errors_and_crashes(python, tmp_path):
+    code = """
+        import os
+        from functools import partial
+        from flag_gems.runtime.background.workers import DEFERRED, SLOW, URGENT, Job, Workers
+
+        def note(name):
+            print(name, os.getpid(), flush=True)
+
+        workers = Workers(1)
+        workers.add(DEFERRED, Job(partial(note, "last")))
+        for run in (partial(int, "x"), partial(note, "second"), partial(os._exit, 1)):
+            workers.add(URGENT, Job(run))
+        workers.add(SLOW, Job(partial(note, "first")))
+        while not workers.is_idle:
+            workers.advance(1)
+    """
+    names, pids = zip(*map(str.split, python(code, TRITON_CACHE_DIR=tmp_path).stdout.splitlines()))
+    assert names == ("first", "second", "last") and pids[0] == pids[1] != pids[2]

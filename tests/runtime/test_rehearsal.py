@@ -81,6 +81,7 @@ def test_a_rehearsal_finds_both_ways_to_run_an_adapter(python):
 def test_a_models_code_has_no_effect_in_a_rehearsal(python, tmp_path):
     code = f"""
     import contextlib, pathlib, signal, socket, subprocess
+    from concurrent.futures import ThreadPoolExecutor
     folder, shared = pathlib.Path({str(tmp_path / "files")!r}), torch.zeros(1).share_memory_()
     folder.mkdir()
     (folder / "kept").write_text("kept")
@@ -91,6 +92,7 @@ def test_a_models_code_has_no_effect_in_a_rehearsal(python, tmp_path):
         lambda: (folder / "kept").unlink(),
         lambda: (folder / "kept").rename(folder / "moved"),
         lambda: subprocess.run(["touch", folder / "touched"]),
+        lambda: os.fork() or x.tan(),
         lambda: socket.socket(socket.AF_UNIX).bind(str(folder / "socket")),
         lambda: os.kill(parent, signal.SIGTERM),
         lambda: print("a line", file=log),
@@ -102,12 +104,14 @@ def test_a_models_code_has_no_effect_in_a_rehearsal(python, tmp_path):
             for effect in effects:
                 with contextlib.suppress(Exception):
                     effect()
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(effect)
             x.sin()
             shared.add_(1)
             x.cos()
 
-    parent = os.getpid()
-    assert "sin" in rehearse(Model(), torch.ones(3)) and shared.item() == 0
+    parent, x = os.getpid(), torch.ones(3)
+    assert [*rehearse(Model(), x)][:1] == ["sin"] and shared.item() == 0
     assert {{each.name: each.read_text() for each in folder.iterdir()}} == dict(kept="kept", log="")
     """
     assert not python(REHEARSE + code).stdout

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -30,6 +31,7 @@ from flag_gems.runtime.planning import ambient
 
 if TYPE_CHECKING:
     from flag_gems.runtime.backend import BackendState
+    from flag_gems.runtime.devices.driver import Driver
     from flag_gems.runtime.planning.builder import Call
     from flag_gems.runtime.planning.planner import Planning
     from flag_gems.runtime.planning.variants import Variant
@@ -40,6 +42,7 @@ _MOST_WORKERS = 16
 _MOST_CALLS = 2048  # that are kept or sent, apart from those that miss a kernel. A model's step has a few hundred
 _MOST_STARTS, _MOST_REHEARSALS = 8, 16
 _MOST_GIB_TO_REHEARSE = 64
+_WAITS_OF_COLD_START = 3  # kernels that calls have waited for
 _PATIENCE = 30.0  # seconds for which stock serves in a kernel's place, before we compile it ourselves
 
 
@@ -58,20 +61,26 @@ def _is_alive(child: int) -> bool:
     return False
 
 
+def _collect_garbage(driver: Driver) -> None:
+    """Planning soon causes a walk over the program's heap, of up to a second. While the workers compile, it is free."""
+    if gc.isenabled() and not driver.is_capturing():
+        gc.collect()
+
+
 class Background:
     """Its methods are called with `LOCK` held."""
 
     def __init__(self) -> None:
         self._server = 0  # its process id
         self._outbox: IO[bytes] | None = None
-        self._starts = 0
+        self._starts = self._waits = 0
         self._machine: Machine | None = None
         self._history: list[Planned] = []
         self._sent: set[int] = set()
         self._missing_since: dict[Any, float] = {}
         self._current: tuple[Planning, Planned] | None = None
         self._embedded_shapes: set[tuple[int, ...]] = set()
-        self._rehearsed: list[tuple[int, bool, Any]] = []  # a module's id, whether it trained, and its inputs' shapes
+        self._rehearsed: list[tuple[Any, bool, Any]] = []  # a module, whether it had gradients, and its inputs' shapes
         self._rehearsals: list[int] = []  # the processes that have not been reaped
 
     @property
@@ -150,6 +159,9 @@ class Background:
                 self._history.append(planned)
             with contextlib.suppress(Exception):  # the kernels are then found one by one
                 self._rehearse(planning, planned, waits=not need_not_wait)
+            self._waits += not need_not_wait
+            if not need_not_wait and self._waits == _WAITS_OF_COLD_START:
+                _collect_garbage(planning.driver)
         if need_not_wait and self.is_running and now - self._missing_since.get(key, -_PATIENCE) < _PATIENCE:
             raise StillCompiling(StillCompiling.REASON)
 
@@ -160,10 +172,11 @@ class Background:
         calls, trains = rehearsal.current_calls(), planned.has_backward or torch_private.is_in_autograd_function()
         if not calls or len(self._rehearsed) == _MOST_REHEARSALS:
             return
-        this = id(calls[0][0]), trains, rehearsal.shapes_in(calls[0])
-        if any(each == this or (each[:2] == this[:2] and not waits) for each in self._rehearsed):
-            return
-        self._rehearsed.append(this)
+        model, shapes = (id(calls[0][0]), calls[0][0].training), rehearsal.shapes_in(calls[0])
+        for other, trained, other_shapes in self._rehearsed:  # a training step has parts without gradients too
+            if other == model and (trained or not trains) and (other_shapes == shapes or not waits):
+                return
+        self._rehearsed.append((model, trains, shapes))
         if confinement.is_possible() and starting.private_gib() < _MOST_GIB_TO_REHEARSE:
             assert self._machine and self._outbox
             step = rehearsal.current_step(calls, trains, planning.driver)

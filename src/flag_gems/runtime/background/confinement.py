@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import platform
@@ -15,7 +16,7 @@ import struct
 from pathlib import Path
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column below, and its AUDIT_ARCH
-_OPENAT = (257, 56)
+_OPENAT, _CLONE, _CLONE3 = (257, 56), (56, 220), (435, 435)
 _ALLOWED = dict(
     read=(0, 63), write=(1, 64), close=(3, 57), stat=(4, 79), fstat=(5, 80), lstat=(6, 79), lseek=(8, 62),
     mmap=(9, 222), mprotect=(10, 226), munmap=(11, 215), brk=(12, 214), rt_sigaction=(13, 134),
@@ -23,13 +24,15 @@ _ALLOWED = dict(
     mremap=(25, 216), madvise=(28, 233), getpid=(39, 172), exit=(60, 93), uname=(63, 160), getcwd=(79, 17),
     readlink=(89, 78), gettid=(186, 178), futex=(202, 98), sched_getaffinity=(204, 123), getdents64=(217, 61),
     clock_gettime=(228, 113), exit_group=(231, 94), newfstatat=(262, 79), getrandom=(318, 278), statx=(332, 291),
+    set_robust_list=(273, 99), rseq=(334, 293),
 )  # fmt: skip
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-# From linux/filter.h, linux/seccomp.h and linux/prctl.h.
+# From linux/filter.h, linux/seccomp.h, linux/sched.h and linux/prctl.h.
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER_AT, _MACHINE_AT, _FLAGS_AT = 0, 4, 32
-_ALLOW, _REFUSE = 0x7FFF0000, 0x00050001  # the latter with EPERM
+_NUMBER_AT, _MACHINE_AT, _CLONE_FLAGS_AT, _OPEN_FLAGS_AT = 0, 4, 16, 32
+_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
+_CLONE_THREAD = 0x10000
 _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _MODE_FILTER = 4, 22, 38, 2
 
 
@@ -45,7 +48,7 @@ def close_descriptors(kept: int) -> None:
 
 
 def confine(kept: int) -> None:
-    """For the calling thread, which can still write to the descriptor `kept`. Raises `OSError` if it cannot be done."""
+    """For this thread and those that it starts. They can still write to `kept`. Raises `OSError` if it fails."""
     libc = ctypes.CDLL(None, use_errno=True)
 
     def call(name: str, *arguments: int) -> None:
@@ -71,9 +74,12 @@ def confine(kept: int) -> None:
 def _filter() -> list[tuple[int, int, int, int]]:
     """A seccomp program. An instruction is an opcode, how many to skip if true and if false, and an operand."""
     column, machine = _MACHINES[platform.machine()]
-    allow, refuse = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _REFUSE)
+    allow, refuse = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _FAIL_WITH | errno.EPERM)
     program = [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, machine), refuse, (_LOAD, 0, 0, _NUMBER_AT)]
     for numbers in _ALLOWED.values():
         program += [(_IF_EQUAL, 0, 1, numbers[column]), allow]
-    program += [(_IF_EQUAL, 0, 3, _OPENAT[column]), (_LOAD, 0, 0, _FLAGS_AT), (_IF_ANY_BIT, 1, 0, _WRITING)]
+    # Recognising a module needs a thread. The flags of clone3 cannot be read here, and without it libc calls clone.
+    program += [(_IF_EQUAL, 0, 1, _CLONE3[column]), (_RETURN, 0, 0, _FAIL_WITH | errno.ENOSYS)]
+    program += [(_IF_EQUAL, 0, 2, _CLONE[column]), (_LOAD, 0, 0, _CLONE_FLAGS_AT), (_IF_ANY_BIT, 3, 4, _CLONE_THREAD)]
+    program += [(_IF_EQUAL, 0, 3, _OPENAT[column]), (_LOAD, 0, 0, _OPEN_FLAGS_AT), (_IF_ANY_BIT, 1, 0, _WRITING)]
     return [*program, allow, refuse]

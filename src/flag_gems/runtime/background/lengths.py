@@ -7,6 +7,7 @@ of it is taken to grow with it. A wrong guess costs a compilation, and a missed 
 from __future__ import annotations
 
 import copy
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ class OtherLengths:
         self._lengths: set[int] = set()
         self._base = 0  # the length whose calls are resized
         self._calls: list[Planned] = []
+        self._known: set[bytes] = set()  # a call comes twice if it was rehearsed
         self._fixed: set[int] = set()  # sizes of the parameters, and others that were seen at another length too
         self._pending: list[Iterator[Planned]] = []
         self._started = 0  # of `_calls`
@@ -42,7 +44,9 @@ class OtherLengths:
         if self._length != self._base:
             self._fixed.update(size for each in _tensors(planned) for size in each.shape)
         elif self._base and len(self._calls) < _MOST_CALLS:
-            self._calls.append(planned)
+            if (content := pickle.dumps((planned.key, planned.call.arguments))) not in self._known:
+                self._known.add(content)
+                self._calls.append(planned)
 
     def next_call(self) -> Planned | None:
         """The calls take turns, so that the variants that many lengths share are found first."""

@@ -12,6 +12,7 @@ import gc
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,8 +58,7 @@ def current_calls() -> list[ModuleCall]:
 def current_step(calls: list[ModuleCall], trains: bool, driver: Driver) -> Step:
     """This runs only when a kernel is missing, so it must change no state that a result could depend on."""
     values, device_type = {}, driver.device_type
-    is_capturing = getattr(getattr(driver, "device_module", None), "is_current_stream_capturing", bool)()
-    for each in () if is_capturing else torch_private.tree_leaves(calls[0][1:]):
+    for each in () if driver.is_capturing() else torch_private.tree_leaves(calls[0][1:]):
         if type(each) is Tensor and not each.is_floating_point() and each.numel():
             extent = 1 + sum((size - 1) * stride for size, stride in zip(each.shape, each.stride()))
             if extent <= MOST_COMPUTED:  # a dense copy needs no kernel
@@ -89,6 +89,7 @@ def start(step: Step, like: Planned, machine: Machine, outbox: int) -> int:
         starting.die_with_parent()
         signal.alarm(_MOST_SECONDS)
         gc.disable()
+        warnings.simplefilter("ignore")  # the program may have made them errors
         with contextlib.suppress(RuntimeError):
             while True:
                 LOCK.release()
@@ -182,7 +183,8 @@ def _attention(
     preferred: SDPBackend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    backend = preferred if q.itemsize == 2 else SDPBackend.EFFICIENT_ATTENTION
+    learns_mask = mask is not None and mask.requires_grad
+    backend = preferred if q.itemsize == 2 and not learns_mask else SDPBackend.EFFICIENT_ATTENTION
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, q.new_zeros(()), q.new_full((), -torch.inf))
     needs_lse = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
@@ -190,7 +192,7 @@ def _attention(
         return _aten._scaled_dot_product_cudnn_attention(q, k, v, mask, needs_lse, dropout_p, is_causal, scale=scale)[0]
     if backend == SDPBackend.FLASH_ATTENTION and mask is None:
         return _aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
-    if q.ndim != 4 or q.shape[1] != k.shape[1]:
+    if q.ndim != 4 or q.shape[1] != k.shape[1] or (mask is not None and mask.stride(-1) != 1):
         options = dict(scale=scale, enable_gqa=enable_gqa)
         return _aten._scaled_dot_product_attention_math(q, k, v, mask, dropout_p, is_causal, **options)[0]
     if mask is not None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import os
 import shutil
 import signal
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 
 from flag_gems.runtime.adapters import triton_cache
 from flag_gems.runtime.backend import get_backend_state
@@ -21,41 +22,56 @@ from flag_gems.runtime.background import confinement, predictions
 from flag_gems.runtime.background.lengths import OtherLengths
 from flag_gems.runtime.background.messages import Planned, Reader
 from flag_gems.runtime.background.same_bits import stock_may_serve
-from flag_gems.runtime.background.workers import DEFERRED, LIKELY, SPECULATIVE, URGENT, Job, Workers
+from flag_gems.runtime.background.workers import DEFERRED, LIKELY, SLOW, SPECULATIVE, URGENT, Job, Workers
 from flag_gems.runtime.configs.store import Store
-from flag_gems.runtime.declare import DECLARED
+from flag_gems.runtime.declare import DECLARED, is_own
 from flag_gems.runtime.devices.compiling import Compiler
 from flag_gems.runtime.devices.driver import LoadedKernel
 from flag_gems.runtime.devices.dry_driver import DryDriver
 from flag_gems.runtime.devices.machine import Machine
 from flag_gems.runtime.planning import ambient
 from flag_gems.runtime.planning.planner import Planning
-from flag_gems.runtime.planning.variants import Variant
 from flag_gems.runtime.replay.native import build
 
 _IDLE_SECONDS = 15
 _POLL_SECONDS = 0.01
+_MESSAGES_AT_ONCE = 32
 _NICENESS = 5  # no more, since the parent may come to wait for a worker
 _BUILD_JOBS = 4
+_BUILD_DELAY = 1.0  # seconds, in which a first step's kernels get ahead of the native replay in the queue
+_SLOW_FAMILIES = ("attention", "conv", "matmul", "sorting")  # their kernels take seconds to compile, and others 0.2
 
 
-class _Missing(Exception):
-    pass
+class _Target:
+    """Plans and compiles for the parent's device."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._state = state = get_backend_state()
+        state.confirm_arch(machine.arch_target)
+        self.driver, self._store = DryDriver(state.driver, machine), Store(machine.store_folder)
+        options = getattr(state.driver, "compile_options", {})
+        self.compiler = Compiler(machine.triton_target, options, state.vendor, waits=False)
+
+    def kernels(self, planned: Planned) -> list[LoadedKernel]:
+        ambient.READERS.update({name: lambda value=value: value for name, value in planned.settings.items()})
+        self._state.tuning.stores[planned.call.device_index or 0] = self._store
+        plan = Planning(planned.key, self._state, self.driver, planned.routes).plan_or_raise(planned.call)
+        return [launch.kernel for launch in plan.launches]
 
 
-def _raise_missing(variant: Variant) -> None:
-    raise _Missing
+_target = cache(_Target)
+
+
+def _compile_launch(machine: Machine, planned: Planned, position: int) -> None:
+    """In a worker. It plans the call again, since a kernel cannot be pickled."""
+    target = _target(machine)
+    target.compiler.compile(target.kernels(planned)[position].variant, machine.limits.shared_memory)
 
 
 class Server:
     def __init__(self, machine: Machine, workers: Workers) -> None:
-        self._state = state = get_backend_state()
-        state.confirm_arch(machine.arch_target)
+        self._state, self._target = get_backend_state(), _target(machine)
         self._machine, self._workers = machine, workers
-        self._driver, self._store = DryDriver(state.driver, machine), Store(machine.store_folder)
-        options = getattr(state.driver, "compile_options", {})
-        self._probe = Compiler(machine.triton_target, options, state.vendor, _raise_missing)
-        self._compiler = Compiler(machine.triton_target, options, state.vendor, waits=False)
         self._priorities: dict[LoadedKernel, int] = {}
         self._lengths = OtherLengths()
         self._rehearsed: set[LoadedKernel] = set()
@@ -66,11 +82,12 @@ class Server:
         if planned.key not in DECLARED:  # the user's own op
             return
         with contextlib.suppress(Exception):
-            kernels = self._compile(planned, URGENT)
+            is_slow = is_own(planned.key) or DECLARED[planned.key].family in _SLOW_FAMILIES
+            kernels = self._compile(planned, SLOW if is_slow else URGENT)
+            self._lengths.add(planned)
             if planned.is_rehearsed:
                 self._rehearsed.update(kernels)
             else:
-                self._lengths.add(planned)
                 self._forward_calls.append((planned, kernels))
 
     def speculate(self) -> bool:
@@ -79,7 +96,7 @@ class Server:
             if self._forward_calls:
                 planned, kernels = self._forward_calls.popleft()
                 if not (kernels and self._rehearsed.issuperset(kernels)):
-                    for likely in predictions.backward_calls(planned, self._state, self._driver):
+                    for likely in predictions.backward_calls(planned, self._state, self._target.driver):
                         self._compile(likely, LIKELY)
             elif (resized := self._lengths.next_call()) is None:
                 return False
@@ -90,42 +107,35 @@ class Server:
     def _compile(self, planned: Planned, priority: int) -> list[LoadedKernel]:
         if stock_may_serve(planned, self._state.driver):
             priority = max(priority, DEFERRED)
-        ambient.READERS.update({name: lambda value=value: value for name, value in planned.settings.items()})
-        self._state.tuning.stores[planned.call.device_index or 0] = self._store
-        plan = Planning(planned.key, self._state, self._driver, planned.routes).plan_or_raise(planned.call)
-        shared_memory = self._machine.limits.shared_memory
-        for kernel in (launch.kernel for launch in plan.launches):
+        kernels = self._target.kernels(planned)
+        for position, kernel in enumerate(kernels):
             if priority < self._priorities.get(kernel, SPECULATIVE + 1):
                 self._priorities[kernel] = priority
-                try:
-                    self._probe.compile(kernel.variant, shared_memory)
-                except _Missing:
-                    self._workers.add(priority, Job(partial(self._compiler.compile, kernel.variant, shared_memory)))
-        self._workers.advance()
-        return [launch.kernel for launch in plan.launches]
+                self._workers.add(priority, Job(partial(_compile_launch, self._machine, planned, position)))
+        return kernels
 
 
 def _serve(parent: int, workers: Workers, builds_replay: bool) -> None:
     state, reader, server = get_backend_state(), Reader(0), None
-    if builds_replay and (source := state.driver.native_source):
-        jobs = min(max(workers.count // 3, 1), _BUILD_JOBS)
-        workers.add(URGENT, Job(partial(build.library_for, source, jobs), jobs, shared_as="the native replay"))
-        workers.advance()
+    source = state.driver.native_source if builds_replay else None
     state.load()
     triton_cache.hash_installation()
-    last_busy = time.monotonic()
+    began = last_busy = time.monotonic()
     while os.getppid() == parent and time.monotonic() - last_busy < _IDLE_SECONDS:
-        message = next(reader.arrived(), None)
-        if isinstance(message, Machine):
-            server = Server(message, workers)
-        elif server and message:
-            server.take(message)
-        has_worked = message is not None or (server and server.speculate())
-        workers.advance()
+        if source and time.monotonic() - began > _BUILD_DELAY:
+            jobs = min(max(workers.count // 3, 1), _BUILD_JOBS)
+            workers.add(LIKELY, Job(partial(build.library_for, source, jobs), jobs, shared_as="the native replay"))
+            source = None
+        arrived = list(itertools.islice(reader.arrived(), _MESSAGES_AT_ONCE))
+        for message in arrived:
+            if isinstance(message, Machine):
+                server = Server(message, workers)
+            elif server:
+                server.take(message)
+        has_worked = arrived or (server and server.speculate())
+        workers.advance(0 if has_worked else _POLL_SECONDS)
         if has_worked or not workers.is_idle:
             last_busy = time.monotonic()
-        if not has_worked:
-            time.sleep(_POLL_SECONDS)
 
 
 def main(parent: int, count: int, builds_replay: int) -> None:

@@ -130,6 +130,10 @@ class Driver:
     def current_stream(self, index: int) -> int:
         return 0
 
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being recorded into a graph."""
+        return getattr(getattr(self, "device_module", None), "is_current_stream_capturing", bool)()
+
     def device_guard(self, index: int) -> AbstractContextManager[Any]:
         return nullcontext()
 
@@ -245,7 +249,7 @@ class TritonDriver(Driver):
         return self.device_module.default_generators[index]
 
     def reserve_random(self, generator: torch.Generator, increment: int) -> tuple[int, int, int, int] | None:
-        if getattr(self.device_module, "is_current_stream_capturing", bool)():
+        if self.is_capturing():
             return None
         with self._random_lock:
             try:

@@ -58,7 +58,6 @@ class InterimLauncher(PythonLauncher):
         self._native: NativeLauncher | None = None
         self._next_poll, self._deadline = 0.0, time.monotonic() + _PATIENCE
         self._kernel_counts: dict[str, int] = {}
-        self._is_capturing = getattr(getattr(state.driver, "device_module", None), "is_current_stream_capturing", bool)
         state.driver.awaits_native = True
 
     def install(self, keys: list[str]) -> None:
@@ -98,7 +97,7 @@ class InterimLauncher(PythonLauncher):
     def _poll(self, args: tuple[Any, ...]) -> None:
         """Waits for the build where the Python replay would differ: in a graph capture, and with named dims."""
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
-        must_wait = any(map(_has_names, tensors)) or self._is_capturing()
+        must_wait = any(map(_has_names, tensors)) or self._state.driver.is_capturing()
         if must_wait or time.monotonic() >= self._next_poll:
             with interrupts.deferred(), LOCK:
                 driver, self._next_poll = self._state.driver, time.monotonic() + _POLL_SECONDS
