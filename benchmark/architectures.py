@@ -38,6 +38,9 @@ GPT_OSS: dict[str, Any] = dict(  # gpt-oss-20b at about half its width. Every se
     num_attention_heads=32,
     num_key_value_heads=4,
 )
+DEEPSEEK_V32: dict[str, Any] = DEEPSEEK_V3 | dict(  # half of V3.2's heads. Dense MLPs keep the check from near ties.
+    num_attention_heads=64, num_key_value_heads=64, index_n_heads=32, num_hidden_layers=3, first_k_dense_replace=3
+)
 QWEN3_VL: dict[str, Any] = dict(  # half the layers of Qwen3-VL-2B
     text_config=dict(
         vocab_size=151936,

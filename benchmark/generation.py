@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 import flag_gems
-from flag_gems.benchmark import ceilings, timing
+from flag_gems.benchmark import architectures, ceilings, timing
 from flag_gems.benchmark.results import Result
 from flag_gems.benchmark.session import Task
 from flag_gems.benchmark.workloads import LLAMA_1B, QWEN3_5, QWEN3_MOE, Model
@@ -54,6 +54,7 @@ CASES = {
     "generate-8k": Case(_llama_1b, prompt=8192),
     "generate-moe": Case(Model("qwen3_moe", "AutoModelForCausalLM", QWEN3_MOE)),
     "generate-qwen3.5": Case(Model("qwen3_5_text", "AutoModelForCausalLM", QWEN3_5)),
+    "generate-mla": Case(Model("deepseek_v3", "AutoModelForCausalLM", architectures.DEEPSEEK_V3), prompt=8192),
     "generate-int4": Case(_llama_8b, is_int4=True),
 }
 NAMES = (*CASES, FIRST_CALL)

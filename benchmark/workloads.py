@@ -237,8 +237,8 @@ def _dictated_logits(model: Any) -> torch.Tensor:
     return torch.cat(_generate(model, text[:, :_PROMPT], return_dict_in_generate=True, **options).logits)
 
 
-def _inference(model: Any) -> Step:
-    tokens = _integers(model.eval().config.vocab_size, 32, 384)
+def _inference(model: Any, batch: int = 32, length: int = 384) -> Step:
+    tokens = _integers(model.eval().config.vocab_size, batch, length)
     return torch.no_grad()(lambda: model(tokens).last_hidden_state)
 
 
@@ -304,6 +304,15 @@ WORKLOADS = {
             ("qwen3-vl", "Qwen3-VL", "qwen3_vl", _VISION, architectures.QWEN3_VL, _text_with_images),
         )
     },
+    "deepseek-v3.2-prompt": Workload(
+        "DeepSeek-V3.2 prompt, 3 layers, 8,192 tokens",
+        Model("deepseek_v32", "AutoModel", architectures.DEEPSEEK_V32),
+        functools.partial(_inference, batch=1, length=8192),
+        1,
+        1,
+        has_model_kernels=True,
+        tolerance=_DECODING,
+    ),
     "flux-block": Workload("Flux block training", _flux, _denoising, 10, 1, has_model_kernels=True, tolerance=2e-2),
     "qwen3.5-train": Workload(
         "Qwen3.5 training, 8 layers, 2 x 4,096",

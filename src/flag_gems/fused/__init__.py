@@ -28,6 +28,17 @@ _PUBLIC = {
         *("chunk_kda", "fused_recurrent_kda"),
     ),
     "recurrence.mamba2": ("mamba_chunk_scan_combined", "selective_state_update"),
+    "mla.attention": ("latent_attention",),
+    "mla.indexer": ("indexer_logits",),
+    "mla.flash_mla": (
+        *("flash_mla", "flash_mla_with_kvcache", "flash_mla_sparse_fwd", "triton_sparse_mla_fwd_interface"),
+        *("get_mla_metadata", "FlashMLASchedMeta"),
+    ),
+    "mla.mqa_logits": (
+        *("fp8_mqa_logits", "fp8_paged_mqa_logits", "fp8_fp4_mqa_logits", "fp8_fp4_paged_mqa_logits"),
+        *("bf16_paged_mqa_logits", "get_paged_mqa_logits_metadata", "bucket_sort_topk"),
+        *("indexer_k_quant_and_cache", "cp_gather_indexer_k_quant_cache"),
+    ),
     "sampling.penalties": ("apply_repetition_penalties",),
     "quantization.per_token_group": ("act_quant_triton", "per_token_group_quant_fp8"),
     "rope.rope": ("apply_rotary_pos_emb", "model_rotary_pos_emb"),

@@ -11,6 +11,9 @@ from flag_gems.fused.activation.gated import gelu_and_mul, silu_and_mul
 from flag_gems.fused.conv1d.causal import causal_conv1d_fn, causal_conv1d_update
 from flag_gems.fused.loss.cross_entropy import cross_entropy_loss
 from flag_gems.fused.loss.linear_cross_entropy import fused_linear_cross_entropy
+from flag_gems.fused.mla import flash_mla, mqa_logits
+from flag_gems.fused.mla.attention import latent_attention
+from flag_gems.fused.mla.indexer import indexer_logits
 from flag_gems.fused.moe.experts import moe_experts
 from flag_gems.fused.normalization.gated import gated_rms_norm
 from flag_gems.fused.normalization.norm import model_rms_norm
@@ -44,6 +47,12 @@ _KERNELS: dict[tuple[str, str], Callable[..., Any]] = {
     ("fused_recurrent_kda", "standard"): delta_rule.fused_recurrent_kda,
     ("mamba_chunk_scan_combined", "standard"): mamba2.mamba_chunk_scan_combined,
     ("selective_state_update", "standard"): mamba2.selective_state_update,
+    ("latent_attention", "standard"): latent_attention,
+    ("flash_mla", "standard"): flash_mla.flash_mla,
+    ("flash_mla_with_kvcache", "standard"): flash_mla.flash_mla_with_kvcache,
+    ("flash_mla_sparse_fwd", "standard"): flash_mla.flash_mla_sparse_fwd,
+    ("indexer_logits", "standard"): indexer_logits,
+    ("fp8_mqa_logits", "standard"): mqa_logits.fp8_mqa_logits,
     ("cross_entropy_loss", "standard"): cross_entropy_loss,
     ("cross_entropy_loss", "linear"): fused_linear_cross_entropy,
 }

@@ -16,6 +16,7 @@ from flag_gems.models.kernel import (
     remove_kernels,
 )
 from flag_gems.models.loss.kernel import LossKernel
+from flag_gems.models.mla.kernel import MLAKernel
 from flag_gems.models.report import kernel_report
 from flag_gems.runtime import device as _device
 
@@ -39,6 +40,7 @@ if _device.vendor_name is not None:
         rope.RoPEKernel,
         moe.MoEKernel,
         recurrent.LinearAttentionKernel,
+        MLAKernel,
         block_fp8.BlockFP8Kernel,
         LossKernel,
         GenerationKernel,

@@ -29,6 +29,7 @@ class KernelType(enum.Enum):
     ROPE = "rope"
     MOE = "moe"
     LINEAR_ATTENTION = "linear_attention"
+    MLA = "mla"
     LOSS = "loss"
     GENERATION = "generation"
     FP8 = "fp8"

@@ -143,7 +143,8 @@ def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Has
 
     items = [item for _, attributes in patches for item in attributes]
     namespace = {name: value for name, value in items if not isinstance(value, (Swap, Rewrite))}
-    makers = {name: value.make for name, value in items if isinstance(value, Swap)}
+    swaps = [(name, value.make) for name, value in items if isinstance(value, Swap)]
+    makers = {name: functools.partial(_in_turn, [make for key, make in swaps if key == name]) for name, _ in swaps}
     entry = entry_of(base)
     for name, method in {**methods_used(base), entry: original}.items():
         ours = method
@@ -161,6 +162,11 @@ def _make_subclass(base: Any, patches: _Patches, original: Any, *identities: Has
     namespace.update(gems_entry=namespace.get(entry, original))
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__, __doc__=base.__doc__)
     return type(base)(base.__name__, (base,), namespace)
+
+
+def _in_turn(makers: list[Function], value: Any) -> Any:
+    """Several kernels may swap one global. Each wraps what the earlier ones made."""
+    return functools.reduce(lambda made, make: make(made), makers, value)
 
 
 def _scriptable(module: Any) -> Any:

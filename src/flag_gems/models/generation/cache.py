@@ -19,7 +19,8 @@ from flag_gems.models.generation.errors import require
 
 _ATTENTION = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _HYBRID = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
-_KNOWN = (*_ATTENTION, *_HYBRID, "LinearAttentionLayer", "DummyLayer")
+_INDEXED = ("DynamicIndexedLayer", "DynamicCompressedLayer")  # the second, in later releases, has counts for a mask
+_KNOWN = (*_ATTENTION, *_HYBRID, *_INDEXED, "LinearAttentionLayer", "DummyLayer")
 _STATES = ("conv_states", "recurrent_states")
 
 
@@ -47,6 +48,18 @@ def recurrent_states(layer: Any) -> list[Tensor]:
     return [each for each in (*states, getattr(layer, "cumulative_length_linear", None)) if each is not None]
 
 
+def _indexer_keys(layer: Any) -> Tensor | None:
+    """Of sparse attention, as (batch, tokens, size)."""
+    return getattr(layer, "compressed_states", {}).get("indexer", getattr(layer, "indexer_keys", None))
+
+
+def _set_indexer_keys(layer: Any, keys: Tensor) -> None:
+    if hasattr(layer, "compressed_states"):
+        layer.compressed_states["indexer"] = keys
+    else:
+        layer.indexer_keys = keys
+
+
 def cached_length(cache: Any) -> int | None:
     """None if no layer has keys."""
     return next((layer.get_seq_length() for layer in cache.layers if _has_keys(layer)), None)
@@ -70,6 +83,12 @@ def layout_of(cache: Any, model: Any, batch: int, is_padded: bool) -> Layout:
             require(slides == bool(_window(layer)), "the cache was made without the model's config")
             require(layer.keys.ndim == 4 and layer.get_seq_length() == length, "the cache's layers differ in length")
         shapes = [(*each.shape[:2], each.shape[3], each.dtype) for each in keys]
+        streams = {*getattr(layer, "compressed_states", ())}
+        is_per_token = streams <= {"indexer"} and not getattr(layer, "compression_tails", None)
+        if (indexed := _indexer_keys(layer)) is not None:
+            is_per_token = is_per_token and keys and indexed.shape[1:-1] == (length,)
+            shapes.append((indexed.shape[-1], indexed.dtype))
+        require(is_per_token, "the cache compresses groups of tokens")
         layers.append((name, *shapes, *[(each.shape, each.dtype) for each in recurrent_states(layer)]))
     windows = {_window(each) for each in cache.layers} - {0}
     require(len(windows) <= 1 and windows != {1}, f"the sliding windows are {sorted(windows)}")
@@ -81,7 +100,8 @@ def bytes_for(cache: Any, capacity: int) -> int:
     """The size of a `FixedCache` that takes over `cache`."""
     total = sum(each.nbytes for layer in cache.layers for each in recurrent_states(layer))
     for layer in filter(_has_keys, cache.layers):
-        per_token = (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[2]
+        tensors = (layer.keys, layer.values, _indexer_keys(layer))
+        per_token = sum(each.nbytes for each in tensors if each is not None) // layer.keys.shape[2]
         total += per_token * min(capacity, _window(layer) or capacity)
     return total
 
@@ -101,6 +121,7 @@ class _FixedLayer:
     is_compileable = True
     keys: Tensor
     values: Tensor
+    indexer_keys: Tensor
     position: Tensor
     slot: Tensor
 
@@ -108,6 +129,9 @@ class _FixedLayer:
         self.keys.index_copy_(2, self.slot, keys.to(self.keys.dtype))  # under autocast the dtypes may differ
         self.values.index_copy_(2, self.slot, values.to(self.values.dtype))
         return self.keys, self.values
+
+    def update_indexer(self, keys: Tensor) -> Tensor:
+        return self.indexer_keys.index_copy_(1, self.slot, keys.to(self.indexer_keys.dtype))
 
     def get_seq_length(self) -> Tensor:
         return self.position
@@ -154,7 +178,7 @@ class FixedCache(cache_utils.DynamicCache):
         for name, value in vars(stock).items():
             if name in _STATES:
                 vars(layer)[name] = {key: None if each is None else each.clone() for key, each in value.items()}
-            elif name not in ("keys", "values") and isinstance(value, (dict, Tensor)):
+            elif name not in ("keys", "values", "indexer_keys") and isinstance(value, (dict, Tensor)):
                 vars(layer)[name] = value.clone() if isinstance(value, Tensor) else dict(value)
         if _has_keys(stock):
             window = _window(stock)
@@ -162,6 +186,8 @@ class FixedCache(cache_utils.DynamicCache):
             layer.keys, layer.values = (
                 each.new_empty(*each.shape[:2], slots, each.shape[3]) for each in (stock.keys, stock.values)
             )
+            if (indexed := _indexer_keys(stock)) is not None:
+                _set_indexer_keys(layer, indexed.new_empty(len(indexed), slots, indexed.shape[2]))
             layer.position = self.position
             layer.slot = self.ring_slot if window and self.wraps else self.position.view(1)
             if window not in self.masks:
@@ -183,6 +209,10 @@ class FixedCache(cache_utils.DynamicCache):
                     for tokens, slots in _runs(length - theirs.shape[2], length, ours.shape[2]):
                         ours[:, :, slots] = theirs[:, :, tokens]
                 stock.keys, stock.values = layer.keys, layer.values
+                if (indexed := _indexer_keys(layer)) is not None:
+                    indexed[:, length:].zero_()
+                    indexed[:, :length] = _indexer_keys(stock)
+                    _set_indexer_keys(stock, indexed)
             self._taken += 1
         self._reset_masks(length, attention_mask)
 
@@ -213,6 +243,8 @@ class FixedCache(cache_utils.DynamicCache):
                     buffer = getattr(layer, name)
                     runs = [buffer[:, :, slots] for _, slots in _runs(first, length, buffer.shape[2])]
                     setattr(stock, name, runs[0] if shares_memory and len(runs) == 1 else torch.cat(runs, 2))
+                if (indexed := _indexer_keys(layer)) is not None:
+                    _set_indexer_keys(stock, indexed[:, :length] if shares_memory else indexed[:, :length].clone())
                 if window:
                     stock.cumulative_length = length
                 if shares_memory:
@@ -236,6 +268,8 @@ class FixedCache(cache_utils.DynamicCache):
 
     def attention_mask(self) -> Any:
         """As a model's `forward` takes it: one 4-d mask, or one for each type of layer."""
+        if any(hasattr(each, "compressed_states") for each in self.layers):  # the model counts the tokens itself
+            return self.padding
         if len(self.masks) < 2:
             return next(iter(self.masks.values()), None)
         full, sliding = self.masks[0], self.masks[self.layout.window]

@@ -7,7 +7,7 @@ may import this module.
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -19,6 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 __all__ = [
     "GluonASTSource",
     "constexpr_function",
+    "cp_async",
+    "cp_async_arrive",
+    "cp_async_wait",
     "fence_async_shared",
     "gl",
     "jit",
@@ -37,6 +40,9 @@ __all__ = [
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+cp_async_arrive = async_copy.mbarrier_arrive
+cp_async_wait = async_copy.wait_group
 
 # Within `gl.warp_specialize`, this barrier holds only the warps of its own partition.
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier

@@ -19,7 +19,6 @@ _BY_ADVICE = {
     "the dtype that `per_token_group_quant_fp8` returns": "SUPPORTED_FP8_DTYPE",
     "`hadamard_transform`, which pads to a power of two. FlagGems' matrices for these sizes are not orthogonal": """
         hadamard_transform_12N hadamard_transform_20N hadamard_transform_28N hadamard_transform_40N""",
-    "`top_k_per_row_prefill`": "bucket_sort_topk",
     "`fused_experts_impl`": """
         dispatch_fused_moe_kernel invoke_fused_moe_triton_kernel fp8_fp4_mega_moe fp8_fp4_mega_moe_torch_ref
         stage_deepseek_v4_mega_moe_inputs""",
@@ -27,12 +26,9 @@ _BY_ADVICE = {
     "`chunk_gated_delta_rule`": "chunk_gated_delta_rule_fwd",
     "`fused_recurrent_gated_delta_rule`": "fused_recurrent_gated_delta_rule_fwd",
     "the kernels that come with the model or its serving engine: this one serves a single model family": """
-        bf16_paged_mqa_logits combine_topk_swa_indices compute_global_topk_indices_and_lens
-        cp_gather_indexer_k_quant_cache dequantize_and_gather_k_cache flash_mla flash_mla_sparse_fwd
-        flash_mla_with_kvcache fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits fp8_mqa_logits fp8_paged_mqa_logits
+        combine_topk_swa_indices compute_global_topk_indices_and_lens dequantize_and_gather_k_cache
         fused_deepseek_v4_qnorm_rope_kv_rope_insert fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
-        fused_indexer_q_rope_quant fused_inv_rope_fp8_quant get_paged_mqa_logits_metadata indexer_k_quant_and_cache
-        rwkv_ka_fusion rwkv_mm_sparsity sparse_attn_triton triton_sparse_mla_fwd_interface""",
+        fused_indexer_q_rope_quant fused_inv_rope_fp8_quant rwkv_ka_fusion rwkv_mm_sparsity sparse_attn_triton""",
     "the direct calls, such as `flag_gems.relu`": "experimental_ops",
     "`all_registered_ops()` and `all_registered_keys()`": "_FULL_CONFIG FULL_CONFIG_BY_FUNC current_work_registrar",
     "`flag-gems info`: there is no C extension to switch on": "config",

@@ -1,0 +1,1 @@
+"""The MLA kernel: attention on the latents without expanding them, and the indexer of sparse attention."""

@@ -1,0 +1,127 @@
+"""Stands in for transformers' `sdpa` function where it pays to attend to the latents, or to the chosen keys alone.
+
+Sparse models fold the indexer's choice into the mask. We list each query's keys from that mask, so the answer is right
+whatever made it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from flag_gems.fused.binding import autocast, needs_grad
+from flag_gems.fused.mla.attention import is_narrow, latent_attention
+from flag_gems.fused.mla.listing import list_visible
+from flag_gems.models.attention.deferred import resolved
+from flag_gems.models.mla.expansion import Expansion, take_expansion
+from flag_gems.models.origins import are_original
+from flag_gems.models.patching import is_ours, is_unmeasured
+from flag_gems.runtime.planning import ambient
+from flag_gems.runtime.planning.dtypes import HALVES
+
+_SDPA_HOME = "transformers.integrations.sdpa_attention"
+_FEW_QUERIES = 16  # up to this many, expanding the cache costs more than attention itself
+_CHUNK = 1024  # queries of a long prompt. It bounds the absorbed queries and their lists of keys.
+_ROWS = 64  # fewer heads cost a query as much as this many
+
+
+def _listed(mask: Tensor, batch: int, queries: int) -> dict[str, Any]:
+    indices, counts = list_visible(mask)
+    return dict(indices=indices.expand(batch, queries, -1), lengths=counts.expand(batch, queries))
+
+
+def _on_latents(q: Tensor, expansion: Expansion, mask: Tensor | None, is_sparse: bool, scale: float) -> Tensor:
+    """q is [batch, heads, queries, size], and the result [batch, queries, heads, size]."""
+    latents, ropes, up, down = autocast(expansion.latents, expansion.ropes, *expansion.matrices())
+    (batch, heads, queries, _), nope = q.shape, up.shape[1]
+    out = q.new_empty(queries, batch, heads, down.shape[1])  # so that the rows of a chunk have one stride
+    for first in range(0, queries, _CHUNK):
+        chunk = slice(first, first + _CHUNK)
+        some, shown = q[:, :, chunk], mask if mask is None or mask.shape[1] == 1 else mask[:, chunk]
+        if shown is not None and is_sparse:
+            options = _listed(shown, batch, some.shape[2])
+        else:
+            options = dict(mask=None if shown is None else shown.expand(batch, -1, -1))
+        absorbed = torch.bmm(some[..., :nope].transpose(0, 1).flatten(1, 2), up).unflatten(1, (batch, -1))
+        parts = absorbed.permute(1, 2, 0, 3), some[..., nope:].transpose(1, 2), latents, ropes
+        attended = latent_attention(*parts, scale, **options)[0].permute(2, 1, 0, 3).flatten(1, 2)
+        torch.bmm(attended, down.mT, out=out[chunk].flatten(0, 1).transpose(0, 1))
+    return out.transpose(0, 1).contiguous()
+
+
+def _on_chosen_keys(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """For one query on a cache of expanded keys. Each head is a sequence whose latents are its values."""
+    batch, heads, _, size = q.shape
+    q, k, v = q.reshape(-1, 1, 1, size), k.flatten(0, 1), v.flatten(0, 1)
+    shown = mask if len(mask) == 1 else mask[:, None].expand(-1, heads, -1, -1).flatten(0, 1)
+    out = latent_attention(q.new_zeros(len(q), 1, 1, v.shape[2]), q, v, k, scale, **_listed(shown, len(q), 1))[0]
+    return out.view(batch, 1, heads, -1)
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
+    expansion = take_expansion(k, v)
+    if not (is_ours(q) and q.ndim == k.ndim == 4 and q.numel() and k.numel()) or needs_grad(q):
+        return None
+    (q,), (batch, heads, queries, size), tokens = autocast(q), q.shape, k.shape[2]
+    if k.shape != (batch, heads, tokens, size) or v.shape[:3] != k.shape[:3] or not q.dtype is k.dtype is v.dtype:
+        return None
+    if mask is not None:
+        shapes = [(rows, 1, columns, tokens) for rows in (1, batch) for columns in (1, queries)]
+        if not (is_ours(mask) and mask.dtype is torch.bool and mask.shape in shapes and mask.device == q.device):
+            return None
+        mask = mask[:, 0]
+    chosen = getattr(module.config, "index_topk", None) if hasattr(module, "indexer") else None
+    is_sparse = bool(chosen) and mask is not None and tokens > chosen
+    scale = size**-0.5 if scale is None else scale
+    if q.dtype not in (*HALVES, torch.float32):
+        return None
+    if expansion is None:
+        fits = is_sparse and queries == 1 and is_ours(k) and is_ours(v) and not needs_grad(k, v)
+        pays = fits and is_narrow(v.shape[3], size) and tokens > 2 * chosen and not _is_unmeasured(q)
+        return _on_chosen_keys(q, k, v, mask, scale) if pays else None
+    if queries <= _FEW_QUERIES:
+        pays = tokens > queries and (queries == 1 or mask is not None)
+    else:
+        is_faster = is_sparse and q.dtype in HALVES and tokens * min(heads, _ROWS) > chosen * _ROWS
+        pays = is_faster or (is_sparse and ambient.policy != "fastest")
+    fits = is_narrow(expansion.latents.shape[2], expansion.ropes.shape[2])
+    return _on_latents(q, expansion, mask, is_sparse, scale) if pays and fits and not _is_unmeasured(q) else None
+
+
+def _is_unmeasured(q: Tensor) -> bool:
+    return is_unmeasured("flag_gems::latent_attention", "attention", q.device)
+
+
+def _attention(own: Callable[..., Any], is_sdpa: bool, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    is_plain = not module.training and not any(kwargs.get(name) for name in ("dropout", "output_attentions"))
+    if is_sdpa and is_plain and len(args) == 4 and kwargs.get("position_bias") is None:
+        if (out := _attend(module, *args, kwargs.get("scaling"))) is not None:  # type: ignore[call-arg]
+            return out, None
+    return own(module, *map(resolved, args[:3]), *args[3:], **kwargs)
+
+
+class LatentInterface:
+    """transformers' `AttentionInterface`, or the flash attention kernel's, with our function around each of its own."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._original
+
+    def __getitem__(self, name: str) -> Any:
+        return self._original[name]
+
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Any:
+        own = self._original.get_interface(name, default)
+        if is_compiling() or name != "sdpa":
+            return own
+        return functools.partial(_attention, own, are_original(_SDPA_HOME, self._original.get(name)))
