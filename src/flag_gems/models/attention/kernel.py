@@ -29,7 +29,7 @@ from flag_gems.runtime.adapters.torch_private import result_hooks
 from flag_gems.runtime.planning import ambient
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
-_SDPA_HOME = "transformers.integrations.sdpa_attention"
+SDPA_HOME = "transformers.integrations.sdpa_attention"
 _LOOKED_UP = ("output_attentions", "softcap")  # some releases of `sdpa` warn or raise for these keywords
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -129,7 +129,7 @@ def _attention(stock: Any, is_eager: bool, module: nn.Module, *args: Any, **kwar
     return out, weights
 
 
-class _AttentionInterface:
+class FlashInterface:
     """transformers' `AttentionInterface`, with our function around `sdpa` and `eager`."""
 
     def __init__(self, original: Any) -> None:
@@ -149,7 +149,7 @@ class _AttentionInterface:
 
     @staticmethod
     def _wrapped(name: str, stock: Any, eager: Any) -> Any:
-        if is_compiling() or not (stock is eager or (name == "sdpa" and are_original(_SDPA_HOME, stock))):
+        if is_compiling() or not (stock is eager or (name == "sdpa" and are_original(SDPA_HOME, stock))):
             return stock
         return functools.partial(_attention, stock, stock is eager)
 
@@ -166,5 +166,5 @@ class FlashAttentionKernel(ModuleKernel):
         if patch:
             patch["gems_forward"] = forward_making_masks
         if _INTERFACE in used:
-            patch[_INTERFACE] = Swap(_AttentionInterface)
+            patch[_INTERFACE] = Swap(FlashInterface)
         return patch or None

@@ -18,13 +18,13 @@ from flag_gems.fused.binding import autocast, needs_grad
 from flag_gems.fused.mla.attention import is_narrow, latent_attention
 from flag_gems.fused.mla.listing import list_visible
 from flag_gems.models.attention.deferred import resolved
+from flag_gems.models.attention.kernel import SDPA_HOME, FlashInterface
 from flag_gems.models.mla.expansion import Expansion, take_expansion
 from flag_gems.models.origins import are_original
 from flag_gems.models.patching import is_ours, is_unmeasured
 from flag_gems.runtime.planning import ambient
 from flag_gems.runtime.planning.dtypes import HALVES
 
-_SDPA_HOME = "transformers.integrations.sdpa_attention"
 _FEW_QUERIES = 16  # up to this many, expanding the cache costs more than attention itself
 _CHUNK = 1024  # queries of a long prompt. It bounds the absorbed queries and their lists of keys.
 _ROWS = 64  # fewer heads cost a query as much as this many
@@ -105,23 +105,10 @@ def _attention(own: Callable[..., Any], is_sdpa: bool, module: nn.Module, *args:
     return own(module, *map(resolved, args[:3]), *args[3:], **kwargs)
 
 
-class LatentInterface:
-    """transformers' `AttentionInterface`, or the flash attention kernel's, with our function around each of its own."""
+class LatentInterface(FlashInterface):
+    """Puts our function around `sdpa` instead. The original may itself be the flash attention kernel's interface."""
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._original
-
-    def __getitem__(self, name: str) -> Any:
-        return self._original[name]
-
-    def get_interface(self, name: str, default: Callable[..., Any]) -> Any:
-        own = self._original.get_interface(name, default)
+    def _wrapped(self, name: str, stock: Any, eager: Any) -> Any:  # type: ignore[override]
         if is_compiling() or name != "sdpa":
-            return own
-        return functools.partial(_attention, own, are_original(_SDPA_HOME, self._original.get(name)))
+            return stock
+        return functools.partial(_attention, stock, are_original(SDPA_HOME, self._original.get(name)))
