@@ -110,6 +110,18 @@ def test_an_adapter_on_the_projection_is_absorbed():
     assert "latent_attention" in ops_run()
 
 
+@torch.no_grad()
+def test_a_block_fp8_projection_is_absorbed():
+    from test_block_fp8 import BLOCK, filled, fp8
+
+    models = pair("deepseek_v3", num_hidden_layers=1, kv_lora_rank=128)
+    for model in models:
+        model.model.layers[0].self_attn.kv_b_proj = filled(fp8.FP8Linear(128, 80, BLOCK)).eval()
+    logits = [generated(model, prompt(), max_new_tokens=2).logits[1] for model in models]
+    assert_agree(*(dict(logits=each) for each in logits), 0.05)  # the model's own code rounds the latents to fp8
+    assert "latent_attention" in ops_run()
+
+
 @pytest.mark.parametrize("change", ["hook", "bias", "eager"])
 def test_what_cannot_be_absorbed_is_expanded(change):
     models = pair("deepseek_v3", num_hidden_layers=1, attn_implementation="eager" if change == "eager" else "sdpa")

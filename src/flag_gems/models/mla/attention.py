@@ -63,45 +63,45 @@ def _on_chosen_keys(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float)
     return out.view(batch, 1, heads, -1)
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
-    expansion = take_expansion(k, v)
+def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
     if not (is_ours(q) and q.ndim == k.ndim == 4 and q.numel() and k.numel()) or needs_grad(q):
-        return None
-    (q,), (batch, heads, queries, size), tokens = autocast(q), q.shape, k.shape[2]
-    if k.shape != (batch, heads, tokens, size) or v.shape[:3] != k.shape[:3] or not q.dtype is k.dtype is v.dtype:
-        return None
+        return False
+    (batch, heads, queries, size), tokens = q.shape, k.shape[2]
     if mask is not None:
         shapes = [(rows, 1, columns, tokens) for rows in (1, batch) for columns in (1, queries)]
         if not (is_ours(mask) and mask.dtype is torch.bool and mask.shape in shapes and mask.device == q.device):
-            return None
-        mask = mask[:, 0]
-    chosen = getattr(module.config, "index_topk", None) if hasattr(module, "indexer") else None
-    is_sparse = bool(chosen) and mask is not None and tokens > chosen
-    scale = size**-0.5 if scale is None else scale
-    if q.dtype not in (*HALVES, torch.float32):
-        return None
+            return False
+    shapes_match = k.shape == (batch, heads, tokens, size) and v.shape[:3] == k.shape[:3]
+    return shapes_match and q.dtype is k.dtype is v.dtype and q.dtype in (*HALVES, torch.float32)
+
+
+def _choose(module: Any, q: Tensor, k: Tensor, v: Tensor, expansion: Expansion | None, mask: Tensor | None) -> Any:
+    """A function of the scale that attends, or None if the model's own way is faster."""
+    (heads, queries, size), tokens = q.shape[1:], k.shape[2]
+    chosen = getattr(module.config, "index_topk", 0) if hasattr(module, "indexer") else 0
+    is_sparse = mask is not None and 0 < (chosen or 0) < tokens
     if expansion is None:
         fits = is_sparse and queries == 1 and is_ours(k) and is_ours(v) and not needs_grad(k, v)
-        pays = fits and is_narrow(v.shape[3], size) and tokens > 2 * chosen and not _is_unmeasured(q)
-        return _on_chosen_keys(q, k, v, mask, scale) if pays else None
+        pays = fits and is_narrow(v.shape[3], size) and tokens > 2 * chosen
+        return functools.partial(_on_chosen_keys, q, k, v, mask) if pays else None
     if queries <= _FEW_QUERIES:
         pays = tokens > queries and (queries == 1 or mask is not None)
     else:
         is_faster = is_sparse and q.dtype in HALVES and tokens * min(heads, _ROWS) > chosen * _ROWS
         pays = is_faster or (is_sparse and ambient.policy != "fastest")
     fits = is_narrow(expansion.latents.shape[2], expansion.ropes.shape[2])
-    return _on_latents(q, expansion, mask, is_sparse, scale) if pays and fits and not _is_unmeasured(q) else None
-
-
-def _is_unmeasured(q: Tensor) -> bool:
-    return is_unmeasured("flag_gems::latent_attention", "attention", q.device)
+    return functools.partial(_on_latents, q, expansion, mask, is_sparse) if pays and fits else None
 
 
 def _attention(own: Callable[..., Any], is_sdpa: bool, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    is_plain = not module.training and not any(kwargs.get(name) for name in ("dropout", "output_attentions"))
-    if is_sdpa and is_plain and len(args) == 4 and kwargs.get("position_bias") is None:
-        if (out := _attend(module, *args, kwargs.get("scaling"))) is not None:  # type: ignore[call-arg]
-            return out, None
+    if len(args) == 4:
+        (q,), (k, v, mask) = autocast(args[0]), args[1:]
+        expansion, scale = take_expansion(k, v), kwargs.get("scaling")
+        does_more = kwargs.get("dropout") or kwargs.get("output_attentions") or kwargs.get("position_bias") is not None
+        if is_sdpa and not (module.training or does_more) and _fits(q, k, v, mask):
+            attend = _choose(module, q, k, v, expansion, None if mask is None else mask[:, 0])
+            if attend and not is_unmeasured("flag_gems::latent_attention", "attention", q.device):
+                return attend(q.shape[3] ** -0.5 if scale is None else scale), None
     return own(module, *map(resolved, args[:3]), *args[3:], **kwargs)
 
 
