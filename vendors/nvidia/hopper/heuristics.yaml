@@ -24,6 +24,10 @@ norm_planes:
     why: ragged planes spill at 64
     measured: '12 cases, 0.79x to 15.42x stock'
 
+# Given the registers, the compiler issues all of an iteration's loads before it uses the first.
+mla_merge:
+  - use: {maxnreg: 168}
+
 sort_items:
   - when: {}
     use: {DOUBLES: 1}

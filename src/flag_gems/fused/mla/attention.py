@@ -74,8 +74,8 @@ def capacity_of(batch: int, cache: Spec, block_table: Spec | None) -> int:
 def _plan_merge(p: PlanBuilder, results: Results, q: Queries, work: Work, start: Start) -> None:
     streams, workers, latent = work.streams.value, work.workers.value, results.out.shape[3]
     lines = q.rows.value * streams  # if they are too few to fill the GPU, programs take fewer columns and more pieces
-    pieces, block = (4, 512) if lines >= 512 or workers <= 4 * streams else (16, 128) if lines >= 128 else (64, 64)
-    config = dict(p.config("mla_merge", dict(PIECES=pieces, BLOCK=block, STAGES=1, num_warps=4), lines=lines))
+    pieces, block = (4, 512) if lines >= 256 or workers <= 4 * streams else (32, 128) if lines >= 64 else (64, 64)
+    config = dict(p.config("mla_merge", dict(PIECES=pieces, BLOCK=block, num_warps=4), lines=lines))
     block = config["BLOCK"] = min(config["BLOCK"], next_power_of_2(latent))
     p.launch(
         gems_mla_merge, (q.rows.value, cdiv(latent, block), min(streams, workers)), results=results, q=q, work=work,

@@ -193,9 +193,8 @@ def gems_mla(
 
 @triton.jit
 def gems_mla_merge(
-    results, q, work, LATENT: tl.constexpr, PIECES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    BEGIN: tl.constexpr,
-):  # fmt: skip
+    results, q, work, LATENT: tl.constexpr, PIECES: tl.constexpr, BLOCK: tl.constexpr, BEGIN: tl.constexpr
+):
     """The grid is (rows, blocks of columns, streams). If there are more streams than workers, its last axis is the
     workers, each for the stream that it begins and does not end."""
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -209,7 +208,7 @@ def gems_mla_merge(
         # Each row of these merges its own pieces, so that no load waits for a reduction.
         peaks, totals = tl.full((PIECES, 1), LOWEST, tl.float32), tl.zeros((PIECES, 1), tl.float32)
         sums = tl.zeros((PIECES, BLOCK), tl.float32)
-        for base in tl.range(first, last + 1, PIECES, num_stages=STAGES):
+        for base in range(first, last + 1, PIECES):
             worker = base + tl.arange(0, PIECES)[:, None]
             line, exists = (2 * worker + (worker == first).to(tl.int32)) * q.rows + row, worker <= last
             values = tl.load(results.partial_out + (line * LATENT + column), exists & (column < LATENT), 0.0)
