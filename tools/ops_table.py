@@ -31,7 +31,7 @@ Under Overloads, `op` stands for each name in the row, and `op_` for its in-plac
 The dtypes are those of the first tensor. `halves` are float16 and bfloat16, `floats` add float32 and float64,
 `integers` are uint8 and int8 to int64, and `all` adds bool to those. Besides what its row says, every op declines:
 
-- complex, unsigned 16- to 64-bit and quantised dtypes, negative views and zero tensors;
+- complex dtypes (but `mul` takes them), unsigned 16- to 64-bit and quantised ones, negative views and zero tensors;
 - operands on several devices, other than a 0-dim CPU tensor that serves as a number;
 - an output that overlaps another operand, unless the op is elementwise and the two are the same tensor;
 - a non-empty `out=` of the wrong shape, and anything else that stock rejects or deprecates.

@@ -59,6 +59,9 @@ def assert_accurate(
     if not ours.numel():
         return
     stock, exact = stock.to(ours.device), exact.to(ours.device)
+    if ours.is_complex():  # a part may be the difference of terms as large as the other part
+        floor += ROUNDING[ours.dtype.to_real()] * _quantile(exact.abs(), 0.99)
+        ours, stock, exact = (torch.view_as_real(each.resolve_conj()) for each in (ours, stock, exact))
     if ours.dtype in ROUNDING:
         relative, smallest = ROUNDING[ours.dtype], torch.finfo(ours.dtype).tiny * torch.finfo(ours.dtype).eps
         ours, stock, exact = ours.double(), stock.double(), exact.double()

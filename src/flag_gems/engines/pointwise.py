@@ -50,6 +50,7 @@ class Pointwise:
         casts: an in-place or `out=` target may have any dtype that the result casts to safely.
         check: called with the common dtype and the arguments, to decline what stock rejects.
         shortcut: called likewise. It may return a function to use instead, such as a square for a power of 2.
+        on_complex: the planner of the calls that have a complex tensor.
     """
 
     fn: Any
@@ -61,6 +62,7 @@ class Pointwise:
     casts: bool = True
     check: Callable[..., None] | None = None
     shortcut: Callable[..., Any] | None = None
+    on_complex: Callable[..., TensorSpec] | None = None
     is_parameter: tuple[bool, ...] = field(init=False)
     is_mask: tuple[bool, ...] = field(init=False)
 
@@ -76,6 +78,8 @@ class Pointwise:
 
     def __call__(self, p: PlanBuilder, *args: Any, strides: Sequence[int] | None = None) -> TensorSpec:
         """`strides` are the result's, for an op that does not take them from its operands in their order."""
+        if self.on_complex and any(each.dtype.is_complex for each in args):
+            return self.on_complex(p, *args)
         applied = self.apply(p, args)
         operands = [each for each, aside in zip(applied.inputs, self.is_parameter) if not aside]
         out = pointwise_output(p, operands, applied.result, self.casts, strides)
@@ -168,7 +172,9 @@ def pointwise(
         keys = [key for name in aten_names for key in pointwise_overloads(name, len(planner.is_parameter))]
         family = family_of(triton_private.python_function(fn).__module__)
         options: dict[str, Any] = dict(opinfos=opinfos, declines=declines, family=family, checks_own_dtypes=True)
-        op(*keys, name=aten_names[0], dtypes=planner.accepted, **options)(planner)
+        op(*keys, name=aten_names[0], dtypes=planner.accepted, takes_complex=bool(planner.on_complex), **options)(
+            planner
+        )
         POINTWISE.update(dict.fromkeys(aten_names, planner))
         return planner
 

@@ -64,7 +64,8 @@ class AtenCall:
         """On copies, with float64 for every float tensor and dtype."""
 
         def widen(tensor: torch.Tensor) -> torch.Tensor:
-            dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+            dtype = torch.complex128 if tensor.is_complex() else tensor.dtype
+            dtype = torch.float64 if tensor.is_floating_point() else dtype
             return tensor.to(device or tensor.device, dtype, copy=True)
 
         arguments = self.map_tensors(widen).arguments

@@ -31,6 +31,7 @@ class Declaration:
     checks_own_dtypes: bool
     needs: tuple[str, ...]
     composed: bool
+    takes_complex: bool
 
 
 DECLARATIONS: list[Declaration] = []
@@ -87,6 +88,7 @@ def op(
     checks_own_dtypes: bool = False,
     needs: Sequence[str] = (),
     composed: bool = False,
+    takes_complex: bool = False,
     family: str | None = None,
     listed: bool = True,
     reference: Callable[..., Any] | None = None,
@@ -103,6 +105,7 @@ def op(
         needs: keys, such as the backward's, to enable with these wherever stock has no kernel for them.
         composed: the function is no planner. It runs in Python on real tensors for every call, takes `out=` arguments
             too, calls other ops, and may raise a `Decline` before it writes. For outputs whose size depends on data.
+        takes_complex: the planner also gets complex64 and complex128 tensors. For ops that see no conjugate views.
         family: the heading in the docs. Defaults to the planner's module or package under `ops`.
         listed: false for a user's op, which has no place in the accuracy suite or the docs.
         reference: a new op in plain PyTorch, taking the schema's arguments by position. It is the oracle of the op's
@@ -121,6 +124,7 @@ def op(
             checks_own_dtypes=checks_own_dtypes,
             needs=tuple(needs),
             composed=composed,
+            takes_complex=takes_complex,
         )
         if not declaration.keys:
             raise ValueError(f"op {label!r} names no overload")

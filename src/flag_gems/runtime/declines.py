@@ -33,6 +33,10 @@ class Unsupported(Decline):
     """A valid call that this planner has no kernel for. The next planner is tried; after the last, `strict` raises."""
 
 
+class ComplexOperand(Unsupported):
+    """A call with a complex tensor. Only the planners of ops that are declared with `takes_complex` see it."""
+
+
 def valid(condition: object, reason: str) -> None:
     """Decline as invalid unless `condition` holds. `reason` says what is wrong."""
     if not condition:

@@ -13,6 +13,7 @@ from flag_gems.engines.pointwise import (
     pointwise_planner,
 )
 from flag_gems.engines.promotion import Operand
+from flag_gems.ops.pointwise.complex_product import complex_product
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FLOATS, NUMERIC, compute_type
@@ -49,7 +50,7 @@ def rsub(p: PlanBuilder, x: Operand, y: Operand, alpha: Number) -> TensorSpec:
     return sub(p, y, x, alpha)
 
 
-@pointwise(exact_numbers=True)
+@pointwise(exact_numbers=True, on_complex=complex_product, declines="complex32, and Python's complex numbers")
 @triton.jit
 def mul(x, y):
     return x * y

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from flag_gems.runtime.adapters import torch_private
-from flag_gems.runtime.declines import NotOurs, Unsupported
+from flag_gems.runtime.declines import ComplexOperand, NotOurs, Unsupported
 from flag_gems.runtime.planning.builder import Call
-from flag_gems.runtime.planning.dtypes import REAL, TRITON_NAMES, dtype_name
+from flag_gems.runtime.planning.dtypes import COMPLEX, REAL, TRITON_NAMES, dtype_name
 from flag_gems.runtime.planning.operands import GeneratorSpec, Number, TensorSpec
 from flag_gems.runtime.planning.schema import Role, Schema
 
@@ -42,7 +42,7 @@ def describe(schema: Schema, arguments: Sequence[Any], device_type: str, pretend
         elif not value.is_cpu:
             call.refusal = NotOurs(ELSEWHERE)
         if value.dtype not in TRITON_NAMES:
-            call.refusal = Unsupported(f"dtype {dtype_name(value.dtype)}")
+            refuse_dtype(call, value.dtype)
         elif schema.receives_lazy_bits and torch_private.lazy_bits(value):
             call.refusal = Unsupported(LAZY_BITS)
         elif on_host and value.is_cpu and not value.ndim and value.dtype in REAL:
@@ -62,6 +62,12 @@ def describe(schema: Schema, arguments: Sequence[Any], device_type: str, pretend
         else:
             call.arguments.append(leaf(value))
     return call
+
+
+def refuse_dtype(call: Call, dtype: torch.dtype | None) -> None:
+    """An op may overrule `ComplexOperand`, so that must never hide another refusal."""
+    reason = f"dtype {dtype_name(dtype)}" if dtype else "an unusual dtype"
+    call.refusal = (call.refusal or ComplexOperand(reason)) if dtype in COMPLEX else Unsupported(reason)
 
 
 def leaves(schema: Schema, arguments: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ NUMERIC = (*FLOATS, *INTEGERS)
 REAL = (*NUMERIC, torch.bool)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 ANY_FP8 = (*FP8, torch.float8_e4m3fnuz)  # with the format of AMD's gfx94x, which only the fused ops take
+COMPLEX = (torch.complex64, torch.complex128)  # kernels see them as pairs of floats
 INDICES = (torch.int32, torch.int64)
 
 TRITON_NAMES = {

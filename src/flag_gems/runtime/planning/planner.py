@@ -12,7 +12,7 @@ from flag_gems.runtime.backend import BackendState
 from flag_gems.runtime.background.client import BACKGROUND
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
-from flag_gems.runtime.declines import Decline, Invalid, NotOurs, StillCompiling, Unsupported
+from flag_gems.runtime.declines import ComplexOperand, Decline, Invalid, NotOurs, StillCompiling, Unsupported
 from flag_gems.runtime.devices.driver import Driver
 from flag_gems.runtime.devices.restrictions import restrictions_of
 from flag_gems.runtime.observe import notices
@@ -133,7 +133,7 @@ class Planning:
             self._restrictions.check_plan(plan, call)
 
     def _screen(self, builder: PlanBuilder, call: Call) -> None:
-        if call.refusal is not None:
+        if call.refusal is not None and not (type(call.refusal) is ComplexOperand and self.declaration.takes_complex):
             raise call.refusal
         if self._restrictions:
             self._restrictions.check_call(call)

@@ -14,7 +14,7 @@ from flag_gems.runtime.devices.driver import Driver
 from flag_gems.runtime.observe.counters import tally
 from flag_gems.runtime.planning import ambient, describe
 from flag_gems.runtime.planning.builder import Call
-from flag_gems.runtime.planning.dtypes import REAL, TRITON_NAMES, dtype_name
+from flag_gems.runtime.planning.dtypes import REAL, TRITON_NAMES
 from flag_gems.runtime.planning.handover import HandOver
 from flag_gems.runtime.planning.operands import Descriptor, GeneratorSpec, Number, TensorSpec
 from flag_gems.runtime.planning.plan import DESCRIPTOR, FLOAT, INTEGER, POINTER, RANDOM, Launch, Plan
@@ -86,7 +86,7 @@ def decode_call(schema: Schema, key: list[int], numbers: list[int], device_type:
 def _dtype(call: Call, code: int) -> torch.dtype:
     dtype = DTYPE_CODES.get(code)
     if dtype not in TRITON_NAMES:
-        call.refusal = Unsupported(f"dtype {dtype_name(dtype)}" if dtype else "an unusual dtype")
+        describe.refuse_dtype(call, dtype)
     return dtype or torch.uint8
 
 
