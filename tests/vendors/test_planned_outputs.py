@@ -28,7 +28,7 @@ PLATFORMS = {"cuda": (nvidia, "sm_80"), "rocm": (amd, "gfx942")}
 OTHER_STRIDES = {
     *("binary_cross_entropy", "binary_cross_entropy_backward", "huber_loss_backward", "mse_loss_backward"),
     *("smooth_l1_loss_backward", "elu_backward", "_log_softmax_backward_data", "_fused_rms_norm"),
-    *("index.Tensor", "isin.Tensor_Tensor", "pow.Scalar", "convolution_backward"),
+    *("index.Tensor", "isin.Tensor_Tensor", "pow.Scalar", "convolution_backward", "pixel_unshuffle"),
 }
 OTHER_STRIDES_ON_CUDA = {"convolution"}  # cuDNN keeps channels-last
 OTHER_OUTPUTS = {
