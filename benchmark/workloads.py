@@ -60,7 +60,7 @@ WHISPER_SMALL = dict(
     },
 )
 T5_BASE = dict(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
-IMAGENET = dict(num_labels=1000)  # the configs' defaults are ResNet-50 and ViT-B/16
+IMAGENET = dict(num_labels=1000)  # the configs' defaults are ResNet-50, ConvNeXt-T and ViT-B/16
 MIXED_LENGTHS = [3001, 77, 512, 1900, 250, 4100, 33, 980, 1500, 640, 2222, 1169]  # 16,384 tokens
 _PROMPT, _NEW_TOKENS = 128, 32
 
@@ -258,6 +258,7 @@ _moe = Model("qwen3_moe", "AutoModelForCausalLM", QWEN3_MOE)
 _flux = FluxBlock("diffusers.models.transformers.transformer_flux", "FluxTransformerBlock", architectures.FLUX_BLOCK)
 _CAUSAL, _VISION = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 _resnet = Model("resnet", "AutoModelForImageClassification", IMAGENET)
+_convnext = Model("convnext", "AutoModelForImageClassification", IMAGENET)
 _vit = Model("vit", "AutoModelForImageClassification", IMAGENET)
 _whisper = Model("whisper", "AutoModelForSpeechSeq2Seq", WHISPER_SMALL)
 _t5 = Model("t5", "AutoModelForSeq2SeqLM", T5_BASE)
@@ -330,6 +331,7 @@ WORKLOADS = {
     "resnet-fp16": Workload(
         "ResNet-50 training, fp16", _resnet._replace(dtype=torch.float32), _scaled_training, tolerance=_LOOSE
     ),
+    "convnext-train": Workload("ConvNeXt-T training", _convnext, _training(_images), tolerance=_LOOSE),
     "vit-train": Workload("ViT-B training", _vit, _training(_images), tolerance=_LOOSE),
     "whisper-train": Workload("Whisper-small training", _whisper, _training(_speech), tolerance=_LOOSE),
     "t5-train": Workload("T5-base training", _t5, _training(_translations), tolerance=_LOOSE),

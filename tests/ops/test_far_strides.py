@@ -11,6 +11,10 @@ CALLS = {
     "sum": ((40, 16), lambda x: x.sum(0, dtype=torch.float32)),
     "layer_norm": ((5, 16), lambda x: F.layer_norm(x, [16])),
     "sort": ((9, 4), lambda x: x.sort(0).values),
+    "depthwise": ((5, 2, 6), lambda x: F.conv1d(x, x.new_ones(2, 1, 3), groups=2)),
+    "grid_sample": ((3, 2, 4, 2), lambda x: F.grid_sample(x, x, align_corners=False)),
+    "pixel_shuffle": ((4, 3, 5), lambda x: F.pixel_shuffle(x, 2)),
+    "segment_reduce": ((6, 4), lambda x: torch.segment_reduce(x, "max", offsets=torch.arange(0, 7, 3).to(x.device))),
     "running_statistics": ((4,), lambda x: (F.batch_norm(x.new_ones(3, 4), x, x.new_ones(4), training=True), x)[1]),
 }
 

@@ -235,6 +235,19 @@ conv_filter_grad:
   - {META: {BLOCK_M: 64, BLOCK_N: 128}, num_warps: 4, num_stages: 4}
   - {META: {BLOCK_M: 128, BLOCK_N: 128}, num_warps: 4, num_stages: 3}
 
+depthwise:
+  - gen: true
+    param_map: {META: {COLUMNS: [2, 4], VECTOR: [1, 2], THREADS: [512, 1536]}}
+  - {META: {COLUMNS: 7, VECTOR: 1}}
+
+depthwise_filter_grad:
+  - gen: true
+    param_map: {META: {COLUMNS: [2, 4], THREADS: [256, 512, 1024]}}
+
+triangular_solve_tile:
+  - gen: true
+    param_map: {META: {COLUMNS: [4, 16, 32]}}
+
 matvec_across:
   - {META: {BLOCK_N: 64, BLOCK_K: 128}, num_warps: 8}
   - {META: {BLOCK_N: 128, BLOCK_K: 32}, num_warps: 4}

@@ -309,11 +309,31 @@ grouped_mm:
 
 conv_forward:
   - when: {}
-    measured: '9 cases, 0.52x to 1.35x stock'
+    measured: '11 cases, 0.50x to 1.35x stock'
 
 conv_backward:
   - when: {}
-    measured: '5 cases, 0.52x to 1.02x stock'
+    measured: '7 cases, 0.50x to 1.02x stock'
+
+# With many channels cuDNN needs no copy of the patches, and what we gain is the bias.
+conv_forward_patches:
+  - when: {channels: {min: 32}}
+    measured: '4 cases, 0.89x to 1.93x stock'
+
+conv_backward_patches:
+  - when: {channels: {min: 32}}
+    measured: '4 cases, 1.00x to 1.75x stock'
+
+# cuBLAS spreads one large matrix over the device, and does most of the work as GEMMs.
+triangular_solve_tile:
+  - when: {n: {min: 49}, batch: [1], k: {max: 8192}}
+    measured: '5 cases, 0.26x to 0.85x stock'
+  - when: {n: {min: 129}, k: {min: 2}}
+    measured: '3 cases, 0.51x to 0.86x stock'
+  - when: {n: {min: 129}, batch: {max: 8}}
+    measured: '2 cases, 0.26x to 0.51x stock'
+  - when: {n: {min: 49}, k: {min: 2}, batch: {min: 2}, dtype: [float64]}
+    measured: '1 case, 0.94x stock'
 
 # --- attention ---
 

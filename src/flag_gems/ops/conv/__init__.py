@@ -1,1 +1,1 @@
-"""1-d and 2-d convolution as implicit GEMM: the im2col matrix is gathered tile by tile, and never stored."""
+"""Convolution in one to three dims: as implicit GEMM, or directly if it is depthwise."""

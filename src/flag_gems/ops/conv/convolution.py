@@ -9,30 +9,30 @@ import torch
 
 from flag_gems.engines.layout import channels_last_strides, looks_channels_last
 from flag_gems.engines.reduction import SUM, reduce
-from flag_gems.ops.conv import passes
+from flag_gems.ops.conv import depthwise, passes, patches
 from flag_gems.ops.conv.passes import Convolution
 from flag_gems.ops.matmul.gemm import PlanGemm
 from flag_gems.ops.matmul.portable import plan_portable
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.dtypes import FLOATS, HALVES
 from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
-_OPINFOS = [f"nn.functional.{name}" for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")]
-_DECLINES = "3-d convolution; empty tensors; strides whose product exceeds 1,024"
+_OPINFOS = [f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
+_DECLINES = "empty tensors; strides whose product exceeds 1,024"
 
 
 def _planar(x: TensorSpec) -> TensorSpec:
     """A 1-d convolution's tensor as that of a 2-d one of height 1."""
-    if x.ndim == 4:
+    if x.ndim >= 4:
         return x
     (a, b, width), (sa, sb, step) = x.shape, x.strides
     return x.as_strided((a, b, 1, width), (sa, sb, width * step, step))
 
 
 class _Geometry:
-    """The arguments that the forward and the backward share, checked, and with two spatial dims."""
+    """The arguments that the forward and the backward share, checked, and with two or three spatial dims."""
 
     def __init__(
         self, p: PlanBuilder, x: TensorSpec, weight: TensorSpec, stride: Shape, padding: Shape, dilation: Shape,
@@ -41,7 +41,7 @@ class _Geometry:
         valid(
             x.ndim == weight.ndim >= 3 and x.dtype is weight.dtype, "the input and the weight differ in rank or dtype"
         )
-        supported(x.ndim <= 4, "three or more spatial dims")
+        valid(x.ndim <= 5, "more than three spatial dims")
         supported(x.numel and weight.numel, "an empty tensor")
         rank = x.ndim - 2
 
@@ -66,20 +66,24 @@ class _Geometry:
                 (size - 1) * step - 2 * pad + reach + more if transposed else (size + 2 * pad - reach) // step + 1
             )
         valid(min(sizes) > 0, "the output would be empty")
-        self.result_shape = (x.shape[0], narrow if transposed else wide, *sizes[2 - rank :])
+        self.result_shape = (x.shape[0], narrow if transposed else wide, *sizes[-rank:])
         # Stock makes a 1-d input contiguous first, and cuDNN has no channels-last kernels for float64.
-        self.channels_last = looks_channels_last(_planar(weight)) or (rank == 2 and looks_channels_last(x))
+        self.channels_last = looks_channels_last(_planar(weight)) or (rank > 1 and looks_channels_last(x))
         if p.stock.has_dnn_library:
             is_cudnn = not transposed or all(more < step for more, step in zip(extra, self.steps[0]))
             self.channels_last &= is_cudnn and x.dtype is not torch.float64
         if variable := p.stock.conv_nhwc_variable:
             self.channels_last &= os.environ.get(variable) == "1"
+        taps, (strides, pads, gaps) = _planar(weight).shape[2:], self.steps
+        self.is_depthwise = rank < 3 and wide == narrow == groups > 1 and depthwise.applies(taps, strides, gaps)
+        is_plain = x.dtype in HALVES and groups == 1 and not transposed and not any(pads) and max(gaps) == 1
+        self.has_patches = is_plain and taps == strides and max(taps) > 1
 
     def result(self, shape: Shape, dtype: torch.dtype) -> TensorSpec:
         if not self.channels_last:
             return self.p.output(shape, dtype)
-        strides = channels_last_strides(shape if self.rank == 2 else (*shape[:2], 1, shape[2]))
-        return self.p.output(shape, dtype, strides if self.rank == 2 else (*strides[:2], strides[3]))
+        strides = channels_last_strides(shape if self.rank > 1 else (*shape[:2], 1, shape[2]))
+        return self.p.output(shape, dtype, strides if self.rank > 1 else (*strides[:2], strides[3]))
 
     def between(self, x: TensorSpec, weight: TensorSpec, result: TensorSpec) -> Convolution:
         """The ordinary convolution between an op's input and result, which for a transposed one runs backwards."""
@@ -87,10 +91,12 @@ class _Geometry:
         return Convolution(_planar(first), _planar(weight), _planar(last), *self.steps, self.groups)
 
     def route(self, name: str, x: TensorSpec, weight: TensorSpec) -> None:
+        """Decides for the whole call, since the rules of its copies and GEMMs do not compare them with cuDNN."""
         self.p.config(
-            name,
+            f"{name}_depthwise" if self.is_depthwise else f"{name}_patches" if self.has_patches else name,
             {},
             dtype=x.dtype,
+            dims=self.rank,
             channels_last=self.channels_last,
             transposed=self.transposed,
             channels=weight.shape[1],
@@ -113,7 +119,14 @@ def convolution(
     valid(bias is None or (bias.shape == shape[1:2] and bias.dtype is x.dtype), "the bias has the wrong shape or dtype")
     geometry.route("conv_forward", x, weight)
     out = geometry.result(shape, x.dtype)
-    (passes.backward_data if transposed else passes.forward)(p, geometry.between(x, weight, out), bias, plan_gemm)
+    conv = geometry.between(x, weight, out)
+    with p.without_routing():
+        if geometry.is_depthwise:
+            (depthwise.backward_data if transposed else depthwise.forward)(p, conv, bias, geometry.channels_last)
+        elif geometry.has_patches:
+            patches.forward(p, conv, bias, geometry.channels_last, plan_gemm)
+        else:
+            (passes.backward_data if transposed else passes.forward)(p, conv, bias, plan_gemm)
     return out
 
 
@@ -129,13 +142,36 @@ def convolution_backward(
     x_grad = geometry.result(x.shape, x.dtype) if wanted[0] else None
     weight_grad = geometry.result(weight.shape, x.dtype) if wanted[1] else None
     bias_grad = p.output(grad.shape[1:2], x.dtype) if wanted[2] else None
-    if bias_grad:
+    with p.without_routing():
+        _plan_gradients(geometry, grad, x, weight, (x_grad, weight_grad, bias_grad), plan_gemm)
+    return x_grad, weight_grad, bias_grad
+
+
+def _plan_gradients(
+    geometry: _Geometry, grad: TensorSpec, x: TensorSpec, weight: TensorSpec, results: tuple[TensorSpec | None, ...],
+    plan_gemm: PlanGemm,
+) -> None:  # fmt: skip
+    p, transposed, (x_grad, weight_grad, bias_grad) = geometry.p, geometry.transposed, results
+    last, fuses_bias = geometry.channels_last, geometry.is_depthwise and weight_grad and not transposed
+    if bias_grad and not fuses_bias:
         reduce(p, SUM, (bias_grad,), (grad,), (0, *range(2, grad.ndim)), label="sum", dtype=x.dtype)
-    if x_grad and weight_grad:  # one copy for both passes
+    if geometry.is_depthwise:
+        grad = depthwise.in_format(p, _planar(grad), last)
+    elif x_grad and weight_grad:  # one copy for both passes
         grad = passes.channels_last(p, geometry.between(x, weight, grad), _planar(grad))
     if x_grad:
-        data_pass = passes.forward if transposed else passes.backward_data
-        data_pass(p, geometry.between(x_grad, weight, grad), None, plan_gemm)
+        conv = geometry.between(x_grad, weight, grad)
+        if geometry.is_depthwise:
+            (depthwise.forward if transposed else depthwise.backward_data)(p, conv, None, last)
+        elif geometry.has_patches:
+            patches.backward_data(p, conv, last, plan_gemm)
+        else:
+            (passes.forward if transposed else passes.backward_data)(p, conv, None, plan_gemm)
     if weight_grad:
-        passes.backward_weight(p, geometry.between(x, weight_grad, grad), plan_gemm)
-    return x_grad, weight_grad, bias_grad
+        conv = geometry.between(x, weight_grad, grad)
+        if geometry.is_depthwise:
+            depthwise.backward_weight(p, conv, bias_grad if fuses_bias else None, last)
+        elif geometry.has_patches:
+            patches.backward_weight(p, conv, last, plan_gemm)
+        else:
+            passes.backward_weight(p, conv, plan_gemm)

@@ -4,7 +4,7 @@ The im2col matrix has a row for each output pixel, and a column for each filter 
 It is never stored, as in cuDNN (Chetlur et al., 2014). One program of `gems_conv` computes a tile of pixels x output
 channels. One of `gems_conv_filter_grad` computes a tile of output channels x columns, with split-K over the pixels.
 
-Images are [batch, groups * channels, height, width], and filters [groups, outputs, channels, height, width].
+Images are [batch, groups * channels, *space], and filters [groups, outputs, channels, *taps], in two or three dims.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from flag_gems.runtime.planning.variants import Constant
 
 
 class Axis(NamedTuple):
-    """Along height or width, tap `t` of output `i` reads the source at `origin + i * stride + t * dilation`."""
+    """Along one spatial dim, tap `t` of output `i` reads the source at `origin + i * stride + t * dilation`."""
 
     outputs: int
     taps: int
@@ -29,11 +29,6 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     size: int  # of the source
-
-
-class Axes(NamedTuple):
-    down: Axis
-    across: Axis
 
 
 class ConvDims(NamedTuple):
@@ -56,27 +51,42 @@ class FilterGradDims(NamedTuple):
 
 
 @triton.jit
-def _split_pixels(pixels, down, across):
-    line = pixels // across.outputs
-    return line // down.outputs, line % down.outputs, pixels % across.outputs
+def _split_pixels(pixels, axes):
+    """The image, and the position along each axis."""
+    position = ()
+    for dim in tl.static_range(len(axes) - 1, -1, -1):
+        position, pixels = (pixels % axes[dim].outputs,) + position, pixels // axes[dim].outputs
+    return pixels, position
 
 
 @triton.jit
-def _split_k_index(ks, channels, across):
-    tap = ks // channels
-    return tap // across.taps, tap % across.taps, ks % channels
+def _split_k_index(ks, channels, axes):
+    """The tap along each axis, and the channel."""
+    rest, tap = ks // channels, ()
+    for dim in tl.static_range(len(axes) - 1, 0, -1):
+        tap, rest = (rest % axes[dim].taps,) + tap, rest // axes[dim].taps
+    return (rest,) + tap, ks % channels
 
 
 @triton.jit
-def _gather(source, strides, down, across, image, i, j, tap_i, tap_j, channel, wanted):
-    """A tile of the im2col matrix. Rows are given by `image`, `i` and `j`, and columns by the taps and `channel`."""
-    y, x = down.origin + i * down.stride, across.origin + j * across.stride
-    dy, dx = tap_i * down.dilation, tap_j * across.dilation
-    pixels = image * strides[0] + y * strides[2] + x * strides[3]
-    taps = dy * strides[2] + dx * strides[3] + channel * strides[1]
-    y, x = y[:, None] + dy[None, :], x[:, None] + dx[None, :]
-    inside = wanted & (y >= 0) & (y < down.size) & (x >= 0) & (x < across.size)
-    return tl.load(source + (pixels[:, None] + taps[None, :]), inside, 0.0)
+def _spatial_offsets(position, strides):
+    """By the last of `strides`."""
+    total = 0
+    for dim in tl.static_range(len(position)):
+        total = total + position[dim] * strides[len(strides) - len(position) + dim]
+    return total
+
+
+@triton.jit
+def _gather(source, strides, axes, image, position, tap, channel, wanted):
+    """A tile of the im2col matrix. Rows are given by `image` and `position`, and columns by `tap` and `channel`."""
+    pixels, taps = image * strides[0], channel * strides[1]
+    for dim in tl.static_range(len(axes)):
+        first, shift = axes[dim].origin + position[dim] * axes[dim].stride, tap[dim] * axes[dim].dilation
+        pixels, taps = pixels + first * strides[2 + dim], taps + shift * strides[2 + dim]
+        reached = first[:, None] + shift[None, :]
+        wanted = wanted & (reached >= 0) & (reached < axes[dim].size)
+    return tl.load(source + (pixels[:, None] + taps[None, :]), wanted, 0.0)
 
 
 @triton.jit
@@ -90,16 +100,16 @@ def gems_conv(
     group = tile // tiles_n % dims.groups
     rows = tile // tiles_n // dims.groups * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tile % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    image, i, j = _split_pixels(rows, axes.down, axes.across)
+    image, position = _split_pixels(rows, axes)
     source += group * dims.channels * source_strides[1]
     filters += group * filter_strides[0] + columns[None, :] * filter_strides[1]
     acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
     for step in range(tl.cdiv(dims.depth, BLOCK_K)):
         ks = step * BLOCK_K + tl.arange(0, BLOCK_K).to(INDEX)
-        tap_i, tap_j, channel = _split_k_index(ks, dims.channels, axes.across)
+        tap, channel = _split_k_index(ks, dims.channels, axes)
         wanted = (rows[:, None] < dims.pixels) & (ks[None, :] < dims.depth)
-        left = _gather(source, source_strides, axes.down, axes.across, image, i, j, tap_i, tap_j, channel, wanted)
-        taps = tap_i * filter_strides[3] + tap_j * filter_strides[4] + channel * filter_strides[2]
+        left = _gather(source, source_strides, axes, image, position, tap, channel, wanted)
+        taps = _spatial_offsets(tap, filter_strides) + channel * filter_strides[2]
         right = tl.load(filters + taps[:, None], (ks[:, None] < dims.depth) & (columns[None, :] < dims.outputs), 0.0)
         acc = accumulate(acc, left, right, PRECISION)
     result = finish(acc, epilogue, group, rows, columns, dims.pixels, dims.outputs).to(out.dtype.element_ty)
@@ -112,7 +122,7 @@ def gems_conv(
             (columns[:, None] < dims.outputs) & (rows[None, :] < dims.pixels),
         )
     else:
-        places = image * out_strides[0] + i * out_strides[2] + j * out_strides[3]
+        places = image * out_strides[0] + _spatial_offsets(position, out_strides)
         tl.store(
             out + places[:, None] + maps[None, :],
             result,
@@ -133,16 +143,16 @@ def gems_conv_filter_grad(
     group = matrix // dims.splits
     rows = tile // tiles_n % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M)
     ks = tile % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    tap_i, tap_j, channel = _split_k_index(ks, dims.channels, axes.across)
+    tap, channel = _split_k_index(ks, dims.channels, axes)
     source += group * dims.channels * source_strides[1]
     grad += (group * dims.outputs + rows[None, :]) * grad_strides[1]
     acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
     for step in range(dims.steps):
         block = (matrix % dims.splits * dims.steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        image, i, j = _split_pixels(block, axes.down, axes.across)
-        places = image * grad_strides[0] + i * grad_strides[2] + j * grad_strides[3]
+        image, position = _split_pixels(block, axes)
+        places = image * grad_strides[0] + _spatial_offsets(position, grad_strides)
         left = tl.load(grad + places[:, None], (block[:, None] < dims.pixels) & (rows[None, :] < dims.outputs), 0.0)
         wanted = (block[:, None] < dims.pixels) & (ks[None, :] < dims.depth)
-        right = _gather(source, source_strides, axes.down, axes.across, image, i, j, tap_i, tap_j, channel, wanted)
+        right = _gather(source, source_strides, axes, image, position, tap, channel, wanted)
         acc = accumulate(acc, left.T, right, PRECISION)
     store(out, out_strides, acc, matrix, rows, ks, dims.outputs, dims.depth)

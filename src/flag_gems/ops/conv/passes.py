@@ -1,9 +1,10 @@
-"""Plans the forward, dgrad and wgrad passes of a 2-d convolution from `x` to `y`. A transposed one swaps the roles."""
+"""Plans the forward, dgrad and wgrad passes of a convolution from `x` to `y`. A transposed one swaps the roles."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,14 +12,14 @@ import torch
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, channels_last_strides, index_type
-from flag_gems.ops.conv.kernels import Axes, Axis, ConvDims, FilterGradDims, gems_conv, gems_conv_filter_grad
+from flag_gems.ops.conv.kernels import Axis, ConvDims, FilterGradDims, gems_conv, gems_conv_filter_grad
 from flag_gems.ops.matmul.epilogue import epilogue_of
 from flag_gems.ops.matmul.gemm import IN_ORDER, Gemm, PlanGemm, as_batch, strides_of
 from flag_gems.ops.matmul.split_k import even_split, split_k
 from flag_gems.ops.matmul.tiled import precision_of
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
-from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
 from flag_gems.runtime.planning.variants import constant
 
 # Up to this many multiply-adds the launch is all the cost, so all layouts share one variant.
@@ -27,7 +28,7 @@ _TINY_TILE = dict(BLOCK_M=32, BLOCK_N=16, BLOCK_K=32, num_warps=4, num_stages=1)
 
 
 class Convolution(NamedTuple):
-    """`weight` is [channels of y, channels of x / groups, height, width]. A pass writes one of the three tensors."""
+    """`weight` is [channels of y, channels of x / groups, *taps]. A pass writes one of the three tensors."""
 
     x: TensorSpec
     weight: TensorSpec
@@ -44,13 +45,18 @@ class Convolution(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether it is a plain matmul. In float32 it is not: convolution has a TF32 setting of its own."""
-        is_plain = self.weight.shape[2:] == self.stride == (1, 1) and self.padding == (0, 0) and self.groups == 1
+        is_plain = max(*self.weight.shape[2:], *self.stride, self.groups) == 1 and not any(self.padding)
         return is_plain and self.x.dtype is not torch.float32
 
-    def axes(self) -> Axes:
+    @property
+    def matrix(self) -> TensorSpec:
+        """The weight's first tap."""
+        return self.weight.as_strided(self.weight.shape[:2], self.weight.strides[:2])
+
+    def axes(self) -> tuple[Axis, ...]:
         origins = [-each for each in self.padding]
         columns = self.y.shape[2:], self.weight.shape[2:], origins, self.stride, self.dilation, self.x.shape[2:]
-        return Axes(*(Axis(*each) for each in zip(*columns)))
+        return tuple(Axis(*each) for each in zip(*columns))
 
     def filters(self) -> TensorSpec:
         (outputs, *shape), strides = self.weight.shape, self.weight.strides
@@ -69,8 +75,9 @@ def channels_last(p: PlanBuilder, conv: Convolution, x: TensorSpec) -> TensorSpe
 
 def _as_matrices(*images: TensorSpec) -> list[Any] | None:
     """Each as [1, pixels, channels], or else each as [batch, pixels of an image, channels], if views can do that."""
+    order = (0, *range(2, images[0].ndim), 1)
     for batch in (1, images[0].shape[0]):
-        views = [x.permute((0, 2, 3, 1)).view((batch, x.numel // x.shape[1] // batch, x.shape[1])) for x in images]
+        views = [x.permute(order).view((batch, x.numel // x.shape[1] // batch, x.shape[1])) for x in images]
         if None not in views:
             return views
     return None
@@ -123,13 +130,13 @@ def _argument(conv: Convolution, value: Any) -> Any:
 
 def _launch_implicit_gemm(
     p: PlanBuilder, conv: Convolution, out: TensorSpec, source: TensorSpec, filters: TensorSpec,
-    bias: TensorSpec | None, down: Axis, across: Axis,
+    bias: TensorSpec | None, axes: tuple[Axis, ...],
 ) -> None:  # fmt: skip
     groups, outputs, channels = filters.shape[:3]
-    plane, depth = down.outputs * across.outputs, down.taps * across.taps * channels
+    plane, depth = math.prod(out.shape[2:]), math.prod(filters.shape[2:])
     pixels = out.shape[0] * plane
     options = _options(p, conv, "conv", pixels, outputs, depth)
-    is_planar = not conv.is_tiny and out.strides[2:] == (across.outputs, 1)
+    is_planar = not conv.is_tiny and out.strides[2:] == contiguous_strides(out.shape[2:])
     addend = bias and bias.as_strided((groups, pixels, outputs), (outputs * bias.strides[0], 0, bias.strides[0]))
     dims = ConvDims(
         pixels=pixels if is_planar else Opaque(pixels),
@@ -150,7 +157,7 @@ def _launch_implicit_gemm(
         source_strides=_argument(conv, strides_of(source)),
         filter_strides=_argument(conv, strides_of(filters)),
         epilogue=epilogue_of(Gemm(out, source, filters, addend), general=conv.is_tiny),
-        axes=Opaque(Axes(down, across._replace(taps=max(across.taps, 1)))),
+        axes=Opaque([axis._replace(taps=max(axis.taps, 1)) for axis in axes]),
         dims=_argument(conv, dims),
         **options,
     )
@@ -158,10 +165,9 @@ def _launch_implicit_gemm(
 
 def forward(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, plan_gemm: PlanGemm) -> None:
     """Writes `y`."""
-    matrix = conv.weight.select(3, 0).select(2, 0).transpose(0, 1)
-    if not (conv.is_pointwise and _try_as_matmul(p, conv.y, conv.x, matrix, bias, plan_gemm)):
+    if not (conv.is_pointwise and _try_as_matmul(p, conv.y, conv.x, conv.matrix.transpose(0, 1), bias, plan_gemm)):
         filters = conv._replace(weight=channels_last(p, conv, conv.weight)).filters()
-        _launch_implicit_gemm(p, conv, conv.y, channels_last(p, conv, conv.x), filters, bias, *conv.axes())
+        _launch_implicit_gemm(p, conv, conv.y, channels_last(p, conv, conv.x), filters, bias, conv.axes())
 
 
 def _phases(axis: Axis) -> Iterator[tuple[int, int, int, Axis]]:
@@ -183,26 +189,29 @@ def _phases(axis: Axis) -> Iterator[tuple[int, int, int, Axis]]:
         )
 
 
+def _every(x: TensorSpec, starts: Shape, steps: Shape, counts: list[int]) -> TensorSpec:
+    """A slice of the last dims."""
+    kept = x.ndim - len(starts)
+    strides = x.strides[kept:]
+    return x.as_strided(
+        (*x.shape[:kept], *counts),
+        (*x.strides[:kept], *map(operator.mul, strides, steps)),
+        sum(map(operator.mul, strides, starts)),
+    )
+
+
 def backward_data(p: PlanBuilder, conv: Convolution, bias: TensorSpec | None, plan_gemm: PlanGemm) -> None:
     """Writes `x`, by a launch for each phase of the stride."""
     x = conv.x
-    if conv.is_pointwise and _try_as_matmul(p, x, conv.y, conv.weight.select(3, 0).select(2, 0), bias, plan_gemm):
+    if conv.is_pointwise and _try_as_matmul(p, x, conv.y, conv.matrix, bias, plan_gemm):
         return
     source = channels_last(p, conv, conv.y)
     filters = conv._replace(weight=channels_last(p, conv, conv.weight)).filters().transpose(1, 2)
-    *outer, between_rows, between_taps = filters.strides
-    for (i, tap_i, step_i, down), (j, tap_j, step_j, across) in itertools.product(*map(_phases, conv.axes())):
-        out = x.as_strided(
-            (*x.shape[:2], down.outputs, across.outputs),
-            (*x.strides[:2], x.strides[2] * conv.stride[0], x.strides[3] * conv.stride[1]),
-            i * x.strides[2] + j * x.strides[3],
-        )
-        taps = filters.as_strided(
-            (*filters.shape[:3], down.taps, across.taps),
-            (*outer, between_rows * step_i, between_taps * step_j),
-            tap_i * between_rows + tap_j * between_taps,
-        )
-        _launch_implicit_gemm(p, conv, out, source, taps, bias, down, across)
+    for phase in itertools.product(*map(_phases, conv.axes())):
+        positions, first_taps, spacings, axes = zip(*phase)
+        out = _every(x, positions, conv.stride, [axis.outputs for axis in axes])
+        taps = _every(filters, first_taps, spacings, [axis.taps for axis in axes])
+        _launch_implicit_gemm(p, conv, out, source, taps, bias, axes)
 
 
 def backward_weight(p: PlanBuilder, conv: Convolution, plan_gemm: PlanGemm) -> None:
@@ -211,7 +220,7 @@ def backward_weight(p: PlanBuilder, conv: Convolution, plan_gemm: PlanGemm) -> N
     x, y = channels_last(p, conv, conv.x), channels_last(p, conv, conv.y)
     matrices = _as_matrices(y, x) if conv.is_pointwise else None
     if matrices and matrices[0].shape[0] == 1:
-        return plan_gemm(p, Gemm(as_batch(weight.select(3, 0).select(2, 0)), matrices[0].transpose(1, 2), matrices[1]))
+        return plan_gemm(p, Gemm(as_batch(conv.matrix), matrices[0].transpose(1, 2), matrices[1]))
     packed = channels_last_strides(weight.shape)
     target = weight if weight.has_strides(packed) else p.empty(weight.shape, weight.dtype, packed)
     groups, outputs, channels = conv.filters().shape[:3]

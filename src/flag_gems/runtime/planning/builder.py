@@ -137,7 +137,10 @@ class PlanBuilder:
         return self._tuning.config(name, default, features, winner.configs.get(name) if winner else None)
 
     def require_measurement(self) -> None:
-        """Leave a compute-bound call to stock unless it was tuned, or a config asked for so far has a measured win."""
+        """Leave the call to stock if `tune` found that faster. Leave a compute-bound one too, unless it was tuned or a
+        config asked for so far has a measured win."""
+        if self._winner and self._winner.stock:
+            self.prefer_stock(STOCK_IS_FASTER)
         if self._is_unmeasured:
             self.prefer_stock(UNMEASURED)
 
@@ -239,9 +242,7 @@ class PlanBuilder:
         x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if not (x and y and z):
             return
-        if self._winner and self._winner.stock:  # here, because not every planner asks for a config
-            self.prefer_stock(STOCK_IS_FASTER)
-        self.require_measurement()
+        self.require_measurement()  # here, because not every planner asks for a config
         if x > _GRID_LIMITS[0] or y > _GRID_LIMITS[1] or z > _GRID_LIMITS[2]:
             raise Unsupported("the grid is too large")
         declared = _signatures.get(id(kernel)) or _read_signature(kernel)
