@@ -135,7 +135,7 @@ def test_half_types_are_as_close_to_float64_as_stock(base, adapter, autocast, wr
     exact = step(copy.deepcopy(eager).double(), sample(base).double())
     in_autocast = torch.autocast(flag_gems.device, autocast, enabled=bool(autocast))
     results, expected = (step(each, sample(base), in_autocast(each)) for each in (ours, eager))
-    assert calls(writer if torch.bfloat16 in (base, autocast) else "expand") == 4
+    assert calls(writer if torch.bfloat16 in (base, autocast) else "expand") == (0 if autocast is torch.float16 else 4)
     for name, value in exact.items():
         assert results[name].dtype is expected[name].dtype
         assert (results[name] - value).norm() <= 1.5 * (expected[name] - value).norm(), name

@@ -12,7 +12,8 @@ from torch import Tensor
 from flag_gems.fused.lora.reference import Tensors, masked
 from flag_gems.runtime.backend import get_backend_state
 
-_MOST_THIN = {torch.bfloat16: 64, torch.float16: 16, torch.float32: 16}  # the thin kernels multiply in bfloat16
+# The thin kernels multiply in bfloat16, so float16 operands cost them three products.
+_MOST_THIN = {torch.bfloat16: 32, torch.float16: 0, torch.float32: 16}
 
 
 def is_high(rank: int, dtype: torch.dtype) -> bool:
