@@ -20,20 +20,23 @@ FLASH, CUDNN, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
 
 CAUSAL = [(16, 32, 1024, 64), (4, 32, 4096, 64), (1, 32, 16384, 64)]
 CAUSAL += [(16, 16, 1024, 128), (3, 20, 3001, 128), (1, 16, 16384, 128)]
+PADDED = [(32, 12, 384, 64), (32, 12, 383, 64), (4, 32, 1024, 128)]
 DECODE = [(1, 32, 8, 1024, 64), (1, 32, 8, 8191, 128), (1, 32, 8, 32768, 128)]
 DECODE += [(16, 32, 8, 4096, 64), (32, 32, 8, 2049, 128), (8, 32, 32, 2048, 128)]
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any = None, *, causal: bool) -> torch.Tensor:
+def _attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any = None, *, causal: bool, dropout: float
+) -> torch.Tensor:
     if q.is_meta:  # PyTorch picks no fused backend there, and tools/cross_compile.py plans on meta tensors
-        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, mask, q.requires_grad, 0.0, causal)[0]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, mask, q.requires_grad, dropout, causal)[0]
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
-def _train(grad: torch.Tensor, *operands: Any, causal: bool) -> tuple[torch.Tensor, ...]:
+def _train(grad: torch.Tensor, *operands: Any, **options: Any) -> tuple[torch.Tensor, ...]:
     with torch.enable_grad():
         q, k, v = (each.detach().requires_grad_() for each in operands[:3])
-        out = _attend(q, k, v, *operands[3:], causal=causal)
+        out = _attend(q, k, v, *operands[3:], **options)
         return out.detach(), *torch.autograd.grad(out, (q, k, v), grad)
 
 
@@ -48,7 +51,7 @@ def _under(backend: SDPBackend, run: Callable[..., Any]) -> Callable[..., Any]:
 def _case(
     t: Tensors, batch: int, heads: int, length: int, size: int, *, key_heads: int = 0, queries: int = 0,
     causal: bool = False, backward: bool = False, transposed: bool = False, padded: bool = False,
-    value_size: int = 0,
+    value_size: int = 0, dropout: float = 0.0,
 ) -> Case:  # fmt: skip
     queries, key_heads, value_size = queries or length, key_heads or heads, value_size or size
 
@@ -69,7 +72,7 @@ def _case(
     label = f"{batch} x {heads}{f'/{key_heads}' * (key_heads != heads)} x {length} x {size}"
     label += f"/{value_size}" * (value_size != size)
     label += f", {queries} queries" * (1 < queries != length) + ", causal" * causal + ", padding mask" * padded
-    return Case(label, make, functools.partial(_train if backward else _attend, causal=causal), flops)
+    return Case(label, make, functools.partial(_train if backward else _attend, causal=causal, dropout=dropout), flops)
 
 
 def _causal_kinds(name: str, backward: bool) -> None:
@@ -111,8 +114,18 @@ def head_sizes(t: Tensors) -> Iterator[Case]:
 
 @kind("attention with backward, padding mask", "attention-training")
 def padded(t: Tensors) -> Iterator[Case]:
-    for shape in ((32, 12, 384, 64), (32, 12, 383, 64), (4, 32, 1024, 128)):
-        yield _case(t, *shape, padded=True, backward=True, transposed=True)
+    return (_case(t, *shape, padded=True, backward=True, transposed=True) for shape in PADDED)
+
+
+@kind("attention, padding mask", "attention-training")
+def padded_forward(t: Tensors) -> Iterator[Case]:
+    return (_case(t, *shape, padded=True, transposed=True) for shape in PADDED)
+
+
+@kind("attention with backward, dropout", "attention-training")
+def with_dropout(t: Tensors) -> Iterator[Case]:
+    yield _case(t, 32, 12, 384, 64, padded=True, backward=True, transposed=True, dropout=0.1)  # BERT
+    yield _case(t, 8, 12, 1024, 64, causal=True, backward=True, transposed=True, dropout=0.1)  # GPT-2
 
 
 def _varlen_case(t: Tensors, lengths: list[int], heads: int, size: int, left: int = -1) -> Case:

@@ -90,16 +90,41 @@ def test_either_half_may_be_stock_on_the_cpu(t, ours):
     check_halves(t, ours, 1, causal=True)
 
 
+def check_dropout(operands, ours, **options):
+    """Compares a seeded run, and the generator's next numbers, with stock's. Returns how many halves were ours."""
+    (grad, *leaves), results = operands, []
+    for halves in ((), ours):
+        torch.manual_seed(2**40 + 1)
+        torch.rand(5, device=grad.device)
+        flag_gems.reset_stats()
+        with flag_gems.use_gems(policy="triton") if "forward" in halves else contextlib.nullcontext():
+            out = F.scaled_dot_product_attention(*(each.requires_grad_() for each in leaves), **options)
+        with flag_gems.use_gems(policy="triton") if "backward" in halves else contextlib.nullcontext():
+            results.append((out, *torch.autograd.grad(out, leaves, grad), torch.rand(5, device=grad.device)))
+    assert_near(results[1], results[0], share=2e-3 if grad.dtype is torch.float16 else 1e-2)
+    return sum(counts.triton for key, counts in flag_gems.stats().items() if "attention" in key)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", FUSED)
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
 def test_dropout_stays_with_stock(t, backend):
-    operands = [t(1, 2, 64, 64) for _ in range(4)]
-    results = []
-    for library in (contextlib.nullcontext(), flag_gems.use_gems(policy="triton")):
-        torch.manual_seed(1)
-        with library, sdpa_kernel(FUSED[backend]):
-            results.append(with_gradients(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.5), *operands))
-    assert_near(*results, share=1e-3)
+    with sdpa_kernel(FUSED[backend]):
+        assert check_dropout([t(1, 2, 64, 64) for _ in range(4)], ("forward", "backward"), dropout_p=0.5) == 0
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize(
+    "queries, keys, size, kind",
+    [(19, 23, 64, ""), (201, 333, 64, "mask"), (777, 777, 64, "causal"), (384, 384, 128, "mask"), (300, 200, 80, "")],
+)
+def test_dropout_draws_cudnns_mask(t, ours, queries, keys, size, kind):
+    operands = [t(5, 6, queries, size), t(5, 6, queries, size), t(5, 3, keys, size), t(5, 3, keys, size)]
+    mask = torch.arange(keys, device=t.device) <= t.indices(keys, 5, 1, queries, 1) if kind == "mask" else None
+    with sdpa_kernel(FUSED["cudnn"]):
+        ran = check_dropout(operands, ours, attn_mask=mask, dropout_p=0.1, is_causal=kind == "causal", enable_gqa=True)
+    is_known = torch.cuda.get_device_capability() == (9, 0) and torch.backends.cudnn.version() == 91900
+    assert ran == len(ours) or not is_known
 
 
 @pytest.mark.gpu

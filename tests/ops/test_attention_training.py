@@ -78,6 +78,7 @@ LONG = [700, 0, 1, 129, 1300, 64, 256, 9] * 2, [700, 5, 0, 129, 1400, 30, 256, 3
     [
         (SHORT, (16, 16), (-1, 0), ""),
         (SHORT, (24, 16), (30, 5), "sinks softcap alibi"),
+        (SHORT, (72, 40), (-1, 0), ""),
         on_gpu(LONG, (64, 64), (-1, 0), ""),
         on_gpu(LONG, (64, 64), (-1, -1), ""),
         on_gpu(LONG, (128, 128), (-1, 0), ""),
@@ -207,6 +208,23 @@ def test_mask_tensors(t, tokens, kind, hidden):
     mask = keep if hidden is False else t(*keep.shape).zero_().masked_fill(~keep, hidden)
     operands = list(t(3, 2, 1, tokens, 16 if t.on_cpu else 64))
     check(lambda *x: [flag_gems.scaled_dot_product_attention(*x, mask)], lambda *x: by_softmax(*x, keep)[:1], operands)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)])
+def test_additive_masks_of_every_layout(t, sizes):
+    """With more work items than SMs, so that a program meets tiles that it skips, reads, and takes as zeros."""
+    operands = [t(2, 24, 776, sizes[0]), t(2, 6, 776, sizes[0]), t(2, 6, 776, sizes[1]), t(24)]
+    keeps = [make_mask(kind, 776, t.device) for kind in ("padding", "padding vector", "packed", "hole")]
+    masks = [t(*keep.shape).zero_().masked_fill(~keep, -math.inf) for keep in keeps]
+    masks += [masks[0].flip(3), masks[0].mT, t(2, 1, 776, 776), t(24, 776, 776), t(24, 1, 776)]
+    everything = torch.ones(776, 776, dtype=torch.bool, device=t.device)
+    for mask, (right, keep) in itertools.product(masks, [(None, everything), (0, everything.tril())]):
+        check(
+            lambda q, k, v, sinks: attend(q, k, v, mask, window=(None, right), sinks=sinks)[:1],  # noqa: B023
+            lambda q, k, v, sinks: by_softmax(q, k, v, keep, sinks, mask)[:1],  # noqa: B023
+            operands,
+        )
 
 
 def test_blocks_that_a_mask_hides_are_not_read(t):

@@ -340,27 +340,31 @@ triangular_solve_tile:
 # The rules name their backends, so that they never apply to the library's own attention functions. cuDNN spends about
 # 40 ms on each new shape, so it gets only the calls whose lengths recur, and never a mask that it would not skip.
 attention_forward_specialised:
-  - when: {backend: [cudnn], recurs: true, causal: false}
+  - when: {backend: [cudnn], recurs: true, bias: [none], dropout: false, causal: false}
     measured: '38 cases, 0.60x to 1.40x stock'
-  - when: {backend: [cudnn], recurs: true, head: {min: 65}, keys: {max: 256}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], dropout: false, head: {min: 65}, keys: {max: 256}}
     measured: '4 cases, 0.54x to 1.06x stock'
 
 attention_backward_specialised:
-  - when: {backend: [cudnn], recurs: true, head: {min: 193}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], head: {min: 193}}
     measured: '1 case, 0.89x stock with the forward pass'
-  - when: {backend: [cudnn], recurs: true, head: [128], keys: {min: 4097}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], head: [128], keys: {min: 4097}}
     measured: '2 cases, 0.86x to 1.02x stock'
-  - when: {backend: [cudnn], recurs: true, causal: false, keys: {min: 2049}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, keys: {min: 2049}}
     measured: '3 cases, 0.98x to 1.05x stock'
-  - when: {backend: [cudnn], recurs: true, causal: false, head: {min: 65}, keys: {min: 1025}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, head: {min: 65}, keys: {min: 1025}}
     measured: '1 case, 1.02x stock'
-  - when: {backend: [cudnn], recurs: true, causal: false, head: {min: 65}, rows: {max: 32767}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, head: {min: 65}, rows: {max: 32767}}
     measured: '4 cases, 0.52x to 1.48x stock'
   # A program takes a block of keys through all heads of a GQA group, so few keys leave SMs idle.
-  - when: {backend: [cudnn], recurs: true, group: {min: 2}, key_rows: {max: 24575}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], group: {min: 2}, key_rows: {max: 24575}}
     measured: '6 cases, 0.59x to 1.73x stock'
   - when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}
     measured: '3 cases, 1.03x to 1.49x stock'
+  - when: {backend: [cudnn], recurs: true, bias: [none], dropout: true, keys: {min: 1025}}
+    measured: '1 case, 0.83x stock'
+  - when: {backend: [cudnn], recurs: true, bias: [none], dropout: true, head: {min: 65}}
+    measured: unmeasured
 
 attention_forward:
   - when: {backend: [cudnn], recurs: true, head: {min: 33}, causal: false, bias: [none]}

@@ -53,6 +53,5 @@ attention_forward_specialised:
 
 attention_backward_specialised:
   - {META: {SPECIALISED: false}}
-  - {META: {BLOCK_N: 128, BLOCK_M: 64, TURNS: true}}
-  - {META: {BLOCK_N: 128, BLOCK_M: 64, TURNS: false}}
-  - {META: {BLOCK_N: 128, BLOCK_M: 128, TURNS: true}}
+  - {META: {BLOCK_M: 64}}
+  - {META: {BLOCK_N: 64}}

@@ -1,10 +1,10 @@
 """The four fused backends of `F.scaled_dot_product_attention`.
 
 They compute the same thing and differ in what they accept, where a causal mask is anchored, and how results are laid
-out. Each forward saves exactly what its stock backward expects, so either half of a pair may go to stock. Stock's
-dropout mask cannot be reproduced, so both halves decline dropout.
+out. Each forward saves exactly what its stock backward expects, so either half of a pair may go to stock. For the same
+reason, both halves decline dropout unless the kernels draw stock's very mask.
 
-A vendor's override calls these planners with its own kernels' planner as `run`.
+A vendor's override calls these planners with its own kernels' planner as `run`, and says if that `draws_mask`.
 """
 
 from __future__ import annotations
@@ -51,16 +51,18 @@ def _declare(key: str) -> Any:
         dtypes=_DTYPES[forward],
         checks_own_dtypes=True,
         opinfos=("nn.functional.scaled_dot_product_attention",),
-        declines="dropout; the debug mask; head sizes above 256",
+        declines=f"dropout{', except on Hopper' * (forward == CUDNN)}; the debug mask; head sizes above 256",
         needs=(f"{key}_backward",) if key == forward else (),
     )
 
 
-def _check_call(p: PlanBuilder, key: str, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number) -> None:
+def _check_call(
+    p: PlanBuilder, key: str, q: TensorSpec, k: TensorSpec, v: TensorSpec, dropout_p: Number | None
+) -> None:
     check_operands(q, k, v)
     check_limits(q, k, v)
     valid(q.dtype in FLOATS, "query, key and value must be floating-point")
-    supported(dropout_p.equals(0), DROPOUT)
+    supported(dropout_p is None or dropout_p.equals(0), DROPOUT)
     if p.stock.has_gpu_limits:
         valid(q.dtype in _DTYPES[key], "a dtype that this backend rejects")
         valid(key == CPU_FLASH or (_is_vectorised(q) and _is_vectorised(k) and _is_vectorised(v)), "unaligned heads")
@@ -190,24 +192,33 @@ def efficient_backward(
 
 def _cudnn(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, bias: TensorSpec | None, dropout_p: Number,
-    causal: bool, scale: Number | None,
+    causal: bool, scale: Number | None, random_state: tuple[TensorSpec, ...], draws_mask: bool,
 ) -> Attention:  # fmt: skip
-    _check_call(p, CUDNN, q, k, v, dropout_p)
+    _check_call(p, CUDNN, q, k, v, None if draws_mask else dropout_p)
     valid(q.numel and k.numel and v.numel, "empty operands")
     if bias is not None:
         valid(2 <= bias.ndim <= 4 and bias.dtype is q.dtype, "the bias has a wrong rank or dtype")
         if bias.ndim == 3:  # its first dim is taken for the heads, and must broadcast to one head
             valid(bias.shape[0] == 1, "a bias of three dims")
     bias = full_bias(bias, q, k)
-    return Attention("cudnn", q, k, v, scale, bias, window_right=0 if causal else None, lse_format=MASKED_LSE)
+    a = Attention("cudnn", q, k, v, scale, bias, window_right=0 if causal else None, lse_format=MASKED_LSE)
+    if not dropout_p.equals(0):
+        valid(dropout_p.within(0, 1), "the dropout probability must be between 0 and 1")
+        fits = all(each and each.numel == 1 and each.dtype is torch.int64 and not each.on_host for each in random_state)
+        valid(fits, "the seed and the offset must each be one int64 on the device")
+        a.dropout, a.random_state = dropout_p, random_state
+    return a
 
 
 @_declare(CUDNN)
 def cudnn(
     p: PlanBuilder, q: TensorSpec, k: TensorSpec, v: TensorSpec, bias: TensorSpec | None, compute_lse: bool,
     dropout_p: Number, is_causal: bool, return_debug_mask: bool, scale: Number | None, *, run: Forward = plan_forward,
+    draws_mask: bool = False,
 ) -> tuple[Any, ...]:  # fmt: skip
-    a = _cudnn(p, q, k, v, bias, dropout_p, is_causal, scale)
+    random_state = p.empty((), torch.int64), p.empty((), torch.int64)
+    a = _cudnn(p, q, k, v, bias, dropout_p, is_causal, scale, random_state, draws_mask)
+    supported(a.dropout is None or not return_debug_mask, "the debug mask")
     if v.shape[3] == q.shape[3]:
         out = like(p, q)
     else:
@@ -215,7 +226,7 @@ def cudnn(
         out = p.empty(shape, q.dtype, strides_in_order(shape, sorted(range(4), key=lambda dim: q.strides[dim] or 1)))
     lse = p.empty((*q.shape[:3], 1), compute_type(q.dtype)) if compute_lse else None
     run(p, a, out, lse and lse.select(3, 0))
-    return out, lse, None, None, q.shape[2], k.shape[2], p.empty((), torch.int64), p.empty((), torch.int64), None
+    return out, lse, None, None, q.shape[2], k.shape[2], *random_state, None
 
 
 @_declare(f"{CUDNN}_backward")
@@ -223,10 +234,10 @@ def cudnn_backward(
     p: PlanBuilder, grad: TensorSpec, q: TensorSpec, k: TensorSpec, v: TensorSpec, out: TensorSpec, lse: TensorSpec,
     seed: TensorSpec, offset: TensorSpec, bias: TensorSpec | None, cum_seq_q: TensorSpec | None,
     cum_seq_k: TensorSpec | None, max_q: int, max_k: int, dropout_p: Number, is_causal: bool, scale: Number | None,
-    *, run: Backward = plan_backward,
+    *, run: Backward = plan_backward, draws_mask: bool = False,
 ) -> tuple[Any, ...]:  # fmt: skip
     valid(cum_seq_q is None and cum_seq_k is None, "cumulative lengths with dense operands")
-    a = _cudnn(p, q, k, v, bias, dropout_p, is_causal, scale)
+    a = _cudnn(p, q, k, v, bias, dropout_p, is_causal, scale, (seed, offset), draws_mask)
     into = Gradients(like(p, q), like(p, k), like(p, v))
     run(p, a, grad, out, check_saved(a, grad, out, lse), into)
     return into.q, into.k, into.v

@@ -11,7 +11,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from flag_gems.ops.attention import dropout_mask, row_stats, scores, tiles
+from flag_gems.ops.attention import dropout_mask, head_parts, row_stats, scores
 from flag_gems.ops.attention.schedule import locate
 from flag_gems.ops.attention.sequences import place, stats_start
 from flag_gems.ops.attention.spans import mask_queries, narrow_queries
@@ -27,12 +27,12 @@ def _accumulate(
     dk, dv = grads
     k, v = held
     sequence, batch, kv_head, heads, group, first, queries, keys, q_start, own_start, low, high = item
-    columns = first + tl.arange(0, k.shape[0])[:, None]
+    columns = first + tl.arange(0, k[0].shape[0])[:, None]
     for step in range(tl.cdiv(tl.maximum(stop - start, 0), BLOCK_M) * group):  # one loop keeps the pipeline full
         m, head = start + step // group * BLOCK_M, kv_head * group + step % group
         rows = tl.multiple_of(m, BLOCK_M) + tl.arange(0, BLOCK_M)
-        q = tiles.load_tile(inputs.q, batch, head, q_start + m, q_start + queries, BLOCK_M)
-        do = tiles.load_tile(grad_out, batch, head, q_start + m, q_start + queries, BLOCK_M)
+        q = head_parts.load(inputs.q, batch, head, q_start + m, q_start + queries, BLOCK_M)
+        do = head_parts.load(grad_out, batch, head, q_start + m, q_start + queries, BLOCK_M)
         own_stats = row_stats.address(stats, batch * heads + head, own_start) + rows
         has_stats = rows < tl.cdiv(queries, row_stats.ALIGNMENT) * row_stats.ALIGNMENT
         offset = tl.load(own_stats, has_stats, other=scores.INF)
@@ -42,27 +42,27 @@ def _accumulate(
             log2_sum = tl.zeros_like(offset)
             delta = tl.load(own_stats + stats.length, has_stats, other=0.0)
 
-        product = tl.dot(k, q.T, input_precision=PRECISION, out_dtype=ACC)
-        dp = tl.dot(v, do.T, input_precision=PRECISION, out_dtype=ACC)
+        product = head_parts.dot_rows(k, q, PRECISION, ACC)
+        dp = head_parts.dot_rows(v, do, PRECISION, ACC)
         s = scores.score(product, scoring, sequence, head, rows[None, :], columns, queries, keys)
         if spans is not False:
             s, dp = mask_queries(s, dp, spans, clear, batch, m, columns, queries)
         if window.left is not False or window.right is not False:
-            if scores.needs_masking(m, m + BLOCK_M - 1, first, first + k.shape[0], low, high, keys):
+            if scores.needs_masking(m, m + BLOCK_M - 1, first, first + k[0].shape[0], low, high, keys):
                 s = scores.mask_window(s, window, rows[None, :], columns, low, high, keys)
         if scoring.has_boolean_mask:
             dp = tl.where(s == -scores.INF, 0.0, dp)  # a masked value may be NaN
         p = row_stats.probabilities(s, scoring, offset[None, :], log2_sum[None, :], spans is not False)
         kept = p
         if dropout is not False:
-            dropout_key = dropout_mask.saved_key(dropout, sequence * heads + head)
+            dropout_key = dropout_mask.load_key(dropout, sequence * heads + head)
             kept = dropout_mask.apply(p, dropout, dropout_key, rows[None, :], columns)
             dp = dropout_mask.apply(dp, dropout, dropout_key, rows[None, :], columns)
-        dv = tl.dot(kept.to(q.dtype), do, dv, input_precision=PRECISION, out_dtype=ACC)
+        dv = head_parts.accumulate(dv, kept, do, PRECISION)
         if scoring.has_additive_mask:
             delta = tl.load(own_stats + stats.length, has_stats, other=0.0)
         ds = scores.through_softcap(p * (dp - delta[None, :]), product, scoring)
-        dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION, out_dtype=ACC)
+        dk = head_parts.accumulate(dk, ds, q, PRECISION)
     return dk, dv
 
 
@@ -81,10 +81,10 @@ def gems_attention_backward_keys(
     heads, group = work.order.heads * work.sizes.group, work.sizes.group
     item = sequence, batch, kv_head, heads, group, first, queries, keys, q_start, own_start, low, high
     k_end = tl.minimum(k_start + keys, work.sizes.visible_keys)
-    k = tiles.load_tile(inputs.k, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
-    v = tiles.load_tile(inputs.v, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
+    k = head_parts.load(inputs.k, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
+    v = head_parts.load(inputs.v, batch, kv_head // work.sizes.splits, k_start + first, k_end, BLOCK_N)
 
-    dk, dv = tl.zeros((BLOCK_N, inputs.k.block), ACC), tl.zeros((BLOCK_N, inputs.v.block), ACC)
+    dk, dv = head_parts.zeros(inputs.k, BLOCK_N, ACC), head_parts.zeros(inputs.v, BLOCK_N, ACC)
     if spans is not False:
         end = tl.minimum(first + BLOCK_N, keys)
         start, stop, is_exact, clear = narrow_queries(spans, batch, first, end, queries, start, stop, BLOCK_M)
@@ -99,9 +99,10 @@ def gems_attention_backward_keys(
     )  # fmt: skip
 
     is_seen = scores.is_seen(first + tl.arange(0, BLOCK_N)[:, None], low, high, queries, keys)
-    dk, dv = tl.where(is_seen, dk * tl.cast(scoring.scale, ACC), 0.0), tl.where(is_seen, dv, 0.0)
+    dk = head_parts.zero_where(~is_seen, head_parts.times(dk, tl.cast(scoring.scale, ACC)))
+    dv = head_parts.zero_where(~is_seen, dv)
     limit = work.sizes.keys
     if work.is_packed:
         limit = k_start + keys
-    tiles.store_tile(grad_k, batch, kv_head, k_start + first, limit, dk)
-    tiles.store_tile(grad_v, batch, kv_head, k_start + first, limit, dv)
+    head_parts.store(grad_k, batch, kv_head, k_start + first, limit, dk)
+    head_parts.store(grad_v, batch, kv_head, k_start + first, limit, dv)

@@ -16,13 +16,31 @@ from flag_gems.runtime.planning.operands import Number, Opaque, RandomState
 
 class Dropout(NamedTuple):
     probability: Number
-    state: Opaque  # two int64s, the seed and the offset, which the forward pass writes and the backward pass reads
+    seed: Opaque  # an int64, which the forward pass writes and the backward pass reads
+    offset: Opaque  # likewise
     generator: RandomState | Literal[False]  # where the forward pass gets them
+    is_cudnns: bool  # the mask is cuDNN's and not this file's. Only an architecture's own kernels can draw it
 
 
 @triton.jit
-def _head_key(seed, offset, flat_head):
+def load_state(dropout):
+    """(seed, offset), or an empty tuple without dropout. In the forward pass, program 0 also saves them."""
+    if dropout is False:
+        return ()
+    elif dropout.generator is False:
+        return tl.load(dropout.seed), tl.load(dropout.offset)
+    else:
+        seed, offset = seed_and_offset(dropout.generator)
+        if tl.program_id(0) == 0:
+            tl.store(dropout.seed, seed)
+            tl.store(dropout.offset, offset)
+        return seed, offset
+
+
+@triton.jit
+def head_key(state, flat_head):
     """Two random words: block `offset / 4` of the Philox subsequence `flat_head`."""
+    seed, offset = state
     block = offset >> 2
     low, high, head = block.to(tl.uint32), (block >> 32).to(tl.uint32), flat_head.to(tl.uint32)
     first, second, _, _ = tl.philox(seed, low, high, head, head * 0)
@@ -30,24 +48,12 @@ def _head_key(seed, offset, flat_head):
 
 
 @triton.jit
-def new_key(dropout, flat_head):
-    """A head's key in the forward pass, or zeros without dropout. Program 0 saves the generator's state."""
+def load_key(dropout, flat_head):
+    """`head_key`, or zeros without dropout."""
     if dropout is False:
         return flat_head * 0, flat_head * 0
     else:
-        seed, offset = seed_and_offset(dropout.generator)
-        if tl.program_id(0) == 0:
-            tl.store(dropout.state, seed)
-            tl.store(dropout.state + 1, offset)
-        return _head_key(seed, offset, flat_head)
-
-
-@triton.jit
-def saved_key(dropout, flat_head):
-    if dropout is False:
-        return flat_head * 0, flat_head * 0
-    else:
-        return _head_key(tl.load(dropout.state), tl.load(dropout.state + 1), flat_head)
+        return head_key(load_state(dropout), flat_head)
 
 
 @triton.jit
@@ -59,10 +65,14 @@ def _fmix32(x):
 
 
 @triton.jit
-def apply(values, dropout, key, rows, columns):
-    """Zeroes the dropped `values`, and scales the rest by 1 / (1 - probability)."""
+def is_kept(dropout, key, rows, columns):
     row_key, column_key = key
     bits = _fmix32(_fmix32(rows.to(tl.uint32) + row_key) ^ _fmix32(columns.to(tl.uint32) ^ column_key))
-    threshold = (dropout.probability * 16777216.0).to(tl.uint32)
+    return bits >> 8 >= (dropout.probability * 16777216.0).to(tl.uint32)
+
+
+@triton.jit
+def apply(values, dropout, key, rows, columns):
+    """Zeroes the dropped `values`, and scales the rest by 1 / (1 - probability)."""
     gain = (1 / (1 - dropout.probability)).to(values.dtype)
-    return tl.where(bits >> 8 >= threshold, values * gain, 0.0)
+    return tl.where(is_kept(dropout, key, rows, columns), values * gain, 0.0)

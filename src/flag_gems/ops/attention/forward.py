@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from flag_gems.ops.attention import dropout_mask, online_softmax, scores, tiles
+from flag_gems.ops.attention import dropout_mask, head_parts, online_softmax, scores, tiles
 from flag_gems.ops.attention.packed import plan_packed, suits_packing
 from flag_gems.ops.attention.problem import Attention, bias_tile_bytes, fit_stages
 from flag_gems.ops.attention.schedule import locate
@@ -30,23 +30,23 @@ def _attend(
     ACC: tl.constexpr = inputs.acc_dtype
     row_max, row_sum, acc = state
     sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, dropout_key = item
-    rows = first + tl.arange(0, q.shape[0])[:, None]
+    rows = first + tl.arange(0, q[0].shape[0])[:, None]
     for n in tl.range(start, stop, BLOCK_N, num_stages=1 if IS_RETRY else None):
         columns = n + tl.arange(0, BLOCK_N)[None, :]
-        k = tiles.load_tile(inputs.k, batch, kv_head, k_start + n, k_end, BLOCK_N)
-        s = tl.dot(q, k.T, input_precision=PRECISION, out_dtype=ACC)
+        k = head_parts.load(inputs.k, batch, kv_head, k_start + n, k_end, BLOCK_N)
+        s = head_parts.dot_rows(q, k, PRECISION, ACC)
         s = scores.score(s, scoring, sequence, head, rows, columns, queries, keys)
         if own_spans is not False:
             s = mask_keys(s, own_spans, n)
-        if scores.needs_masking(first, first + q.shape[0] - 1, n, n + BLOCK_N, low, high, keys):
+        if scores.needs_masking(first, first + q[0].shape[0] - 1, n, n + BLOCK_N, low, high, keys):
             s = scores.mask_window(s, window, rows, columns, low, high, keys)
         p, rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
         if dropout is not False:
             p = dropout_mask.apply(p, dropout, dropout_key, rows, columns)
-        v = tiles.load_tile(inputs.v, batch, kv_head, k_start + n, k_end, BLOCK_N)
+        v = head_parts.load(inputs.v, batch, kv_head, k_start + n, k_end, BLOCK_N)
         if IS_RETRY:
-            v = scores.zero_masked_keys(v, s)
-        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision=PRECISION, out_dtype=ACC)
+            v = head_parts.zero_masked_keys(v, s)
+        acc = head_parts.accumulate(head_parts.times(acc, rescale[:, None]), p, v, PRECISION)
     return row_max, row_sum, acc
 
 
@@ -61,13 +61,14 @@ def gems_attention_forward(
     rows = first + tl.arange(0, BLOCK_M)
     low, high = scores.window_offsets(window, queries, keys, k_start)
     start, stop = scores.key_range(window, first, first + BLOCK_M - 1, low, high, keys, BLOCK_N)
-    dropout_key = dropout_mask.new_key(dropout, sequence * work.order.heads + head)
+    dropout_key = dropout_mask.load_key(dropout, sequence * work.order.heads + head)
     k_end = tl.minimum(k_start + keys, work.sizes.visible_keys)
     kv_head = head // work.sizes.group
     item = sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, dropout_key
 
-    q = tiles.load_tile(inputs.q, batch, head, q_start + first, q_start + queries, BLOCK_M)
-    row_max, row_sum, acc = online_softmax.initial_state(BLOCK_M, inputs.v.block, inputs.acc_dtype)
+    q = head_parts.load(inputs.q, batch, head, q_start + first, q_start + queries, BLOCK_M)
+    no_max, row_sum, _unused = online_softmax.initial_state(BLOCK_M, 1, inputs.acc_dtype)
+    row_max, acc = no_max, head_parts.zeros(inputs.v, BLOCK_M, inputs.acc_dtype)
     is_exact = False
     if spans is not False:
         start, stop, exact_rows, own_spans = narrow_keys(spans, batch, rows, queries, start, stop, BLOCK_N)
@@ -82,14 +83,15 @@ def gems_attention_forward(
         tl.where(is_exact, start, stop), False, PRECISION, BLOCK_N,
     )  # fmt: skip
     if scoring.has_boolean_mask:
-        failed = scores.has_nan(acc)
+        failed = head_parts.has_nan(acc)
+        state = tl.where(failed, no_max, row_max), tl.where(failed, 0.0, row_sum), head_parts.zero_where(failed, acc)
         row_max, row_sum, acc = _attend(
-            online_softmax.reset_if(failed, row_max, row_sum, acc), q, inputs, scoring, window, dropout, False, item,
-            start, tl.where(failed, stop, start), True, PRECISION, BLOCK_N,
+            state, q, inputs, scoring, window, dropout, False, item, start,
+            tl.where(failed, stop, start), True, PRECISION, BLOCK_N,
         )  # fmt: skip
 
     norm, logsumexp = online_softmax.finish_with_sink(row_max, row_sum, sinks, head, lse_format, scoring.plain)
-    tiles.store_tile(out, batch, head, q_start + first, q_start + queries, acc * norm[:, None])
+    head_parts.store(out, batch, head, q_start + first, q_start + queries, head_parts.times(acc, norm[:, None]))
     if lse is not False:
         online_softmax.store_lse(lse, work, batch, head, q_start, rows, queries, logsumexp)
 
@@ -117,13 +119,13 @@ def plan_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec 
     p.launch(
         gems_attention_forward,
         work.order.tiles * work.order.total,
-        out=tiles.matrices(out, use_tma * block_m),
+        out=tiles.matrices(out, use_tma * block_m, in_parts=True),
         lse=tiles.row_values(lse),
-        inputs=a.inputs(use_tma * block_m, use_tma * block_n),
+        inputs=a.inputs(use_tma * block_m, use_tma * block_n, in_parts=True),
         scoring=a.scoring(),
         unbiased=spans and a.without_bias().scoring(),
         window=a.window(),
-        dropout=a.dropout_argument(a.dropout is not None and p.random(None, 4)),
+        dropout=a.new_dropout(p),
         sinks=a.sinks or False,
         spans=spans,
         work=work,

@@ -57,6 +57,11 @@ def _add_softcap_alibi_and_sinks(
         a.sinks = sinks
 
 
+def _add_dropout(a: Attention, probability: Number, state: TensorSpec | None) -> None:
+    if state is not None:
+        a.dropout, a.random_state = probability, (state.select(0, 0), state.select(0, 1))
+
+
 def count_sequences(a: Attention) -> int:
     """The number of sequences, after checking that `a.lengths` agree on it."""
     query_starts, key_starts, key_counts, leftpad = (each or None for each in a.lengths)
@@ -108,12 +113,12 @@ def attention(
     a.may_split = may_split
     valid(dropout_p.within(0, 1), "the dropout probability must be between 0 and 1")
     check_limits(q, k, v)
-    if not dropout_p.equals(0):
-        a.dropout, a.random_state = dropout_p, p.empty((2,), torch.int64)
+    random_state = None if dropout_p.equals(0) else p.empty((2,), torch.int64)
+    _add_dropout(a, dropout_p, random_state)
     out = like(p, q) if q.shape[3] == v.shape[3] else tokens_first(p, (*q.shape[:3], v.shape[3]), q.dtype)
     lse = p.empty(q.shape[:3], compute_type(q.dtype))
     run(p, a, out, lse)
-    return out, lse, a.random_state
+    return out, lse, random_state
 
 
 @op(
@@ -142,7 +147,7 @@ def attention_backward(
     if random_state is not None:
         fits = random_state.dtype is torch.int64 and random_state.strides == (1,) and random_state.numel == 2
         valid(fits, "random_state must be two contiguous int64s")
-        a.dropout, a.random_state = dropout_p, random_state
+    _add_dropout(a, dropout_p, random_state)
     lse, a.grad_lse = check_saved(a, grad, out, lse), grad_lse and check_saved(a, grad, out, grad_lse)
     check_limits(q, k, v)
     supported(q.dtype is not torch.float64 or p.capabilities.masked_float64_dot, "dtype float64")

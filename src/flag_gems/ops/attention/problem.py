@@ -57,7 +57,7 @@ class Attention:
     softcap: Number | None = None
     slopes: TensorSpec | None = None  # ALiBi: (batch, heads)
     dropout: Number | None = None
-    random_state: TensorSpec | None = None  # see `Dropout`
+    random_state: tuple[TensorSpec, ...] = ()  # dropout's seed and offset
     lse_format: LseFormat = LseFormat(empty_row=math.inf, lowest=-math.inf)
     may_split: bool = True  # split-KV, which makes rounding depend on the batch size
     sinks: TensorSpec | None = None  # (heads,)
@@ -68,6 +68,10 @@ class Attention:
     def is_dense(self) -> bool:
         """Whether each batch entry is one sequence, with all of its keys."""
         return self.lengths == Lengths()
+
+    @property
+    def has_cudnns_dropout(self) -> bool:
+        return self.dropout is not None and self.backend == "cudnn"
 
     def without_bias(self) -> Attention:
         return replace(self, bias=None)
@@ -102,9 +106,10 @@ class Attention:
         """K or V up to `visible_keys`, past which a tensor descriptor then reads zeros."""
         return x.narrow(2, 0, self.visible_keys)
 
-    def inputs(self, q_tma_rows: int = 0, kv_tma_rows: int = 0) -> Inputs:
-        k, v = (matrices(self.visible(x) if kv_tma_rows else x, kv_tma_rows) for x in (self.k, self.v))
-        return Inputs(matrices(self.q, q_tma_rows), k, v, tl.float64 if self.q.dtype is torch.float64 else tl.float32)
+    def inputs(self, q_tma_rows: int = 0, kv_tma_rows: int = 0, in_parts: bool = False) -> Inputs:
+        k, v = (matrices(self.visible(x) if kv_tma_rows else x, kv_tma_rows, in_parts) for x in (self.k, self.v))
+        q = matrices(self.q, q_tma_rows, in_parts)
+        return Inputs(q, k, v, tl.float64 if self.q.dtype is torch.float64 else tl.float32)
 
     def sizes(self, splits: int = 1) -> Sizes:
         return Sizes(self.q.shape[2], self.k.shape[2], self.visible_keys, self.group // splits, splits)
@@ -114,7 +119,15 @@ class Attention:
         return Opaque(Window(left, right, int(self.bottom_right)))
 
     def dropout_argument(self, generator: RandomState | Literal[False] = False) -> Dropout | Literal[False]:
-        return self.dropout is not None and Dropout(self.dropout.as_float(), Opaque(self.random_state), generator)
+        if self.dropout is None:
+            return False
+        seed, offset = map(Opaque, self.random_state)
+        return Dropout(self.dropout.as_float(), seed, offset, generator, self.has_cudnns_dropout)
+
+    def new_dropout(self, p: PlanBuilder) -> Dropout | Literal[False]:
+        """For the forward pass, which advances the generator: as far as stock does, if the mask is stock's."""
+        words = math.prod(self.q.shape[:3]) * self.k.shape[2] if self.has_cudnns_dropout else 1
+        return self.dropout is not None and self.dropout_argument(p.random(None, cdiv(words, 4) * 4))
 
     def scoring(self, vector_bias: bool = True) -> Scoring:
         """Without `vector_bias`, a bias is read element by element, and its length selects no variant."""
@@ -142,6 +155,7 @@ class Attention:
             ragged=self.k.shape[2] % 8 != 0,
             recurs=recurs(self.q.shape, self.k.shape[2]),
             group=self.group,
+            dropout=self.dropout is not None,
             causal=self.window_right is not None,
             bias="none" if self.bias is None else "matrix" if strides_of(self.bias)[2] else "vector",
         )

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from flag_gems.ops.attention import online_softmax, scores, tiles
+from flag_gems.ops.attention import head_parts, online_softmax, scores, tiles
 from flag_gems.ops.attention.problem import Attention, Gradients
 from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
 from flag_gems.runtime.planning.variants import Constant
@@ -41,7 +41,7 @@ class Saved(NamedTuple):
 
 def saved(a: Attention, out: TensorSpec, lse: TensorSpec, into: Gradients) -> Saved:
     sinks = into.sinks is not None and Opaque(a.sinks)
-    results = tiles.matrices(out), tiles.row_values(lse)
+    results = tiles.matrices(out, in_parts=True), tiles.row_values(lse)
     return Saved(*results, tiles.row_values(a.grad_lse), sinks, tiles.row_values(into.sinks), into.sinks is not None)
 
 
@@ -55,6 +55,31 @@ def finish_delta(delta, offset, saved, batch, head, tokens, inside, PLAIN: tl.co
         weight = online_softmax.rescale_factor(sink - offset, PLAIN)
         tl.store(tiles.row_address(saved.grad_sinks, batch, head, tokens), -weight * delta, inside)
     return delta
+
+
+@triton.jit
+def is_coarse(lse):
+    return (tl.abs(lse) > COARSE_LSE) & (lse != scores.INF)
+
+
+@triton.jit
+def refine_rows(
+    offset, coarse, q, inputs, scoring, window, item, start, stop, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """(offset, log2_sum). A large finite mask over a whole row, as left padding gives, leaves a logsumexp too coarse
+    to normalise by. Blocks with such a row redo the online softmax, and keep its maximum and its sum apart."""
+    ACC: tl.constexpr = inputs.acc_dtype
+    sequence, batch, head, kv_head, first, queries, keys, k_start, k_end, low, high, _ = item
+    rows = first + tl.arange(0, q[0].shape[0])[:, None]
+    row_max, row_sum, _unused = online_softmax.initial_state(q[0].shape[0], 1, ACC)
+    for n in tl.range(start, tl.where(tl.max(coarse.to(tl.int32), 0) > 0, stop, start), BLOCK_N, num_stages=1):
+        columns = n + tl.arange(0, BLOCK_N)[None, :]
+        k = head_parts.load(inputs.k, batch, kv_head, k_start + n, k_end, BLOCK_N)
+        s = head_parts.dot_rows(q, k, PRECISION, ACC)
+        s = scores.score(s, scoring, sequence, head, rows, columns, queries, keys)
+        s = scores.mask_window(s, window, rows, columns, low, high, keys)
+        _p, _rescale, row_max, row_sum = online_softmax.step(s, scoring, row_max, row_sum)
+    return tl.where(coarse, row_max, offset), tl.where(coarse, tl.log2(tl.maximum(row_sum, 1.0)), 0.0)
 
 
 @triton.jit

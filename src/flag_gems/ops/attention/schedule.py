@@ -40,9 +40,11 @@ def _reciprocal(divisor: int) -> Reciprocal:
     return Reciprocal(multiplier - 2**32 * (multiplier >= 2**31), shift)
 
 
-def schedule(tiles: int, batch: int, heads: int, bytes_per_head: int) -> Schedule:
+def schedule(tiles: int, batch: int, heads: int, bytes_per_head: int, least_items: int = 1) -> Schedule:
+    """A section has at least `least_items`, even if its operands then outgrow the cache."""
     total = batch * heads
-    section = max(1, cdiv(total, max(1, cdiv(total * bytes_per_head, _CACHED_BYTES))))
+    sections = min(cdiv(total * bytes_per_head, _CACHED_BYTES), total * tiles // least_items)
+    section = max(1, cdiv(total, max(1, sections)))
     last = (total - 1) // section
     divisors = section * tiles, section, total - last * section, heads
     return Schedule(tiles, heads, total, section, last, *map(_reciprocal, divisors))

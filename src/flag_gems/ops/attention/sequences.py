@@ -29,12 +29,22 @@ class Sequences(NamedTuple):
     leftpad_k: TensorSpec | Literal[False]  # and where they start
 
 
+class Ranges(NamedTuple):
+    """For each (batch entry, tile) under a mask tensor, four int32s: [start, stop) of the tokens that the tile meets,
+    and [start, stop) of some for which the mask is all zeros."""
+
+    data: TensorSpec
+    batch_stride: int
+    start: int  # negative if `data` is not filled, and every tile of the mask is read
+
+
 class Work(NamedTuple):
     """All that a program needs to find its tile."""
 
     sequences: Sequences
     order: Schedule
     sizes: Sizes
+    ranges: Ranges | Literal[False]
     is_packed: bool  # last: Triton 3.6 loses the constants of a nested tuple unless one of the outer tuple's follows
 
 
@@ -83,15 +93,18 @@ def gems_attention_tile_table(table, lengths, count, totals, rows, block, by_key
                 tl.store(table + words, 0, words < rows * _ROW)
 
 
-def plan_work(p: PlanBuilder, a: Attention, block: int, by_keys: bool = False, splits: int = 1) -> Work:
+def plan_work(
+    p: PlanBuilder, a: Attention, block: int, by_keys: bool = False, splits: int = 1, least_items: int = 1
+) -> Work:
     """A work item for each head and each tile of `block` queries, or of keys and each split of a GQA group."""
     count, sequences = _plan_tiles(p, a, block, by_keys)
     token_bytes = (padded(a.q.shape[3]) + padded(a.v.shape[3])) * a.q.itemsize
     if by_keys:
-        order = schedule(count, a.k.shape[0], a.k.shape[1] * splits, a.q.shape[2] * token_bytes * a.group // splits)
+        heads, head_bytes = a.k.shape[1] * splits, a.q.shape[2] * token_bytes * a.group // splits
     else:
-        order = schedule(count, a.q.shape[0], a.q.shape[1], a.k.shape[2] * token_bytes // max(a.group, 1))
-    return Work(sequences, order, a.sizes(splits), sequences.table is not False)
+        heads, head_bytes = a.q.shape[1], a.k.shape[2] * token_bytes // max(a.group, 1)
+    order = schedule(count, a.q.shape[0], heads, head_bytes, least_items)
+    return Work(sequences, order, a.sizes(splits), False, sequences.table is not False)
 
 
 def _plan_tiles(p: PlanBuilder, a: Attention, block: int, by_keys: bool) -> tuple[int, Sequences]:

@@ -7,6 +7,7 @@ FlashMask (Wang et al., 2024) describes masks in the same way.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -73,6 +74,17 @@ def gems_attention_spans(
     tl.store(at + 2 * spans.plane_stride, (unchanged == end - first).to(tl.int32))
 
 
+def _copy_shape(bias: TensorSpec) -> tuple[int, int, int, int]:
+    batch_stride, _, row_stride, _ = strides_of(bias)
+    return bias.shape[0] if batch_stride else 1, 1, bias.shape[2] if row_stride else 1, cdiv(bias.shape[3], 16) * 16
+
+
+def is_copied(bias: TensorSpec) -> bool:
+    """Whether `plan_spans` aligns the mask's rows."""
+    is_small = math.prod(_copy_shape(bias)) * bias.itemsize <= _MOST_COPIED_BYTES
+    return not has_aligned_rows(bias) and not strides_of(bias)[1] and is_small
+
+
 def plan_spans(p: PlanBuilder, a: Attention) -> tuple[Spans | Literal[False], Attention]:
     """The spans, and the call with its mask's rows aligned, so that every length gets one variant and wide loads.
 
@@ -81,13 +93,10 @@ def plan_spans(p: PlanBuilder, a: Attention) -> tuple[Spans | Literal[False], At
     bias = a.bias
     if bias is None or not bias.numel or bias.dtype is torch.float64 or not a.without_bias().is_plain:
         return False, a
-    batch_stride, head_stride, row_stride, _ = strides_of(bias)
-    if head_stride:
+    if strides_of(bias)[1]:
         return False, a
-    batch, rows, keys = bias.shape[0] if batch_stride else 1, bias.shape[2] if row_stride else 1, bias.shape[3]
+    (batch, _, rows, width), keys, copies = _copy_shape(bias), bias.shape[3], is_copied(bias)
     spans = Spans(p.empty((batch, 3, rows), torch.int32), 3 * rows * (batch > 1), rows, int(rows > 1))
-    width = cdiv(keys, 16) * 16
-    copies = not has_aligned_rows(bias) and batch * rows * width * bias.itemsize <= _MOST_COPIED_BYTES
     copy = p.empty((batch, 1, rows, width), bias.dtype) if copies else bias
     config = p.config("attention_spans", dict(BLOCK_M=32, BLOCK_N=128, num_warps=8), keys=keys)
     p.launch(
@@ -156,7 +165,7 @@ def mask_keys(s, own_spans, n):
 @triton.jit
 def narrow_queries(spans, batch, first_key, end_key, queries, start, stop, BLOCK_M: tl.constexpr):
     """For a program that holds the keys [first_key, end_key): (start, stop) of the queries that see any of them,
-    whether those queries' spans are exact, and a range of queries that see them all."""
+    whether those queries' spans are exact, and a range of exact ones that see them all."""
     zeros = tl.zeros((512,), tl.int32)
     any_start, any_stop, inexact = zeros + _BEYOND, zeros, zeros
     all_start, all_stop, all_count = zeros + _BEYOND, zeros, zeros
@@ -164,7 +173,7 @@ def narrow_queries(spans, batch, first_key, end_key, queries, start, stop, BLOCK
         rows = m + tl.arange(0, 512)
         first, end, is_exact = _load(spans, batch, rows, queries)
         sees_any = (rows < stop) & (first < end_key) & (end > first_key)
-        sees_all = sees_any & (first <= first_key) & (end >= end_key)
+        sees_all = sees_any & (is_exact != 0) & (first <= first_key) & (end >= end_key)
         any_start = tl.minimum(any_start, tl.where(sees_any, rows, _BEYOND))
         any_stop = tl.where(sees_any, rows + 1, any_stop)
         inexact |= (sees_any & (is_exact == 0)).to(tl.int32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,12 +19,14 @@ class Matrices(NamedTuple):
     """A 4-d tensor as a kernel argument. `data` is a pointer, or a descriptor and then it has no strides."""
 
     data: TensorSpec | Descriptor
+    tail_data: Descriptor | Literal[False]  # for a second part, if `data` is a descriptor
     batch_stride: int | Literal[False]
     head_stride: int | Literal[False]
     row_stride: int | Int64 | Literal[False]
     column_stride: int | Int64 | Literal[False]
     width: Constant  # the head size
-    block: Constant  # the head size, padded to a power of two
+    block: Constant  # the head size padded to a power of two, or its first part: see `head_parts.py`
+    tail: Constant  # the columns of a second part, or 0
 
 
 class RowValues(NamedTuple):
@@ -52,20 +54,27 @@ def suits_tma(x: TensorSpec) -> bool:
     return bool(aligned_strides and x.aligned and x.numel and x.strides[3] == 1 and not x.shape[3] % lanes)
 
 
-def descriptor(x: TensorSpec, rows: int, layout: Any = None) -> Descriptor:
+def descriptor(x: TensorSpec, rows: int, columns: int) -> Descriptor:
     strides = [stride or x.shape[3] for stride in strides_of(x)]
-    return Descriptor(x.as_strided(x.shape, strides), (1, 1, rows, padded(x.shape[3])), layout)
+    return Descriptor(x.as_strided(x.shape, strides), (1, 1, rows, columns))
 
 
-def matrices(x: TensorSpec, tma_rows: int = 0) -> Matrices:
-    """With `tma_rows`, tiles of that many rows go through a tensor descriptor, if the layout allows one."""
-    sizes = constant(x.shape[3]), constant(padded(x.shape[3]))
+def _part_widths(size: int) -> tuple[int, int]:
+    half = padded(size) // 2
+    return (half, padded(size - half)) if padded(size - half) < half else (padded(size), 0)
+
+
+def matrices(x: TensorSpec, tma_rows: int = 0, in_parts: bool = False) -> Matrices:
+    """With `tma_rows`, tiles of that many rows go through a tensor descriptor, if they are whole and aligned."""
+    block, tail = _part_widths(x.shape[3]) if in_parts else (padded(x.shape[3]), 0)
+    sizes = constant(x.shape[3]), constant(block), constant(tail)
     if tma_rows and suits_tma(x):
-        return Matrices(descriptor(x, tma_rows), False, False, False, False, *sizes)
+        descriptors = descriptor(x, tma_rows, block), tail > 0 and descriptor(x, tma_rows, tail)
+        return Matrices(*descriptors, False, False, False, False, *sizes)
     batch, head, row, column = strides_of(x)
     if row >= _WIDE_STRIDE or column >= _WIDE_STRIDE:
-        return Matrices(x, batch, head, Int64(row), Int64(column), *sizes)
-    return Matrices(x, batch, head, row, column, *sizes)
+        return Matrices(x, False, batch, head, Int64(row), Int64(column), *sizes)
+    return Matrices(x, False, batch, head, row, column, *sizes)
 
 
 @triton.jit

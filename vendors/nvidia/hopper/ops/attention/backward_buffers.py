@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flag_gems.runtime.adapters import gluon
-from flag_gems.runtime.adapters.gluon import fence_async_shared, gl
+from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.vendors.nvidia.hopper.ops import multistage
-from flag_gems.vendors.nvidia.hopper.ops.attention import parts
-from flag_gems.vendors.nvidia.hopper.ops.attention.parts import operand_layout
+from flag_gems.vendors.nvidia.hopper.ops.attention import bias_tiles, parts
 from flag_gems.vendors.nvidia.hopper.ops.multistage import WGMMA_M, Barriers
 
 CONSUMERS = gl.constexpr(2)
@@ -25,21 +24,24 @@ class SharedStorage(NamedTuple):
     result: tuple[gl.shared_memory_descriptor, ...]
     resident_barriers: Barriers
     streamed_barriers: Barriers
+    bias: bias_tiles.BiasBuffers | tuple[()]
 
 
 @gluon.jit
 def allocate(
-    resident, resident_partner, streamed, streamed_partner,
-    QK_PARTS: gl.constexpr, V_PARTS: gl.constexpr, STAGES: gl.constexpr,
+    resident, resident_partner, streamed, streamed_partner, bias,
+    QK_PARTS: gl.constexpr, V_PARTS: gl.constexpr, STAGES: gl.constexpr, RESIDENT_STAGES: gl.constexpr,
 ):  # fmt: skip
+    """With two `RESIDENT_STAGES`, the producer loads the next item while this one is computed."""
     return SharedStorage(
-        parts.make_buffers(resident, QK_PARTS, CONSUMERS),
-        parts.make_buffers(resident_partner, V_PARTS, CONSUMERS),
+        parts.make_buffers(resident, QK_PARTS, RESIDENT_STAGES * CONSUMERS),
+        parts.make_buffers(resident_partner, V_PARTS, RESIDENT_STAGES * CONSUMERS),
         parts.make_buffers(streamed, QK_PARTS, STAGES),
         parts.make_buffers(streamed_partner, V_PARTS, STAGES),
         parts.make_buffers(resident, len(resident), CONSUMERS),
-        multistage.make_barriers(CONSUMERS, 1),
+        multistage.make_barriers(RESIDENT_STAGES * CONSUMERS, 1),
         multistage.make_barriers(STAGES, CONSUMERS),
+        bias_tiles.allocate(bias, 1),
     )
 
 
@@ -69,18 +71,11 @@ def load_resident(smem, resident, partner, done, origin, head, row):
 
 
 @gluon.jit
-def resident_operands(smem, stage, IN_REGISTERS: gl.constexpr):
-    """The resident tiles as wgmma operands. `IN_REGISTERS` loads them, which frees their buffers for the next item."""
-    if IN_REGISTERS:
-        LAYOUT: gl.constexpr = operand_layout(smem.streamed[0].shape[-2])
-        resident = (parts.stage_tile(smem.resident[0], stage).load(LAYOUT),)
-        partner = (parts.stage_tile(smem.resident_partner[0], stage).load(LAYOUT),)
-        fence_async_shared()
-        multistage.consumer_release(smem.resident_barriers, stage)
-    else:
-        resident = parts.stage_tiles(smem.resident, stage)
-        partner = parts.stage_tiles(smem.resident_partner, stage)
-    return resident, partner
+def wait_resident(smem, done, WARPGROUP: gl.constexpr):
+    """(the stage, the resident tile and its partner as wgmma operands)."""
+    stage = multistage.consumer_wait(smem.resident_barriers, done * CONSUMERS + WARPGROUP)
+    own = stage if smem.resident[0].shape[0] > CONSUMERS else WARPGROUP  # a constant takes no register
+    return stage, (parts.stage_tiles(smem.resident, own), parts.stage_tiles(smem.resident_partner, own))
 
 
 @gluon.jit

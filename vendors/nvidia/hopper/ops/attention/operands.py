@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.attention import tiles
-from flag_gems.ops.attention.problem import Attention
+from flag_gems.ops.attention.problem import Attention, has_aligned_rows
+from flag_gems.ops.attention.spans import is_copied
 from flag_gems.ops.matmul.gemm import strides_of
 from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -45,9 +46,19 @@ def widths_of(a: Attention) -> Widths:
     return Widths((128,), (128,)) if qk == v == (64, 64) else Widths(qk, v)
 
 
+def _suits_tma(a: Attention) -> bool:
+    """Whether any mask tensor can be loaded in tiles, which start at aligned keys, and only has to be added."""
+    if a.bias is None:
+        return True
+    is_simple = a.bias.dtype is a.q.dtype and a.window_left is None and a.without_bias().is_plain
+    return is_simple and (has_aligned_rows(a.bias) or is_copied(a.bias))
+
+
 def fits(p: PlanBuilder, a: Attention, *others: TensorSpec) -> bool:
     """Whether the Gluon kernels can take this call. They load padding keys, which `seqused_k` alone rules out."""
-    if not p.capabilities.gluon or a.q.itemsize != 2 or a.bias is not None:
+    if not p.capabilities.gluon or a.q.itemsize != 2 or not _suits_tma(a):
+        return False
+    if a.dropout is not None and a.dropout.equals(1):  # the results are divided by the share that is kept
         return False
     if a.lengths.seqused_k is not False and a.lengths.leftpad_k is False:
         return False
@@ -68,6 +79,14 @@ def descriptors(a: Attention, x: TensorSpec, widths: tuple[int, ...], rows: int 
     return tuple(Descriptor(x, (1, 1, 1, rows, width), _LAYOUTS[width]) for width in dict.fromkeys(widths))
 
 
+def bias_descriptor(a: Attention, queries: int, keys: int) -> Descriptor | Literal[False]:
+    """For tiles of that size. A broadcast dim keeps its stride of 0."""
+    if a.bias is None:
+        return False
+    bias = a.bias.as_strided((1, *a.bias.shape), (0, *strides_of(a.bias)[:3], 1))
+    return Descriptor(bias, (1, 1, 1, queries, keys), _LAYOUTS[keys])
+
+
 def inputs(a: Attention, widths: Widths, q_rows: int, kv_rows: int) -> tuple[tuple[Descriptor, ...], ...]:
     """The descriptors of Q, K and V."""
     k, v = descriptors(a, a.visible(a.k), widths.qk, kv_rows), descriptors(a, a.visible(a.v), widths.v, kv_rows)
@@ -78,7 +97,7 @@ def common_arguments(a: Attention, widths: Widths) -> dict[str, Any]:
     """A window that has no right side gets a distant one, so that a causal mask selects no variant."""
     window = (a if a.window_right is not None else replace(a, window_right=2**29)).window()
     return dict(
-        scoring=a.scoring(),
+        scoring=a.without_bias().scoring()._replace(plain=a.is_plain),
         window=window,
         QK_PARTS=len(widths.qk),
         V_PARTS=len(widths.v),

@@ -123,11 +123,11 @@ def scale_rows(acc, factor):
 
 
 @gluon.jit
-def issue_scores(left, buffers, stage, into):
-    """Starts `left` times the transposed tile, overwriting the registers of `into`. Each part is one wgmma group."""
+def issue_scores(left, buffers, stage, into, ADDS: gl.constexpr = False):
+    """Starts `left` times the transposed tile, which overwrites `into` or `ADDS` to it. A part is one wgmma group."""
     for part in gl.static_range(len(buffers)):
         right = stage_tile(buffers[part], stage).permute([1, 0])
-        into = warpgroup_mma(left[part], right, into, use_acc=part > 0, is_async=True)
+        into = warpgroup_mma(left[part], right, into, use_acc=ADDS or part > 0, is_async=True)
     return into
 
 

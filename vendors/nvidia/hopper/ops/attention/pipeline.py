@@ -1,4 +1,4 @@
-"""What the three warp-specialised kernels share: ping-pong barriers, and masks that take few registers.
+"""Parts of the warp-specialised kernels: the forward pass's ping-pong barriers, and masks that take few registers.
 
 Each program is persistent, one for each SM. For a work item, every consumer warpgroup keeps 64 rows of one operand
 resident, while a producer warp streams tiles of the other through a multistage buffer with TMA loads.

@@ -17,12 +17,20 @@ from flag_gems.ops.attention.problem import Attention, Gradients
 from flag_gems.ops.attention.sequences import Work, plan_work, stats_length
 from flag_gems.runtime.adapters.gluon import gl
 from flag_gems.runtime.declare import override
+from flag_gems.runtime.declines import supported
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.operands import Descriptor, TensorSpec
-from flag_gems.vendors.nvidia.hopper.ops.attention import backward_keys, backward_queries, forward
+from flag_gems.runtime.planning.operands import Descriptor, Opaque, TensorSpec
+from flag_gems.vendors.nvidia.hopper.ops.attention import (
+    backward_keys,
+    backward_queries,
+    dropout_tiles,
+    forward,
+    mask_tables,
+)
 from flag_gems.vendors.nvidia.hopper.ops.attention.operands import (
     ROWS,
     Widths,
+    bias_descriptor,
     common_arguments,
     descriptors,
     fits,
@@ -35,9 +43,11 @@ from flag_gems.vendors.nvidia.hopper.ops.dependent_launch import early_start
 _ITEM_ROWS = 2 * ROWS  # in the backward pass
 _NARROW = Widths((64,), (64,))
 _VECTOR_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
-# In a loop over tiles of 64 rows, ptxas 12.8 and 12.9 may overwrite a wgmma operand that is kept in registers for the
-# next step with P or dS, which have the same shape. So only loops over tiles of 128 keep one there.
-_HELD_BLOCK = 128
+_LEAST_WAVES = 4  # in a section of heads. With fewer, a causal mask can leave one program twice the mean's work
+
+
+def _plan_work(p: PlanBuilder, a: Attention, block: int, by_keys: bool = False, splits: int = 1) -> Work:
+    return plan_work(p, a, block, by_keys, splits, _LEAST_WAVES * p.hardware.sm_count)
 
 
 def _programs(p: PlanBuilder, work: Work) -> int:
@@ -45,40 +55,69 @@ def _programs(p: PlanBuilder, work: Work) -> int:
 
 
 def _is_light(a: Attention) -> bool:
-    """Whether the softmax needs no registers beyond the scores themselves."""
-    return a.is_plain and a.dropout is None
+    """Whether the softmax needs next to no registers beyond the scores themselves."""
+    return a.without_bias().is_plain and (a.dropout is None or a.has_cudnns_dropout)
+
+
+def _is_bare(a: Attention) -> bool:
+    """Whether this is head size 64, with nothing but a scale and a window."""
+    return widths_of(a) == _NARROW and a.is_plain and a.dropout is None
+
+
+def _is_long(a: Attention, tokens: int) -> bool:
+    """Whether to take tiles of 128 rows, and not the portable kernels' 64.
+
+    A mask suggests lengths that vary, so a small batch keeps to these kernels, and seldom waits for others to compile.
+    """
+    return tokens > (128 if a.bias is None else 64 if a.q.shape[0] * a.q.shape[1] > 1024 else 32)
+
+
+def _bias_columns(a: Attention, block: int) -> int:
+    return block * (a.bias is not None)
+
+
+def _fits(p: PlanBuilder, a: Attention, *others: TensorSpec, otherwise: bool = True) -> bool:
+    """Declines a call with cuDNN's dropout that does not fit, because the portable kernels cannot draw its mask."""
+    does_fit = otherwise and fits(p, a, *others)
+    if a.has_cudnns_dropout:
+        supported(does_fit and a.q.shape[2] > 1 and dropout_tiles.knows_cudnns_mask(), backends.DROPOUT)
+    return does_fit
 
 
 def run_forward(p: PlanBuilder, a: Attention, out: TensorSpec, lse: TensorSpec | None) -> None:
     if suits_packing(p, a, lse):
         return plan_packed(p, a, out, lse, start=early_start(p))
-    if not fits(p, a, out):
+    if not _fits(p, a, out):
         return plan_forward(p, a, out, lse)
     queries, widths = a.q.shape[2], widths_of(a)
     # At head size 64 the softmax is the bottleneck. A third warpgroup hides it better, unless its rows are padding.
     three = queries >= 4096 or (a.window_right is None and -queries % (3 * ROWS) <= -queries % (2 * ROWS))
     three = three and a.is_dense and a.window_left is None
-    default = dict(SPECIALISED=queries > 128, BLOCK=128, CONSUMERS=2 + three, STAGES=3, TURNS=True)
+    block = 64 if a.bias is not None and a.dropout is not None else 128
+    default = dict(SPECIALISED=_is_long(a, queries), BLOCK=block, CONSUMERS=2 + three, STAGES=3, TURNS=True)
     config = p.config("attention_forward_specialised", default, **a.features())
-    if not config["SPECIALISED"]:
+    if not config["SPECIALISED"] and not a.has_cudnns_dropout:
         return plan_forward(p, a, out, lse)
-    consumers = config["CONSUMERS"] if widths == _NARROW and _is_light(a) else 2  # a third leaves few registers
+    consumers = config["CONSUMERS"] if _is_bare(a) else 2  # a third leaves few registers
     block = config["BLOCK"] if sum(widths.v) <= 128 and widths.total <= 320 else 64
-    work = plan_work(p, a, consumers * ROWS)
+    held = sum(widths.qk) + _bias_columns(a, block)
+    if most_stages(p, held, widths.v, consumers, 2 * block * widths.total) < 2:
+        block, held = 64, sum(widths.qk) + _bias_columns(a, 64)
+    a, (work,) = mask_tables.plan_ranges(p, a, consumers * ROWS, _plan_work(p, a, consumers * ROWS))
     p.launch(
         forward.gems_attention_forward_specialised,
         _programs(p, work),
         out=descriptors(a, out, widths.v),
         lse=tiles.row_values(lse),
         inputs=inputs(a, widths, ROWS, block),
-        dropout=a.dropout_argument(a.dropout is not None and p.random(None, 4)),
+        bias=bias_descriptor(a, ROWS, block),
+        dropout=a.new_dropout(p),
         sinks=a.sinks or False,
         work=work,
         lse_format=a.lse_format,
         CONSUMERS=consumers,
-        STAGES=min(config["STAGES"], most_stages(p, sum(widths.qk), widths.v, consumers, 2 * block * widths.total)),
+        STAGES=min(config["STAGES"], most_stages(p, held, widths.v, consumers, 2 * block * widths.total)),
         PINGPONG=config["TURNS"],
-        IN_REGISTERS=widths == _NARROW and consumers == 2 and block == _HELD_BLOCK,
         **common_arguments(a, widths),
     )
 
@@ -88,51 +127,73 @@ def run_backward(
 ) -> None:
     batch, heads, queries, _ = a.q.shape
     length = stats_length(a, _ITEM_ROWS)
-    if batch * heads * 2 * length >= 2**31 or not fits(p, a, grad, out, into.q, into.k, into.v):
+    is_usual = batch * heads * _planes(a) * length < 2**31 and into.bias is None
+    if not _fits(p, a, grad, out, into.q, into.k, into.v, otherwise=is_usual):
         return plan_backward(p, a, grad, out, lse, into)
-    widths = widths_of(a)
-    # TURNS is ping-pong scheduling: it gains 2% at most here, and loses 5 to 10% at 16,384 tokens. HELD keeps Q and dO
-    # in registers.
-    default = dict(SPECIALISED=min(queries, a.k.shape[2]) > 128, BLOCK_N=128, BLOCK_M=128, STAGES=4, TURNS=False)
-    config = p.config("attention_backward_specialised", default | dict(HELD=True), **a.features())
-    if not config["SPECIALISED"]:
+    widths, is_long = widths_of(a), _is_long(a, min(queries, a.k.shape[2]))
+    default = dict(SPECIALISED=is_long, BLOCK_N=128, BLOCK_M=128, STAGES=4)
+    config = p.config("attention_backward_specialised", default, **a.features())
+    if not config["SPECIALISED"] and not a.has_cudnns_dropout:
         return plan_backward(p, a, grad, out, lse, into)
-    stats = p.empty((batch * heads * 2 * length,), torch.float32)
-    shared = common_arguments(a, widths) | dict(length=length, dropout=a.dropout_argument(), PINGPONG=config["TURNS"])
+    stats = p.empty((batch * heads * _planes(a) * length,), torch.float32)
+    shared = common_arguments(a, widths) | dict(dropout=a.dropout_argument(), FOLDS_STATS=_is_bare(a))
 
-    largest = 32 if widths.total > 384 else 64 if widths.total > 256 or not _is_light(a) else 128
-    block = min(config["BLOCK_N"], largest)
-    work = plan_work(p, a, _ITEM_ROWS)
+    is_pipelined = a.is_plain and a.dropout is None and widths.total <= 320
+    is_roomy = _is_light(a) and a.dropout is None and widths.total <= (128 if is_pipelined else 256)
+    largest = 32 if widths.total > 384 else 128 if is_roomy else 64
+    block, stages = _fit_block(p, a, config, min(config["BLOCK_N"], largest), 0)
+    splits, partial = split_groups(p, a, into, _ITEM_ROWS)
+    works = _plan_work(p, a, _ITEM_ROWS), _plan_work(p, a, _ITEM_ROWS, by_keys=True, splits=splits)
+    a, (work, by_keys) = mask_tables.plan_ranges(p, a, _ITEM_ROWS, *works)
+    mask_tables.plan_row_offsets(p, a, lse, stats, length)
     p.launch(
         backward_queries.gems_attention_backward_queries_specialised,
         _programs(p, work),
         grad_q=descriptors(a, into.q, widths.qk),
-        stats=stats,
-        grad_out=descriptors(a, grad, widths.v),
+        stats=(stats, Opaque(length)),
         saved=row_stats.saved(a, out, lse, into),
-        inputs=inputs(a, widths, ROWS, block),
+        inputs=(*inputs(a, widths, ROWS, block), descriptors(a, grad, widths.v)),
+        bias=bias_descriptor(a, ROWS, block),
         work=work,
-        STAGES=min(config["STAGES"], most_stages(p, widths.total, widths.qk, 2, 2 * block * widths.total)),
-        IN_REGISTERS=config["HELD"] and widths == _NARROW and block == _HELD_BLOCK,
+        PIPELINED=is_pipelined,
+        **stages,
         **shared,
     )
-    _plan_keys(p, a, grad, stats, into, config, shared)
+    _plan_keys(p, a, grad, stats, partial, by_keys, config, shared)
+    sum_splits(p, splits, partial, into)
+
+
+def _planes(a: Attention) -> int:
+    return 2 if a.bias is None else mask_tables.PLANES.value
+
+
+def _fit_block(
+    p: PlanBuilder, a: Attention, config: dict[str, Any], block: int, planes: int
+) -> tuple[int, dict[str, int]]:
+    """The largest streamed tile up to `block` that has room for two stages, and the stages of a backward kernel."""
+    widths = widths_of(a)
+
+    def room(resident_stages: int) -> int:
+        held = resident_stages * widths.total + _bias_columns(a, block)
+        return most_stages(p, held, widths.qk, 2, 2 * block * (widths.total + 2 * planes))
+
+    while block > 32 and room(1) < 2:
+        block //= 2
+    resident_stages = 2 if room(2) >= 3 else 1
+    return block, dict(STAGES=min(config["STAGES"], room(resident_stages)), RESIDENT_STAGES=resident_stages)
 
 
 def _plan_keys(
-    p: PlanBuilder, a: Attention, grad: TensorSpec, stats: TensorSpec, into: Gradients, config: dict[str, Any],
-    shared: dict[str, Any],
+    p: PlanBuilder, a: Attention, grad: TensorSpec, stats: TensorSpec, into: Gradients, work: Work,
+    config: dict[str, Any], shared: dict[str, Any],
 ) -> None:  # fmt: skip
     widths = widths_of(a)
     is_apart = widths.total > 320
-    columns = (
-        max(map(sum, widths)) if is_apart else widths.total
-    )  # of the accumulators, which take half a register each
+    columns = max(map(sum, widths)) if is_apart else widths.total  # of the accumulators, at half a register each
     is_tight = columns > (256 if _is_light(a) else 192) or widths.total > 384
-    block = min(config["BLOCK_M"], 32 if is_tight else 128 if widths == _NARROW and _is_light(a) else 64)
-    splits, partial = split_groups(p, a, into, _ITEM_ROWS)
-    work = plan_work(p, a, _ITEM_ROWS, by_keys=True, splits=splits)
-    grad_k, grad_v = descriptors(a, partial.k, widths.qk), descriptors(a, partial.v, widths.v)
+    largest = 32 if is_tight else 128 if widths == _NARROW and _is_light(a) and a.dropout is None else 64
+    block, stages = _fit_block(p, a, config, min(config["BLOCK_M"], largest), _planes(a))
+    grad_k, grad_v = descriptors(a, into.k, widths.qk), descriptors(a, into.v, widths.v)
     for own_k, own_v in [(grad_k, False), (False, grad_v)] if is_apart else [(grad_k, grad_v)]:
         p.launch(
             backward_keys.gems_attention_backward_keys_specialised,
@@ -140,23 +201,23 @@ def _plan_keys(
             grad_k=own_k,
             grad_v=own_v,
             stats=Descriptor(stats, (block,), _VECTOR_LAYOUT),
-            grad_out=descriptors(a, grad, widths.v, block),
-            inputs=inputs(a, widths, block, ROWS),
+            length=stats_length(a, _ITEM_ROWS),
+            inputs=(*inputs(a, widths, block, ROWS), descriptors(a, grad, widths.v, block)),
+            bias=bias_descriptor(a, block, ROWS),
             work=work,
-            STAGES=min(config["STAGES"], most_stages(p, widths.total, widths.qk, 2, 2 * block * (widths.total + 4))),
+            **stages,
             **shared,
         )
-    sum_splits(p, splits, partial, into)
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     backends.FLASH: functools.partial(backends.flash, run=run_forward),
     backends.EFFICIENT: functools.partial(backends.efficient, run=run_forward),
-    backends.CUDNN: functools.partial(backends.cudnn, run=run_forward),
+    backends.CUDNN: functools.partial(backends.cudnn, run=run_forward, draws_mask=True),
     own_ops.ATTENTION: functools.partial(own_ops.attention, run=run_forward),
     f"{backends.FLASH}_backward": functools.partial(backends.flash_backward, run=run_backward),
     f"{backends.EFFICIENT}_backward": functools.partial(backends.efficient_backward, run=run_backward),
-    f"{backends.CUDNN}_backward": functools.partial(backends.cudnn_backward, run=run_backward),
+    f"{backends.CUDNN}_backward": functools.partial(backends.cudnn_backward, run=run_backward, draws_mask=True),
     aten_varlen.FORWARD: functools.partial(aten_varlen.forward, run=run_forward),
     aten_varlen.BACKWARD: functools.partial(aten_varlen.backward, run=run_backward),
     own_ops.ATTENTION_BACKWARD: functools.partial(own_ops.attention_backward, run=run_backward),
