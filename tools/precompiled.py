@@ -24,13 +24,15 @@ os.environ.update(GEMS_VENDOR="nvidia", ARCH="sm_90", GEMS_LAUNCHER="native")
 
 import torch
 import triton
-from precompiled_cases import CASES, Case
+from precompiled_cases import CASES, SEED, Case
 
 import flag_gems
 from flag_gems.harness.calls import tensors_in
 from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.backend import get_backend_state
+from flag_gems.runtime.declare import is_own
 from flag_gems.runtime.devices.driver import LoadedKernel
+from flag_gems.runtime.dispatch.stock import run_reference
 from flag_gems.runtime.planning.describe import describe
 from flag_gems.runtime.planning.planner import Planning
 from flag_gems.runtime.planning.variants import Constant, Variant
@@ -64,6 +66,9 @@ def plan_all(load: Callable[[Variant, int], LoadedKernel]) -> None:
     if state.arch != "hopper" or state.import_errors:
         sys.exit(f"Hopper's kernels did not load: {state.import_errors or 'they need Triton 3.6'}")
     driver.load = load  # type: ignore[method-assign,assignment]
+    from flag_gems.vendors.nvidia.hopper.ops.attention import dropout_tiles
+
+    dropout_tiles.knows_cudnns_mask = lambda: True  # the two machines may have different releases of cuDNN
     for case in CASES:
         call, _ = case.make("meta")
         planning = Planning(call.key, state, driver, routes=False)
@@ -107,15 +112,21 @@ def worst_error(returned: Any, exact: list[torch.Tensor]) -> float:
     return max(errors)
 
 
+def seeded(run: Callable[[], Any]) -> Any:
+    torch.manual_seed(SEED)
+    return run()
+
+
 def passes(case: Case) -> bool:
     torch.manual_seed(0)
     call, reference = case.make("cuda")
     exact = reference()
     flag_gems.reset_stats()
-    with flag_gems.only_enable(include=[call.key], policy="triton"):
-        results = [call() for _ in range(REPEATS)]  # all alive, so that none can inherit a right answer's memory
+    with flag_gems.use_gems(include=[] if is_own(call.key) else [call.key], policy="triton"):
+        results = [seeded(call) for _ in range(REPEATS)]  # all alive, so that none can inherit a right answer's memory
     reasons = list(flag_gems.stats()[call.key].reasons)
-    ours, stock = max(worst_error(each, exact) for each in results), worst_error(call(), exact)
+    theirs = run_reference(call.key, "to compare", *call.arguments) if is_own(call.key) else seeded(call)
+    ours, stock = max(worst_error(each, exact) for each in results), worst_error(theirs, exact)
     is_right = not reasons and ours <= max(3 * stock, LEAST_TOLERANCE) < 1
     print(f"{'ok    ' if is_right else 'FAILED'} {case.label}: error {ours:.1e}, stock's {stock:.1e}", *reasons)
     return is_right
