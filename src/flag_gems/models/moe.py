@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.binding import autocast
+from flag_gems.fused.loss.chunks import is_capturing
 from flag_gems.fused.moe.experts import run_experts
 from flag_gems.fused.moe.grouped_linear import grouped_linear
 from flag_gems.fused.moe.routing import route
@@ -72,7 +73,8 @@ def _traced_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _grouped_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 2 and type(args[1]) in (list, tuple) and not torch.compiler.is_compiling():
+    """The counts are copied from the host, which a CUDA graph could not repeat."""
+    if len(args) == 2 and type(args[1]) in (list, tuple) and not (torch.compiler.is_compiling() or is_capturing()):
         (x, counts), (found, _) = args, match_call(match_grouped_linear, self.gems_specimen, self, args[:1], kwargs)
         if found and _takes(x, w := getattr(self, found.weight)) and len(counts) == len(w):
             if all(type(each) is int and each >= 0 for each in counts) and sum(counts) == len(x):

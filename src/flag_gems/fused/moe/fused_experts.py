@@ -12,7 +12,7 @@ from flag_gems.engines.elementwise import map_elements
 from flag_gems.fused.binding import forward_only
 from flag_gems.fused.moe import experts, reference, steps
 from flag_gems.fused.moe.gate import GPT_OSS, SCHEMA, Gate, gate_of
-from flag_gems.fused.moe.weight_only import Multiply, Quantised, check_layer, multiply_portable
+from flag_gems.fused.moe.weight_only import Layers, Quantised, Routed, check_layer, portable_layers
 from flag_gems.fused.quantization.formats import LARGEST, QUANTISED
 from flag_gems.fused.quantization.per_token_group import plan_quantise, quantise
 from flag_gems.fused.quantization.scaled_mm import Scaled, multiply_scaled
@@ -94,7 +94,7 @@ def plan(
 def plan_weight_only(
     p: PlanBuilder, x: Spec, w1: Spec, w2: Spec, weights: Spec, ids: Spec, weighs_input: bool, local_ids: Spec | None,
     w1_scale: Spec, w1_zeros: Spec | None, w1_bias: Spec | None, w2_scale: Spec, w2_zeros: Spec | None,
-    w2_bias: Spec | None, *options: Any, multiply: Multiply = multiply_portable,
+    w2_bias: Spec | None, *options: Any, layers: Layers = portable_layers,
 ) -> Spec:  # fmt: skip
     valid(w1.ndim == w2.ndim == 3, "the weights must be 3-d")
     gate, bits = gate_of(options), 8 if w1.shape[2:] == x.shape[1:] else 4
@@ -103,9 +103,7 @@ def plan_weight_only(
     check_layer(first)
     check_layer(second)
     places, ends = steps.sort_by_expert(p, ids, w1.shape[0], local_ids)
-    gate_up, y = (p.empty((ids.numel, w.shape[1]), x.dtype) for w in (w1, w2))
-    multiply(p, gate_up, steps.permute(p, x, places, weights if weighs_input else None), first, ends)
-    multiply(p, y, steps.gate_rows(p, gate_up, gate), second, ends)
+    y = layers(p, Routed(x, places, ends, weights if weighs_input else None), first, second, gate)
     return steps.unpermute(p, y, places, None if weighs_input else weights)
 
 

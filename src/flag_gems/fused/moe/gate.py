@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flag_gems.engines import maths
 from flag_gems.fused.activation.gated import activate, activation_code
 from flag_gems.fused.activation.reference import ACTIVATIONS
 from flag_gems.runtime.declines import valid
@@ -93,16 +92,17 @@ def apply_gate(gate, up, code):
     """The result, and its derivatives by gate and by up. The compiler drops what is not used."""
     ACTIVATION: tl.constexpr = code.ACTIVATION
     ALPHA: tl.constexpr = code.ALPHA
-    limit = tl.full(gate.shape, code.LIMIT, gate.dtype)
-    value, slope = activate((maths.minimum(gate, limit) if code.LIMITS_INPUT else gate) * ALPHA, ACTIVATION)
+    limit: tl.constexpr = code.LIMIT
+    value, slope = activate((tl.where(gate > limit, limit, gate) if code.LIMITS_INPUT else gate) * ALPHA, ACTIVATION)
     value *= 1.0 / ALPHA
     if code.LIMITS_INPUT:
         slope = tl.where(gate <= limit, slope, 0.0)
     if code.LIMITS_ACTIVATION:
-        value, slope = maths.minimum(value, limit), tl.where(value <= limit, slope, 0.0)
+        value, slope = tl.where(value > limit, limit, value), tl.where(value <= limit, slope, 0.0)
     by_up = value
     if code.LIMITS_INPUT or code.LIMITS_ACTIVATION:
-        up, by_up = maths.maximum(maths.minimum(up, limit), -limit), tl.where(tl.abs(up) <= limit, value, 0.0)
+        by_up = tl.where(tl.abs(up) <= limit, value, 0.0)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if code.OFFSET != 0:
         up += code.OFFSET
     return value * up, slope * up, by_up

@@ -21,9 +21,17 @@ def _pointers(rows, row, col):
 
 
 @triton.jit
-def gems_moe_permute(out, x, places, weights, n, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
+def word_order(values, PAIRS: tl.constexpr):
+    """Transposes each block of 8 x PAIRS, for a GEMM that takes PAIRS pairs of weights from a 32-bit word."""
+    return values.reshape(values.shape[0] // (8 * PAIRS), 8, PAIRS).permute(0, 2, 1).reshape(values.shape)
+
+
+@triton.jit
+def gems_moe_permute(out, x, places, weights, n, CHOICES: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr):
     token, col = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(_pointers(x, token, col), col < n)
+    if PAIRS > 1:
+        values = word_order(values, PAIRS)
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
         place = tl.load(places + pair)

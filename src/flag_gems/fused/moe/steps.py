@@ -55,14 +55,16 @@ def sort_by_expert(p: PlanBuilder, ids: Spec, experts: int, local_ids: Spec | No
     return places, ends
 
 
-def permute(p: PlanBuilder, x: Spec, places: Spec, weights: Spec | None = None, out: Spec | None = None) -> Spec:
-    """Copies each token's row to its k places in the sorted order."""
+def permute(
+    p: PlanBuilder, x: Spec, places: Spec, weights: Spec | None = None, out: Spec | None = None, pairs: int = 1
+) -> Spec:
+    """Copies each token's row to its k places in the sorted order. `pairs` is that of `word_order`."""
     (tokens, k), n = places.shape, x.shape[1]
     out = out or p.empty((places.numel, n), x.dtype)
     p.launch(
         kernels.gems_moe_permute, (tokens, cdiv(n, BLOCK)),
         out=as_rows(out), x=as_rows(x), places=Opaque(dense(p, places)), weights=Opaque(dense(p, weights)), n=n,
-        CHOICES=k, BLOCK=BLOCK,
+        CHOICES=k, PAIRS=pairs, BLOCK=BLOCK,
     )  # fmt: skip
     return out
 

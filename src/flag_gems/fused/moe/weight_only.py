@@ -21,6 +21,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.layout import cdiv
+from flag_gems.fused.moe.gate import Gate
+from flag_gems.fused.moe.steps import gate_rows, permute
 from flag_gems.ops.matmul.gemm import as_batch, strides_of
 from flag_gems.ops.matmul.grouped import Groups, find_rows
 from flag_gems.ops.matmul.tiled import precision_of
@@ -65,7 +67,16 @@ class Quantised(NamedTuple):
         return dict(dtype=x.dtype, bits=self.bits, m=cdiv(x.shape[0], experts), n=n, k=self.depth)
 
 
-Multiply = Callable[[PlanBuilder, Spec, Spec, Quantised, Spec], None]  # of out, x, the layer and `ends`
+class Routed(NamedTuple):
+    """The tokens, and where their rows go: see steps.py."""
+
+    x: Spec
+    places: Spec
+    ends: Spec
+    weights: Spec | None  # if they apply to the input
+
+
+Layers = Callable[[PlanBuilder, Routed, Quantised, Quantised, Gate], Spec]  # as `portable_layers`
 
 
 class Stack(NamedTuple):
@@ -83,6 +94,7 @@ class Sizes(NamedTuple):
     m: Opaque
     n: int
     k: int | Multiple
+    width: int  # of the result
 
 
 @triton.jit
@@ -176,12 +188,13 @@ def as_stack(x: Spec | None) -> Stack | None:
 
 def shared_arguments(out: Spec, x: Spec, layer: Quantised, ends: Spec, block_m: int, block_n: int) -> tuple[int, Any]:
     """The grid, and the arguments that an architecture's own kernel takes too."""
-    groups = Groups(as_batch(out), as_batch(x), layer.w, ends, False)
+    (m, k), n = x.shape, layer.w.shape[1]
+    groups = Groups(out.as_strided((1, m, n), (0, 0, 0)), as_batch(x), layer.w, ends, False)
     scales, zeros, bias = (Opaque(as_stack(each)) for each in (layer.scales, layer.zeros, layer.bias))
-    sizes = Sizes(Opaque(groups.number), Opaque(x.shape[0]), out.shape[1], _hinted(x.shape[1]))
+    sizes = Sizes(Opaque(groups.number), Opaque(m), n, _hinted(k), out.shape[1])
     return groups.most_tiles(block_m, block_n), dict(
         out=out, scales=scales, zeros=zeros, bias=bias, ends=Opaque(ends), sizes=sizes,
-        BITS=layer.bits, GROUP=int(layer.group), LANES=groups.lanes,
+        GROUP=int(layer.group), LANES=groups.lanes,
     )  # fmt: skip
 
 
@@ -200,14 +213,20 @@ def check_layer(layer: Quantised) -> None:
     supported(layer.group % 16 == 0, "a group's size is not a multiple of 16")
 
 
-def multiply_portable(p: PlanBuilder, out: Spec, x: Spec, layer: Quantised, ends: Spec) -> None:
-    """`x` and `out` are contiguous."""
-    features = layer.features(x)
+def _multiply(p: PlanBuilder, x: Spec, layer: Quantised, ends: Spec) -> Spec:
+    features, out = layer.features(x), p.empty((x.shape[0], layer.w.shape[1]), x.dtype)
     block_m = 16 if features["m"] <= 16 else 64 if features["m"] <= 64 else 128
     default = dict(BLOCK_M=block_m, BLOCK_N=64, BLOCK_K=256 // x.itemsize, num_warps=4, num_stages=3)
     config = p.config("weight_only_experts", default, **features)
     grid, arguments = shared_arguments(out, x, layer, ends, config["BLOCK_M"], config["BLOCK_N"])
     p.launch(
-        gems_weight_only_experts, grid, x=x, w=as_stack(layer.w),
+        gems_weight_only_experts, grid, x=x, w=as_stack(layer.w), BITS=layer.bits,
         PRECISION=precision_of(p, x.dtype) if x.dtype is torch.float32 else None, **arguments, **config,
     )  # fmt: skip
+    return out
+
+
+def portable_layers(p: PlanBuilder, routed: Routed, first: Quantised, second: Quantised, gate: Gate) -> Spec:
+    """The experts' results, in the sorted order."""
+    gate_up = _multiply(p, permute(p, routed.x, routed.places, routed.weights), first, routed.ends)
+    return _multiply(p, gate_rows(p, gate_up, gate), second, routed.ends)
