@@ -111,7 +111,7 @@ def weight_only_experts(t: Tensors) -> Iterator[Case]:
     def dequantised(x: Tensor, routing: Any, packed: Any, scales: Any, dense: Any) -> Tensor:
         return flag_gems.moe_experts(x, *dense, *routing)
 
-    for tokens, bits in ((64, 4), (64, 8), (512, 4), (2048, 4), (2048, 8)):
+    for tokens, bits in ((64, 4), (64, 8), (256, 4), (512, 4), (2048, 4), (2048, 8)):
         inputs, traffic = partial(make, tokens, bits), 32 * 2048 * 3072 * bits // 8
         flops = 2 * tokens * 4 * 2048 * 3072
         yield Case(f"{tokens} tokens, int{bits}", inputs, partial(run, bits), flops, traffic, near, dequantised)
