@@ -7,6 +7,7 @@ activation is computed again instead.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ class _Call(NamedTuple):
     outs: list[Tensor]
     hidden: Tensor
     masks: Maybe
-    ops: Any
+    ops: ModuleType
     scale: float
     rounds: bool
     activation: str | None
@@ -69,13 +70,15 @@ def _input_backward(grad: Tensor, x: Tensor, second: Maybe, activation: str | No
     return gated_backward(grad, x, second, activation, None, True)
 
 
-def _ops_for(rank: int, dtype: torch.dtype, *operands: Tensor) -> tuple[Any, bool]:
+def _ops_for(rank: int, dtype: torch.dtype, *operands: Tensor) -> tuple[ModuleType, bool]:
     """The module that computes the adapters' products in `dtype`, and whether that rounds them to bfloat16."""
     is_ordinary = all(each.dtype is dtype for each in operands) and high_rank.is_high(rank, dtype)
     return high_rank if is_ordinary else products, dtype is torch.bfloat16
 
 
-def _shrink(ops: Any, x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool) -> tuple[Tensor, Maybe, float]:
+def _shrink(
+    ops: ModuleType, x: Tensor, downs: list[Tensor], settings: Settings, rounds: bool
+) -> tuple[Tensor, Maybe, float]:
     """`hidden`, the dropout masks, and the scale with dropout's."""
     masks, scale = None, settings.scale / (1 - settings.dropout)
     if settings.dropout:
@@ -84,7 +87,7 @@ def _shrink(ops: Any, x: Tensor, downs: list[Tensor], settings: Settings, rounds
     return ops.shrink([x], downs, masks, scale, False, rounds), masks, scale
 
 
-def _write(ops: Any, outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
+def _write(ops: ModuleType, outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidden: Tensor, rounds: bool) -> None:
     adapted = [i for i, layer in enumerate(layers) if layer.down is not None]
     weights, ups = [layers[i].weight for i in adapted], [layers[i].up for i in adapted]
     for is_fused in matmul.choices([x], weights, [each.shape[0] for each in weights], hidden.shape[2]):
@@ -100,7 +103,7 @@ def _write(ops: Any, outs: list[Tensor], x: Tensor, layers: Sequence[Any], hidde
 
 
 def _input_gradient(
-    ops: Any, grads: list[Tensor], weights: list[Tensor], hidden: Tensor, downs: list[Tensor], masks: Maybe,
+    ops: ModuleType, grads: list[Tensor], weights: list[Tensor], hidden: Tensor, downs: list[Tensor], masks: Maybe,
     rounds: bool,
 ) -> Tensor:  # fmt: skip
     width, may_fuse = weights[0].shape[1], masks is None and ops is not reference
