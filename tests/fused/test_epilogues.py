@@ -63,6 +63,10 @@ def results(module, x):
     return y, *torch.autograd.grad(y, wanted, x.detach().flip(-1))
 
 
+def steps_of(node):
+    return {node.name()}.union(*[steps_of(each) for each, _ in node.next_functions if each])
+
+
 def three_ways(module, x, run=results):
     """Fused, stock and in float64."""
     stock, exact = run(module, x), run(copy.deepcopy(module).double(), x)
@@ -80,6 +84,56 @@ def test_an_mlp_is_as_accurate_as_stock(kind, tokens, hidden, width, device):
     module = kind(hidden, width).to(device, torch.bfloat16)
     assert_as_close_as_stock(*three_ways(module, random(device, 2, tokens // 2, hidden) * 3))
     assert calls("gated_linear") == calls("gated_linear_backward") == 1
+
+
+class Layer(nn.Module):
+    """A decoder layer, with a product of the projections in place of attention."""
+
+    def __init__(self, hidden, width, bias=False):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(hidden, each, bias=bias) for each in (hidden, 8, hidden))
+        self.first, self.second, self.mlp = nn.RMSNorm(hidden, 1e-5), nn.RMSNorm(hidden, 1e-5), MLP(hidden, width)
+
+    def forward(self, x):
+        residual = x
+        x = self.first(x)
+        q = self.q(x)
+        k = self.k(x)
+        v = self.v(x)
+        x = residual + q * k.repeat_interleave(q.shape[-1] // 8, -1) * v
+        residual = x
+        x = self.second(x)
+        x = self.mlp(x)
+        x = residual + x
+        return x
+
+
+@SIZES
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_layer_merges_its_projections_and_residual_adds(bias, tokens, hidden, width, device):
+    torch.manual_seed(0)
+    module = Layer(hidden, width, bias).to(device, torch.bfloat16)
+    outcomes = three_ways(module, random(device, 2, tokens // 2, hidden))
+    assert_as_close_as_stock(*[[y, dx, torch.cat([each.flatten() for each in rest])] for y, dx, *rest in outcomes])
+    assert calls("merged_linear") == (not bias) and calls("summed_matmul") == 3
+    assert "GemsNormAndInputBackward" in steps_of(module(random(device, 2, hidden).requires_grad_()).grad_fn)
+
+
+def test_a_layer_has_second_derivatives_and_calls_hooks(device):
+    def run(module, x):
+        x = x.to(module.q.weight.dtype).requires_grad_()
+        (slope,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().mean(), [x, *module.parameters()])
+
+    torch.manual_seed(0)
+    module, x, seen = Layer(16, 24).to(device), random(device, 5, 16, dtype=torch.float32), []
+    ours, _, exact = three_ways(module, x, run)
+    torch.testing.assert_close(ours, exact, check_dtype=False, atol=1e-4, rtol=1e-3)
+    expected = module(x)
+    for each in (module.first, module.mlp):
+        each.register_forward_hook(lambda *args: seen.append(args[2]))
+    torch.testing.assert_close(module(x), expected)
+    assert len(seen) == 2
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, F.relu])

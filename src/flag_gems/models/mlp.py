@@ -35,12 +35,17 @@ def _product(mlp: GatedMLP, operands: list[Tensor], down: nn.Module | None) -> T
     return down(product) if down else product
 
 
-def _through_down(module: Any, mlp: GatedMLP, x: Tensor, down: nn.Module | None) -> Tensor:
+def _in_epilogues(module: Any, mlp: GatedMLP, x: Tensor, down: Any, residual: Tensor | None = None) -> Tensor | None:
     is_plain = mlp.packing in (None, "gate_first") and mlp.limit is None and mlp.gate_scale == 1
-    if is_plain and down and mlp.gate and mlp.up:
-        layers = [getattr(module, name) for name in dict.fromkeys((mlp.gate, mlp.up))]
-        if (y := fused_mlp(x, layers, mlp.activation, down)) is not None:
-            return y
+    if not (is_plain and down and mlp.gate and mlp.up):
+        return None
+    layers = [getattr(module, name) for name in dict.fromkeys((mlp.gate, mlp.up))]
+    return fused_mlp(x, layers, mlp.activation, down, residual)
+
+
+def _through_down(module: Any, mlp: GatedMLP, x: Tensor, down: nn.Module | None) -> Tensor:
+    if (y := _in_epilogues(module, mlp, x, down)) is not None:
+        return y
     if mlp.gate is None:
         operands = [x]
     elif mlp.packing:
@@ -57,6 +62,23 @@ def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
     for kind, value in mlp.tail[1:] if has_down else mlp.tail:
         y = getattr(module, value)(y) if kind == "child" else y * value if kind == "scale" else F.dropout(y, value)
     return y
+
+
+def mlp_and_add(module: Any, x: Any, residual: Any) -> Any:
+    """`residual + module(x)`."""
+    cls = type(module)
+    is_direct = hasattr(cls, "gems_mlp") and cls.forward is cls.gems_entry and not has_hooks(module)
+    if is_direct and is_ours(x) and is_ours(residual) and not torch.compiler.is_compiling():
+        mlp = match_call(match_mlp, module.gems_mlp, module, (x,), {})[0]
+        if mlp and [kind for kind, _ in mlp.tail] == ["child"] and _are_alike(x, residual):
+            if (y := _in_epilogues(module, mlp, x, getattr(module, mlp.tail[0][1]), residual)) is not None:
+                return y
+    return residual + module(x)
+
+
+def _are_alike(x: Tensor, other: Tensor) -> bool:
+    is_dense = other.layout is torch.strided and not other.is_nested and other.is_contiguous()
+    return is_dense and (other.shape, other.dtype, other.device) == (x.shape, x.dtype, x.device)
 
 
 def _mlp_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.fused.normalization.gated import gated_rms_norm
-from flag_gems.fused.normalization.norm import norm, sum_and_norm
+from flag_gems.fused.normalization.norm import norm, norm_and_input, sum_and_norm
 from flag_gems.models.functions import Function, can_edit
 from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.mlp import mlp_and_add
 from flag_gems.models.overwriting import overwrites_inputs
 from flag_gems.models.patching import Patch, Rewrite, is_ours, original_class
 from flag_gems.models.projections import mark_recomputable, project
@@ -89,6 +90,18 @@ def add_and_norm(module: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return module(total), total
 
 
+def norm_and_keep(module: Any, x: Any) -> tuple[Any, Any]:
+    """`module(x)` and `x`."""
+    trains = _has_rows(x) and x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    found = _bypass(module, x) if trains else None
+    if found is None:
+        return module(x), x
+    options = (*_parameters(module, found), found.eps, found.style)
+    normed, kept = norm_and_input(x, *options)
+    mark_recomputable(normed, x, *options)
+    return normed, kept
+
+
 def _by_sample(factor: Any, x: Tensor) -> bool:
     if not (is_ours(factor) and factor.is_floating_point() and factor.ndim == x.ndim > 2):
         return False
@@ -115,7 +128,8 @@ def _examine_parent(module: nn.Module) -> Patch | None:
     forward = original_class(module).forward
     if not (norms or len(linears) > 1) or not can_edit(forward) or isinstance(mlp_of(module), GatedMLP):
         return None
-    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project)
+    mlps = tuple([name for name, child in children.items() if isinstance(mlp_of(child), GatedMLP)])
+    fusions = Fusions(tuple(norms), tuple(linears), add_and_norm, modulate, project, mlps, mlp_and_add, norm_and_keep)
     return dict(forward=Rewrite(fusions)) if fusions.change(forward) else None
 
 

@@ -12,6 +12,8 @@ from torch.nn.functional import linear
 
 from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
 from flag_gems.fused.binding import autograd_function
+from flag_gems.fused.matmul.fused_gemm import is_faster_fused
+from flag_gems.fused.matmul.merged import merged_linear, summed_matmul
 from flag_gems.fused.normalization.norm import norm
 from flag_gems.models import lora
 from flag_gems.models.patching import is_ours, is_plain_linear
@@ -70,23 +72,40 @@ def _parameter_gradients(grad: Tensor, x: Tensor, needed: tuple[bool, ...]) -> l
     return [grad.t() @ as_matrix(x) if needed[0] else None, grad.sum(0) if needed[1] else None]
 
 
+def input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """The sum of each `grad @ weight`."""
+    depth, name = sum([len(each) for each in weights]), "summed" if len(weights) > 1 else "single"
+    if not torch.is_grad_enabled() and is_faster_fused(name, (*grads, *weights), weights[0].shape[1:], depth):
+        return summed_matmul(grads, weights, None)
+    total = (grads[0] @ weights[0]).to(grads[0].dtype)  # a backward pass may run under autocast
+    for grad, weight in zip(grads[1:], weights[1:]):
+        total.addmm_(grad, weight)
+    return total
+
+
+def _linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    if x.ndim and x.is_contiguous() and x.numel() and all(each is None for each in biases):
+        rows, widths = as_matrix(x), [len(each) for each in weights]
+        if is_faster_fused("merged", (rows, *weights), widths, x.shape[-1]):
+            return [each.view(*x.shape[:-1], -1) for each in merged_linear(rows, weights)]
+    return [linear(x, weight, bias) for weight, bias in zip(weights, biases)]
+
+
 def _shared_forward(ctx: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     weights = parameters[::2]
     ctx.save_for_backward(*to_save(ctx, x if any(ctx.needs_input_grad[1::2]) else None), *weights)
     ctx.shape = x.shape
-    return tuple([_own_tensor(linear(x, weight, bias)) for weight, bias in zip(weights, parameters[1::2])])
+    return tuple(map(_own_tensor, _linears(x, weights, parameters[1::2])))
 
 
 def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     x, weights = saved_input(ctx, saved), saved[3:]
-    grad_x: Any = None
-    results = []
-    for i, (grad, weight) in enumerate(zip(map(as_matrix, grads), weights)):
-        # A backward pass may run under autocast although its forward did not.
-        grad_x = (grad @ weight).to(grad.dtype) if grad_x is None else grad_x.addmm_(grad, weight)
+    matrices = [as_matrix(each) for each in grads]
+    results: list[Tensor | None] = [input_gradient(matrices, weights).view(ctx.shape)]
+    for i, grad in enumerate(matrices):
         results += _parameter_gradients(grad, x, ctx.needs_input_grad[2 * i + 1 :])
-    return grad_x.view(ctx.shape), *results
+    return tuple(results)
 
 
 def _gated_forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:

@@ -1,6 +1,8 @@
 """Joins neighbouring calls of children in a `forward`, and leaves the rest of its code as it is.
 
     h = a + b; ... self.norm(h)            ->  add_and_norm(self.norm, a, b)
+    r = x; h = self.norm(x)                ->  norm_and_keep(self.norm, x)
+    h = self.mlp(x); h = r + h             ->  mlp_and_add(self.mlp, x, r)
     self.norm(x) * scale + shift           ->  modulate(self.norm, x, scale, shift)
     self.q(x) ... self.k(x) ... self.v(x)  ->  project(x, self.q, self.k, self.v)
 
@@ -23,7 +25,7 @@ from flag_gems.models.source import rebuilt, tree_of
 from flag_gems.models.syntax import INERT, LAZY, is_pure, replace, statement_of, stores, uses
 
 _TESTS = (*INERT, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop)
-_HELPERS = ("add_and_norm", "modulate", "project")
+_HELPERS = ("add_and_norm", "modulate", "project", "mlp_and_add", "norm_and_keep")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Fusions:
     add_and_norm: Function
     modulate: Function
     project: Function
+    mlps: tuple[str, ...] = ()
+    mlp_and_add: Function | None = None
+    norm_and_keep: Function | None = None
 
     def __call__(self, forward: Any) -> Any:
         return _fused(forward, self)
@@ -91,7 +96,8 @@ class _Rewriter:
         while i < len(body):
             rest = body[i:]
             self.inline_norms(rest[0])
-            body[i:] = self.modulation(rest) or self.residual(rest) or self.projections(rest) or rest
+            fused = self.modulation(rest) or self.residual(rest) or self.projections(rest)
+            body[i:] = fused or self.branch_off(rest) or self.residual_after_mlp(rest) or rest
             for field in ("body", "orelse") if isinstance(body[i], (ast.If, ast.For, ast.With)) else ():
                 if getattr(body[i], field, None):
                     setattr(body[i], field, self.block(getattr(body[i], field)))
@@ -164,6 +170,34 @@ class _Rewriter:
         if not any(self.residual(copy.deepcopy(arm)) for arm in arms):
             return None
         return [ast.copy_location(ast.If(branch.test, *arms), branch)]
+
+    def branch_off(self, rest: list[Any]) -> list[Any] | None:
+        """`r = x`, and then `h = self.norm(x)`, where the code that follows only adds `r` to something."""
+        kept, name = _target(rest[0]), len(rest) > 1 and _target(rest[1])
+        if not (kept and name and kept != name and self.fusions.norm_and_keep and isinstance(rest[0].value, ast.Name)):
+            return None
+        call = rest[1].value
+        if not self.calls(call, self.fusions.norms) or getattr(call.args[0], "id", None) != rest[0].value.id:
+            return None
+        sums = [each for statement in rest[2:] for each in ast.walk(statement) if _is_binary(each, ast.Add)]
+        terms = {id(each) for total in sums for each in (total.left, total.right)}
+        reads = [each for statement in rest[2:] for each in uses(statement, kept) if isinstance(each.ctx, ast.Load)]
+        if not reads or id(reads[0]) not in terms or self.modulation(copy.deepcopy(rest[1:])):
+            return None
+        return [statement_of(f"{name}, {kept} = gems_norm_and_keep(_0, _1)", rest[1], call.func, call.args[0]), *rest[2:]]
+
+    def residual_after_mlp(self, rest: list[Any]) -> list[Any] | None:
+        """`h = self.mlp(x)`, and then `h = r + h`, unless a norm takes that sum in."""
+        name = _target(rest[0])
+        if not (name and len(rest) > 1 and _target(rest[1]) == name and self.calls(rest[0].value, self.fusions.mlps)):
+            return None
+        call, total = rest[0].value, rest[1].value
+        if not (_is_binary(total, ast.Add) and isinstance(total.left, ast.Name) and uses(total, name) == [total.right]):
+            return None
+        if self.residual(copy.deepcopy(rest[1:])):
+            return None
+        parts = call.func, call.args[0], total.left
+        return [statement_of(f"{name} = gems_mlp_and_add(_0, _1, _2)", rest[0], *parts), *rest[2:]]
 
     def projections(self, rest: list[Any]) -> list[Any] | None:
         """Consecutive assignments that give one variable to several linear layers, and do nothing else with it."""

@@ -279,7 +279,7 @@ matmul_unaligned:
     measured: '1 case, 2.78x stock'
 
 matmul_epilogue:
-  - when: {dtype: [bfloat16], gluon: true, m: {min: 1024}, k: {min: 1024}, outputs_per_sm: {min: 131072}}
+  - when: {epilogue: [gated, head], dtype: [bfloat16], gluon: true, m: {min: 1024}, k: {min: 1024}, waves: {min: 4}}
     use: {FUSES: true}
     measured: '3 cases, 1.06x to 1.43x stock'
 

@@ -96,7 +96,8 @@ class Head(NamedTuple):
 
     def suits_epilogue(self, cap: float | None) -> bool:
         """Whether to take the softmax's statistics from `head.head_statistics`."""
-        return self.bias is None and cap is None and is_faster_fused("head", self.x, self.weight)
+        classes, hidden = self.weight.shape
+        return self.bias is None and cap is None and is_faster_fused("head", (self.x, self.weight), [classes], hidden)
 
     def of_tokens(self, tokens: slice | Tensor | None) -> Head:
         return self if tokens is None else self._replace(x=self.x[tokens])

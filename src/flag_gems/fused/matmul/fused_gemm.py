@@ -10,7 +10,7 @@ the same epilogues. An epilogue is a jit function `(results, inputs, operands, b
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,10 +25,11 @@ from flag_gems.ops.matmul.tiled import accumulate_steps, locate_tile, precision_
 from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.operands import Opaque, TensorSpec
+from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 DTYPES = (torch.bfloat16, torch.float32)  # the epilogues count on float32's range
 _BLOCK_M, _BLOCK_N = 64, 128
+_WAVE_M, _WAVE_N = 128, 256  # the tile by which the heuristics count waves
 
 
 class Matrix(NamedTuple):
@@ -53,6 +54,17 @@ class FusedGemm(NamedTuple):
     epilogue: triton.JITFunction
     operands: tuple[object, ...]  # a named tuple for the epilogue
     inputs: tuple[Matrix, ...] = ()
+    # With one of `bs`, it may have either of these:
+    terms: tuple[tuple[TensorSpec, TensorSpec], ...] = ()  # pairs whose products are added to `a @ b`
+    siblings: tuple[tuple[TensorSpec, Matrix], ...] = ()  # others of `b`, where `operands` is the result's matrix
+
+
+class Term(NamedTuple):
+    a: TensorSpec
+    b: TensorSpec
+    a_strides: Shape
+    b_strides: Shape
+    K: int
 
 
 class Launcher(NamedTuple):
@@ -60,22 +72,27 @@ class Launcher(NamedTuple):
     block_n: int
 
 
-def is_faster_fused(name: str, x: Tensor, *weights: Tensor) -> bool:
-    """Whether `linear(x, weight)` with the epilogue `name` was measured to beat stock's matmul and a second kernel.
+def _is_aligned(x: Tensor) -> bool:
+    pitch, step = x.stride()
+    return step == 1 and pitch >= x.shape[1] > 0 and not (pitch | x.storage_offset()) % 8
 
-    The architecture's heuristics called `matmul_epilogue` say for which sizes. They take aligned, contiguous operands.
+
+def is_faster_fused(name: str, operands: Sequence[Tensor], widths: Sequence[int], k: int) -> bool:
+    """Whether the `FusedGemm` called `name` was measured to beat stock's matmuls and the kernels after them.
+
+    `operands` are its matrices, `a` first, and `widths` those of its results. The architecture's heuristics called
+    `matmul_epilogue` give the sizes. They take operands with aligned, contiguous rows.
     """
-    state, (n, k) = get_backend_state(), weights[0].shape
-    if x.dtype not in DTYPES or not x.numel() or n % 8 or k % 8 or not n or state.vendor is None:
+    state, a = get_backend_state(), operands[0]
+    if a.dtype not in DTYPES or state.vendor is None or not (a.numel() and all(widths)):
         return False
-    if not all(
-        each.dtype is x.dtype and each.is_contiguous() and not each.storage_offset() % 8 for each in (x, *weights)
-    ):
+    m, sm_count = a.shape[0], state.driver.hardware(a.get_device()).sm_count
+    waves = cdiv(cdiv(m, _WAVE_M) * sum([cdiv(each, _WAVE_N) for each in widths]), sm_count)
+    fill = m * sum(widths) / (waves * sm_count * _WAVE_M * _WAVE_N)
+    features = dict(epilogue=name, dtype=a.dtype, m=m, k=k, waves=waves, fill=fill, gluon=state.driver.capabilities.gluon)
+    if not state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]:
         return False
-    m, driver, has_gluon = x.numel() // k, state.driver, state.driver.capabilities.gluon
-    outputs = m * n * len(weights) / driver.hardware(-1 if x.device.index is None else x.device.index).sm_count
-    features = dict(epilogue=name, dtype=x.dtype, m=m, n=n, k=k, outputs_per_sm=outputs, gluon=has_gluon)
-    return state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]
+    return not any(each % 8 for each in widths) and all(each.dtype is a.dtype and _is_aligned(each) for each in operands)
 
 
 def matrix(x: TensorSpec) -> Matrix:
@@ -117,7 +134,7 @@ def load_blocks(inputs, block):
 
 @triton.jit
 def gems_fused_matmul(
-    a, bs, a_strides, b_strides, inputs, operands, M, N, K, EPILOGUE: tl.constexpr,
+    a, bs, a_strides, b_strides, terms, inputs, operands, M, N, K, EPILOGUE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
@@ -129,6 +146,11 @@ def gems_fused_matmul(
             tl.zeros((BLOCK_M, BLOCK_N), tl.float32), a, bs[i], a_strides, b_strides[i],
             rows, columns, tl.cast(0, INDEX), tl.cdiv(K, BLOCK_K), M, N, K, BLOCK_K, PRECISION,
         )  # fmt: skip
+        for j in tl.static_range(0 if terms is False else len(terms)):
+            acc = accumulate_steps(
+                acc, terms[j].a, terms[j].b, terms[j].a_strides, terms[j].b_strides,
+                rows, columns, tl.cast(0, INDEX), tl.cdiv(terms[j].K, BLOCK_K), M, N, terms[j].K, BLOCK_K, PRECISION,
+            )  # fmt: skip
         results += (acc.to(a.dtype.element_ty),)
     block = Block(rows, columns, tile_n, M, N)
     EPILOGUE(results, load_blocks(inputs, block), operands, block)
@@ -137,13 +159,17 @@ def gems_fused_matmul(
 def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:
     a, bs, (m, k) = gemm.a, gemm.bs, gemm.a.shape
     n, block_n = bs[0].shape[1], _BLOCK_N // len(bs)
+    terms = [Term(*pair, *[strides_of(as_batch(each)) for each in pair], pair[0].shape[1]) for pair in gemm.terms]
     p.launch(
         gems_fused_matmul, cdiv(m, _BLOCK_M) * cdiv(n, block_n),
         a=a, bs=bs, a_strides=strides_of(as_batch(a)), b_strides=[strides_of(as_batch(b)) for b in bs],
-        inputs=gemm.inputs or False, operands=gemm.operands, M=Opaque(m), N=n, K=k, EPILOGUE=gemm.epilogue,
-        BLOCK_M=_BLOCK_M, BLOCK_N=block_n, BLOCK_K=64 // a.itemsize, PRECISION=precision_of(p, a.dtype),
-        INDEX=index_type(a, *bs), label=gemm.name, num_warps=8, num_stages=3,
+        terms=terms or False, inputs=gemm.inputs or False, operands=gemm.operands, M=Opaque(m), N=n, K=k,
+        EPILOGUE=gemm.epilogue, BLOCK_M=_BLOCK_M, BLOCK_N=block_n, BLOCK_K=64 // a.itemsize,
+        PRECISION=precision_of(p, a.dtype), INDEX=index_type(a, *bs, *[each for pair in gemm.terms for each in pair]),
+        label=gemm.name, num_warps=8, num_stages=3,
     )  # fmt: skip
+    for b, operands in gemm.siblings:
+        _launch_portable(p, gemm._replace(bs=(b,), operands=operands, siblings=()))
 
 
 PORTABLE = Launcher(_launch_portable, _BLOCK_N)

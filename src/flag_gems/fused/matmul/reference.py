@@ -1,5 +1,7 @@
 """The fused matmuls in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,3 +28,14 @@ def gated_linear_backward(grad: Tensor, down_weight: Tensor, gate: Tensor, produ
     value = gated(widened(gate), gate.new_ones(()), activation)
     up = torch.where(value.abs() < LEAST_VALUE, 0, product / value)
     return torch.cat(gated_backward(grad @ down_weight, gate, up, activation, None, False)[:2], 1).to(grad.dtype)
+
+
+def merged_linear(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    if not weights:
+        raise RuntimeError("the weights must be one or more matrices")
+    return [torch.mm(x, each.t()) for each in weights]
+
+
+def summed_matmul(lefts: Sequence[Tensor], rights: Sequence[Tensor], addend: Tensor | None) -> Tensor:
+    total = torch.mm(torch.cat([*lefts], 1), torch.cat([*rights]))
+    return total if addend is None else total.add_(addend)

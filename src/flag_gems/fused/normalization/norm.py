@@ -20,7 +20,7 @@ from torch import Tensor
 
 from flag_gems.engines.elementwise import contiguous
 from flag_gems.engines.layout import cdiv, next_power_of_2
-from flag_gems.fused.binding import backward_op, differentiable, forward_only, needs_grad
+from flag_gems.fused.binding import autograd_function, backward_op, differentiable, forward_only, needs_grad
 from flag_gems.fused.normalization import reference
 from flag_gems.fused.normalization.kernels import gems_fused_norm, gems_fused_norm_backward
 from flag_gems.fused.normalization.reference import STYLES
@@ -223,6 +223,19 @@ def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None = None) -
     return tuple([each if needed else None for each, needed in zip(grads, ctx.needs_input_grad)])
 
 
+def _forward_with_input(ctx: Any, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    result = norm(x, None, *rest)
+    _save_sum(ctx, (result, x), x, x, *rest)
+    return result, x
+
+
+def _backward_with_input(ctx: Any, grad: Tensor | None, bypass: Tensor | None) -> tuple[Tensor | None, ...]:
+    grads = (bypass, None, None) if grad is None else _norm_backward(grad, bypass, *ctx.saved_tensors, *ctx.options)
+    return *[each if needed else None for each, needed in zip(grads, ctx.needs_input_grad)], None, None
+
+
+# (x, weight, bias, eps, style): the norm, and `x` for a residual connection, whose gradient the backward kernel adds.
+norm_and_input = autograd_function("norm_and_input", _forward_with_input, _backward_with_input)
 norm = differentiable("norm", _fake_norm, _save_norm, _backward)
 sum_and_norm = differentiable("sum_and_norm", _fake_sum_and_norm, _save_sum, _backward)
 _norm_backward = backward_op("norm_backward", _fake_backward)

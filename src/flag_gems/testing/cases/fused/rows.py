@@ -25,6 +25,15 @@ def gated_matmuls(t: Tensors) -> Cases:
     yield own("gated_linear", t(5, 8), t(8, 8), t(16, 8), "silu")
 
 
+@cases("merged_linear")
+def merged_matmuls(t: Tensors) -> Cases:
+    for m, k, widths in ((130, 136, (264, 40, 72)), (5, 11, (19, 3)), (0, 8, (8,))):
+        weights = [t(n, k) / 4 for n in widths]
+        yield own("merged_linear", t(m, k), weights).but(tolerance=4.0)
+        yield own("summed_matmul", [t(m, n) for n in widths], weights, t(m, k) if m < 9 else None).but(tolerance=4.0)
+    yield own("merged_linear", t(5, 8), [t(8, 8), t(8, 16)])
+
+
 @cases("scaled_softmax")
 def softmaxes(t: Tensors) -> Cases:
     masked = t(2, 17000)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flag_gems.fused.matmul.fused_gemm import Block, load_blocks
+from flag_gems.fused.matmul.fused_gemm import Block, Matrix, load_blocks
 from flag_gems.runtime.adapters import gluon
 from flag_gems.runtime.adapters.gluon import (
     fence_async_shared,
@@ -23,6 +23,7 @@ from flag_gems.runtime.adapters.gluon import (
     sync_warpgroup,
     warpgroup_mma_wait,
 )
+from flag_gems.runtime.planning.operands import Descriptor, Opaque
 from flag_gems.vendors.nvidia.hopper.ops import multistage
 from flag_gems.vendors.nvidia.hopper.ops.matmul.warp_specialized.kernel import (
     issue_wgmma,
@@ -44,6 +45,16 @@ class SharedMemory(NamedTuple):
     barriers: multistage.Barriers  # of the stages
 
 
+class Later(NamedTuple):
+    """One of `FusedGemm.terms`, which follow each other along K, or of its `siblings`, which do so along N."""
+
+    a: Descriptor
+    b: Descriptor
+    out: Matrix | bool  # of a sibling
+    N: int
+    offset: Opaque  # from the one before, in whole blocks
+
+
 @gluon.jit
 def _locate(work, number, M, N, PARTS: gl.constexpr, T: gl.constexpr):
     """The first row of a tile, and its first column in each of the `bs`."""
@@ -52,18 +63,28 @@ def _locate(work, number, M, N, PARTS: gl.constexpr, T: gl.constexpr):
 
 
 @gluon.jit
-def _load_stage(smem, a, bs, iteration, row, column, k, T: gl.constexpr):
-    PARTS: gl.constexpr = len(bs)
-    BYTES: gl.constexpr = 2 * a.block_type.nbytes + PARTS * bs[0].block_type.nbytes
-    stage, full = multistage.producer_acquire(smem.barriers, iteration, BYTES)
-    for i in gl.static_range(PARTS):
-        load_block(bs[i], 0, k, column, full, smem.b_parts.index(stage * PARTS + i), T.b_transposed)
-    for i in gl.static_range(2):
-        load_block(a, 0, row + i * WGMMA_M, k, full, smem.a.index(stage * 2 + i), T.a_transposed)
+def _load_blocks(smem, a, bs, later, NEXT: gl.constexpr, stage, full, row, column, k, T: gl.constexpr):
+    """From `a` and `bs`, unless the place is in number `NEXT` of `later`, or beyond it."""
+    if later is not False and NEXT < len(later) and (column if T.siblings else k) >= later[NEXT].offset:
+        then = later[NEXT]
+        at = (column - then.offset, k) if T.siblings else (column, k - then.offset)
+        _load_blocks(smem, then.a, (then.b,), later, NEXT + 1, stage, full, row, at[0], at[1], T)
+    else:
+        for i in gl.static_range(len(bs)):
+            load_block(bs[i], 0, k, column, full, smem.b_parts.index(stage * len(bs) + i), T.b_transposed)
+        for i in gl.static_range(2):
+            load_block(a, 0, row + i * WGMMA_M, k, full, smem.a.index(stage * 2 + i), T.a_transposed)
 
 
 @gluon.jit
-def _consumer(smem, a, bs, work, M, N, CONSUMER: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
+def _load_stage(smem, a, bs, later, iteration, row, column, k, T: gl.constexpr):
+    BYTES: gl.constexpr = 2 * a.block_type.nbytes + len(bs) * bs[0].block_type.nbytes
+    stage, full = multistage.producer_acquire(smem.barriers, iteration, BYTES)
+    _load_blocks(smem, a, bs, later, 0, stage, full, row, column, k, T)
+
+
+@gluon.jit
+def _consumer(smem, a, bs, later, work, M, N, CONSUMER: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr):
     """The loads are `AHEAD` steps ahead, and a tile has at least so many."""
     AHEAD: gl.constexpr = T.stages - 1
     number = gl.program_id(0)
@@ -71,7 +92,7 @@ def _consumer(smem, a, bs, work, M, N, CONSUMER: gl.constexpr, T: gl.constexpr, 
     if CONSUMER == 1:
         BEGIN()
         for step in range(AHEAD):
-            _load_stage(smem, a, bs, step, next_row, next_column, step * T.block_k, T)
+            _load_stage(smem, a, bs, later, step, next_row, next_column, step * T.block_k, T)
     for count in range(gl.cdiv(work.whole_tiles - number, gl.num_programs(0))):
         row, column = next_row, next_column
         number += gl.num_programs(0)
@@ -88,7 +109,7 @@ def _consumer(smem, a, bs, work, M, N, CONSUMER: gl.constexpr, T: gl.constexpr, 
                 if is_own | (number < work.whole_tiles):
                     k = gl.where(is_own, step + AHEAD, step + AHEAD - work.steps) * T.block_k
                     at = gl.where(is_own, row, next_row), gl.where(is_own, column, next_column)
-                    _load_stage(smem, a, bs, iteration + AHEAD, at[0], at[1], k, T)
+                    _load_stage(smem, a, bs, later, iteration + AHEAD, at[0], at[1], k, T)
         acc = warpgroup_mma_wait(0, deps=[acc])
         multistage.consumer_release(smem.barriers, previous)
         values = acc.to(smem.handoff.dtype)
@@ -127,15 +148,30 @@ def _take_rows(smem, half, PARTS: gl.constexpr, ROWS: gl.constexpr, LAYOUT: gl.c
 
 
 @gluon.jit
+def _find_sibling(out, N, later, column):
+    """The `Matrix` that a tile belongs in, its width, and the tile's first column there."""
+    data, pitch, start, offset = out.data, out.pitch, 0, 0
+    for i in gl.static_range(len(later)):
+        offset += later[i].offset
+        is_past = column >= offset
+        data, pitch = gl.where(is_past, later[i].out.data, data), gl.where(is_past, later[i].out.pitch, pitch)
+        N, start = gl.where(is_past, later[i].N, N), gl.where(is_past, offset, start)
+    return Matrix(data, pitch), N, gl.multiple_of(column - start, 8)
+
+
+@gluon.jit
 def _epilogue(
-    smem, inputs, operands, work, M, N,
+    smem, inputs, first_operands, later, work, M, first_N, all_columns,
     PARTS: gl.constexpr, EPILOGUE: gl.constexpr, ROWS: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr,
 ):  # fmt: skip
     WIDTH: gl.constexpr = T.block_n // PARTS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [ROWS // 4, 128 // ROWS], [4, 1], [1, 0])  # a row to a thread
     BEGIN()
     for number in range(gl.program_id(0), work.whole_tiles, gl.num_programs(0)):
-        first_row, column = _locate(work, number, M, N, PARTS, T)
+        first_row, column = _locate(work, number, M, all_columns, PARTS, T)
+        operands, N = first_operands, first_N
+        if T.siblings:
+            operands, N, column = _find_sibling(operands, N, later, column)
         columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         _prefetch(inputs, first_row, column, M, N, ROWS, WIDTH)
         for half in range(2):
@@ -147,14 +183,14 @@ def _epilogue(
                 EPILOGUE(blocks[i], load_blocks(inputs, block), operands, block)
 
 
-@gluon.jit(do_not_specialize=["work", "M"])
+@gluon.jit(do_not_specialize=["work", "M", "all_columns"])
 def gems_matmul_handoff(
-    a, b, second_b, inputs, operands, work, M, N,
+    a, b, second_b, later, inputs, operands, work, M, N, all_columns,
     EPILOGUE: gl.constexpr, ROWS: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr,
 ):  # fmt: skip
-    """`a`, `b` and `second_b` are TMA descriptors. `second_b` and `inputs` are False where they do not apply.
+    """`a`, `b` and `second_b` are TMA descriptors. `second_b`, `later` and `inputs` may be False.
 
-    The epilogue gets blocks of `ROWS` rows.
+    `all_columns` counts those of the siblings too. The epilogue gets blocks of `ROWS` rows.
     """
     PARTS: gl.constexpr = 1 if second_b is False else 2
     b_parts = make_buffers(b, T.stages * PARTS)
@@ -177,9 +213,9 @@ def gems_matmul_handoff(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (smem, a, bs, work, M, N, 0, T, BEGIN)),
-            (_consumer, (smem, a, bs, work, M, N, 1, T, BEGIN)),
-            (_epilogue, (smem, inputs, operands, work, M, N, PARTS, EPILOGUE, ROWS, T, BEGIN)),
+            (_consumer, (smem, a, bs, later, work, M, all_columns, 0, T, BEGIN)),
+            (_consumer, (smem, a, bs, later, work, M, all_columns, 1, T, BEGIN)),
+            (_epilogue, (smem, inputs, operands, later, work, M, N, all_columns, PARTS, EPILOGUE, ROWS, T, BEGIN)),
         ],
         [4, 4],  # the warps of each partition after the first
         [168, 168],  # and their registers per thread

@@ -49,6 +49,7 @@ class Tiling(NamedTuple):
     stream_k: bool = False
     grouped: bool = False
     windows: bool = False  # see `scheduler.find_window`
+    siblings: bool = False  # see `handoff.Later`
 
 
 @functools.cache
