@@ -44,12 +44,12 @@ class Batch(NamedTuple):
     other_weight: Tensor
     labels: Tensor
     advantages: Tensor
-    kept_tokens: int
+    kept_tokens: int | None  # for `fused_linear_log_probs`. With None, DPO takes its own function
 
 
-def _log_probs(variant: str, x: Tensor, weight: Tensor, labels: Tensor, kept_tokens: int = 0) -> Tensor:
+def _log_probs(variant: str, x: Tensor, weight: Tensor, labels: Tensor, kept_tokens: int | None = 0) -> Tensor:
     if variant == "kernels":
-        return flag_gems.fused_linear_log_probs(x, weight, labels, kept_tokens=kept_tokens).log_probs
+        return flag_gems.fused_linear_log_probs(x, weight, labels, kept_tokens=kept_tokens or 0).log_probs
     return -F.cross_entropy(F.linear(x, weight).flatten(0, 1).float(), labels.flatten(), reduction="none").view_as(
         labels
     )
@@ -63,6 +63,8 @@ def _dpo(variant: str, b: Batch) -> Tensor:
     if variant == "liger":
         return _liger("DPO", beta=_BETA)(b.weight, b.x, b.labels, None, b.other_x, b.other_weight)[0]
     reference = _log_probs(variant, b.other_x, b.other_weight, b.labels)
+    if variant == "kernels" and b.kept_tokens is None:
+        return flag_gems.fused_linear_dpo_loss(b.x, b.weight, b.labels, reference, beta=_BETA).loss
     chosen, rejected = (_log_probs(variant, b.x, b.weight, b.labels, b.kept_tokens) - reference).sum(1).chunk(2)
     return -F.logsigmoid(_BETA * (chosen - rejected)).mean()
 
@@ -94,8 +96,9 @@ def _jsd(variant: str, b: Batch) -> Tensor:
 
 
 def _loss_step(
-    loss: Callable[[str, Batch], Tensor], variant: str, ignored: float = 0, noise: float = 0.02, kept_tokens: int = 0
-) -> Step:
+    loss: Callable[[str, Batch], Tensor], variant: str, ignored: float = 0, noise: float = 0.02,
+    kept_tokens: int | None = None,
+) -> Step:  # fmt: skip
     """The step gives the norms of both gradients, to check. `ignored` is the prompt's share of each sequence."""
     torch.manual_seed(0)
     with torch.device(flag_gems.device):
@@ -186,7 +189,8 @@ def _grpo_step(variant: str) -> Step:
 LOSSES: dict[str, Callable[[str], Step]] = {
     "dpo-loss": functools.partial(_loss_step, _dpo),
     "dpo-loss-half-prompt": functools.partial(_loss_step, _dpo, ignored=0.5),
-    "dpo-loss-kept": functools.partial(_loss_step, _dpo, kept_tokens=SEQUENCES * LENGTH),
+    "dpo-loss-kept": functools.partial(_loss_step, _dpo, kept_tokens=2 * HIDDEN),  # as under TRL
+    "dpo-loss-recomputed": functools.partial(_loss_step, _dpo, kept_tokens=0),
     "grpo-loss": functools.partial(_loss_step, _grpo),
     "jsd-loss": functools.partial(_loss_step, _jsd, noise=1.0),
 }

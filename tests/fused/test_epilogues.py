@@ -223,6 +223,22 @@ def test_log_probs_are_as_accurate_as_stock(kept, frozen, spread, tokens, hidden
 
 
 @SIZES
+def test_dpo_is_as_accurate_as_stock(tokens, hidden, width, device):
+    x, weight, target = head(device, tokens, hidden, width)
+    reference = -token_losses(x, weight, target).view(4, -1)
+
+    def plain(x, weight, target):
+        chosen, rejected = (-token_losses(x, weight, target).view(4, -1) - reference).sum(1).chunk(2)
+        return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+    def fused(x, weight, target):
+        operands = (x.view(4, -1, hidden), weight, target.view(4, -1), reference)
+        return flag_gems.fused_linear_dpo_loss(*operands, chunk_size=tokens // 2).loss
+
+    assert_same_loss(fused, plain, x, weight, target)
+
+
+@SIZES
 def test_statistics_do_not_depend_on_what_is_kept(tokens, hidden, width, device):
     x, weight, target = head(device, tokens, hidden, width)
     kept = flag_gems.fused_linear_log_probs(x, weight.requires_grad_(), target, kept_tokens=tokens // 2)

@@ -70,6 +70,51 @@ def test_kept_logits_survive_a_backward_pass(kept_tokens):
         assert_agree(with_gradients(ours, (x, w, b), retain_graph=True), expected)
 
 
+def eager_dpo(x, w, y, reference, b=None):
+    log_probs = eager_statistics((F.linear(x, w, b) / 8).tanh() * 4, y)[0]
+    chosen, rejected = ((log_probs - reference) * (y != -100)).sum(1).chunk(2)
+    return -F.logsigmoid(0.3 * (chosen - rejected)).mean(), log_probs
+
+
+def dpo_operands(trains=True):
+    """Of three pairs, one is all prompt."""
+    y = t.indices(CLASSES, 6, 4)
+    y[:2, 0] = y[2::3] = -100
+    return t(6, 4, 8, grad=True), t(CLASSES, 8, grad=trains), y, t(6, 4) - 4
+
+
+DPO = dict(beta=0.3, logit_scale=0.5, softcap=4.0)
+
+
+@pytest.mark.parametrize(
+    "chunk_size, trains, has_bias",
+    [(3, True, False), (20, True, False), (3, False, False), (3, True, True), (None, True, False)],
+)
+def test_dpo(chunk_size, trains, has_bias):
+    operands = *dpo_operands(trains), *[t(CLASSES, grad=True)] * has_bias
+    ours, expected = flag_gems.fused_linear_dpo_loss(*operands, chunk_size=chunk_size, **DPO), eager_dpo(*operands)
+    assert_agree(*[[each[1], *with_gradients(each[:1], operands)] for each in (ours, expected)])
+    assert ("flag_gems::linear_log_probs" in flag_gems.stats()) == (not trains or has_bias or not chunk_size)
+
+
+def test_dpo_has_second_derivatives_and_rejects_an_odd_batch():
+    operands = dpo_operands()
+
+    def second(loss):
+        return with_gradients(with_gradients([loss], operands, create_graph=True)[1:], operands)
+
+    ours = flag_gems.fused_linear_dpo_loss(*operands, chunk_size=3, **DPO).loss
+    assert_agree(second(ours), second(eager_dpo(*operands)[0]), 1e-4)
+    with pytest.raises(ValueError, match="2 \\* pairs"):
+        flag_gems.fused_linear_dpo_loss(operands[0][:3], operands[1], operands[2][:3], operands[3][:3])
+
+
+def test_dpo_of_no_tokens_has_no_gradient():
+    x, w, y, reference = dpo_operands()
+    loss = flag_gems.fused_linear_dpo_loss(x, w, torch.full_like(y, -100), reference, chunk_size=3).loss
+    assert loss.item() == pytest.approx(0.693147) and not any(each.any() for each in torch.autograd.grad(loss, (x, w)))
+
+
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 def test_divergence(beta):
     (x, w, b), teacher, mask = head(), head(16), targets() != -100

@@ -18,6 +18,7 @@ _PUBLIC = {
     "kv_cache.write": ("concat_and_cache_mla", "reshape_and_cache", "reshape_and_cache_flash"),
     "loss.linear_cross_entropy": ("fused_linear_cross_entropy",),
     "loss.log_probs": ("fused_linear_log_probs",),
+    "loss.dpo": ("fused_linear_dpo_loss",),
     "loss.divergence": ("fused_linear_divergence",),
     "loss.cross_entropy": ("cross_entropy_loss",),
     "normalization.norm": ("add_rms_norm", "fused_add_rms_norm", "model_rms_norm", "skip_layer_norm"),

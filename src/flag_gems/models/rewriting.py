@@ -184,7 +184,10 @@ class _Rewriter:
         reads = [each for statement in rest[2:] for each in uses(statement, kept) if isinstance(each.ctx, ast.Load)]
         if not reads or id(reads[0]) not in terms or self.modulation(copy.deepcopy(rest[1:])):
             return None
-        return [statement_of(f"{name}, {kept} = gems_norm_and_keep(_0, _1)", rest[1], call.func, call.args[0]), *rest[2:]]
+        return [
+            statement_of(f"{name}, {kept} = gems_norm_and_keep(_0, _1)", rest[1], call.func, call.args[0]),
+            *rest[2:],
+        ]
 
     def residual_after_mlp(self, rest: list[Any]) -> list[Any] | None:
         """`h = self.mlp(x)`, and then `h = r + h`, unless a norm takes that sum in."""

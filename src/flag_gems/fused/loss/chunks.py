@@ -24,14 +24,14 @@ from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
 
 _CHUNK_BYTES = 2**29
 _UNSPLIT_BYTES = 2**25
-_LEAST_ROWS = 1024  # with fewer, reading the weight and its gradient makes the matmuls memory-bound
+LEAST_ROWS = 1024  # with fewer, reading the weight and its gradient makes the matmuls memory-bound
 _WIDENED_ELEMENTS = 2**24  # of the logits at a time, where a matmul cannot add into float32
 
 
 def chunk_rows(tokens: int, row_bytes: int) -> int:
     if tokens * row_bytes <= _UNSPLIT_BYTES:
         return max(tokens, 1)
-    chunks = max(cdiv(tokens, max(_CHUNK_BYTES // row_bytes, _LEAST_ROWS)), 2)
+    chunks = max(cdiv(tokens, max(_CHUNK_BYTES // row_bytes, LEAST_ROWS)), 2)
     return cdiv(tokens, chunks * 128) * 128
 
 

@@ -41,7 +41,7 @@ def _empty_shortcuts(head: Head, kept_tokens: int, with_jacobian: bool) -> tuple
     return kept, factors, head.x.new_empty(head.x.shape if with_jacobian else (0,))
 
 
-def _chunk(
+def chunk_log_probs(
     head: Head, target: Tensor, ignore_index: int | None, scale: float, cap: float | None, room: Tensor,
     with_gradient: bool, in_epilogue: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
@@ -84,7 +84,7 @@ def run_forward(
         labels, is_kept = target[chunk], room is kept
         room = room[: len(labels), : len(weight)]
         options = (ignore_index, scale, cap, room, is_kept or with_jacobian, in_epilogue)
-        stats, top, factors = _chunk(head.of_tokens(chunk), labels, *options)
+        stats, top, factors = chunk_log_probs(head.of_tokens(chunk), labels, *options)
         results.append((stats, top))
         if with_jacobian:
             chunks.input_gradient(jacobian[: len(target)][chunk], room, weight, factors)

@@ -89,10 +89,14 @@ def is_faster_fused(name: str, operands: Sequence[Tensor], widths: Sequence[int]
     m, sm_count = a.shape[0], state.driver.hardware(a.get_device()).sm_count
     waves = cdiv(cdiv(m, _WAVE_M) * sum([cdiv(each, _WAVE_N) for each in widths]), sm_count)
     fill = m * sum(widths) / (waves * sm_count * _WAVE_M * _WAVE_N)
-    features = dict(epilogue=name, dtype=a.dtype, m=m, k=k, waves=waves, fill=fill, gluon=state.driver.capabilities.gluon)
+    features = dict(
+        epilogue=name, dtype=a.dtype, m=m, k=k, waves=waves, fill=fill, gluon=state.driver.capabilities.gluon
+    )
     if not state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]:
         return False
-    return not any(each % 8 for each in widths) and all(each.dtype is a.dtype and _is_aligned(each) for each in operands)
+    return not any(each % 8 for each in widths) and all(
+        each.dtype is a.dtype and _is_aligned(each) for each in operands
+    )
 
 
 def matrix(x: TensorSpec) -> Matrix:

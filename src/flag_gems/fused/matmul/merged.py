@@ -32,7 +32,11 @@ def _store(results, inputs, out, block):
     store_block(out, block, values)
 
 
-@op("flag_gems::merged_linear(Tensor x, Tensor[] weights) -> Tensor[]", reference=reference.merged_linear, **_DECLARATION)
+@op(
+    "flag_gems::merged_linear(Tensor x, Tensor[] weights) -> Tensor[]",
+    reference=reference.merged_linear,
+    **_DECLARATION,
+)
 def plan_merged(p: PlanBuilder, x: Spec, weights: Sequence[Spec], *, launcher: Launcher = PORTABLE) -> list[Spec]:
     """`linear(x, weight)` for each weight."""
     valid(weights and all(each.ndim == 2 for each in weights), "the weights must be one or more matrices")
@@ -55,7 +59,9 @@ def plan_summed(
     valid(lefts and len(lefts) == len(rights), "expected one or more pairs of matrices")
     (a, b), *terms = zip(lefts, rights)
     out = p.empty(result_shape(a, b), a.dtype)
-    kinds = [(result_shape(*each), each[0].dtype) for each in terms] + ([(addend.shape, addend.dtype)] if addend else [])
+    kinds = [(result_shape(*each), each[0].dtype) for each in terms] + (
+        [(addend.shape, addend.dtype)] if addend else []
+    )
     valid(all(each == (out.shape, out.dtype) for each in kinds), "the terms differ in shape or dtype")
     inputs = (matrix(addend),) if addend else ()
     launcher.launch(p, FusedGemm("summed", a, (b,), _store, matrix(out), inputs, tuple(terms)))
