@@ -128,8 +128,8 @@ def fused_linear_dpo_loss(
     # In float16 the gradient underflows until the loss scale has been applied.
     is_early = head.x.dtype is not torch.float16 and bias is None and not needs_grad(reference_log_probs)
     is_eager = not (torch.compiler.is_compiling() or torch_private.is_transforming() or chunks.is_capturing())
-    if is_early and is_eager and needs_grad(weight) and len(head.x) > kept_tokens:
-        head.check(chunk_size)
+    fits = head.weight.dtype is head.x.dtype and weight.shape[1:] == inp.shape[2:]  # else the other way raises
+    if is_early and is_eager and fits and needs_grad(weight) and len(head.x) > kept_tokens:
         with torch.autocast(inp.device.type, enabled=False):
             return DPOLoss(*_by_pairs(*head[:2], target, reference_log_probs, options, most))
     return _from_log_probs(head, target, reference_log_probs, options, kept_tokens)

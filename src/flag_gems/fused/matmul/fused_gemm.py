@@ -123,16 +123,16 @@ def _pointers(x, block):
 
 
 @triton.jit
-def store_block(x, block, values):
-    tl.store(_pointers(x, block), values, inside(block))
+def store_block(x, block, values, STREAMS: tl.constexpr):
+    tl.store(_pointers(x, block), values, inside(block), eviction_policy="evict_first" if STREAMS else "")
 
 
 @triton.jit
-def load_blocks(inputs, block):
+def load_blocks(inputs, block, STREAMS: tl.constexpr):
     blocks = ()
     if inputs is not False:
         for i in tl.static_range(len(inputs)):
-            blocks += (tl.load(_pointers(inputs[i], block), inside(block), 0.0),)
+            blocks += (tl.load(_pointers(inputs[i], block), inside(block), 0.0, eviction_policy="evict_first" if STREAMS else ""),)
     return blocks
 
 
@@ -157,7 +157,7 @@ def gems_fused_matmul(
             )  # fmt: skip
         results += (acc.to(a.dtype.element_ty),)
     block = Block(rows, columns, tile_n, M, N)
-    EPILOGUE(results, load_blocks(inputs, block), operands, block)
+    EPILOGUE(results, load_blocks(inputs, block, False), operands, block, False)
 
 
 def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:

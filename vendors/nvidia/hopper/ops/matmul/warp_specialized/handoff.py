@@ -161,7 +161,7 @@ def _find_sibling(out, N, later, column):
 
 @gluon.jit
 def _epilogue(
-    smem, inputs, first_operands, later, work, M, first_N, all_columns,
+    smem, inputs, operands, later, work, M, first_N, all_columns,
     PARTS: gl.constexpr, EPILOGUE: gl.constexpr, ROWS: gl.constexpr, T: gl.constexpr, BEGIN: gl.constexpr,
 ):  # fmt: skip
     WIDTH: gl.constexpr = T.block_n // PARTS
@@ -169,9 +169,9 @@ def _epilogue(
     BEGIN()
     for number in range(gl.program_id(0), work.whole_tiles, gl.num_programs(0)):
         first_row, column = _locate(work, number, M, all_columns, PARTS, T)
-        operands, N = first_operands, first_N
+        N = first_N
         if T.siblings:
-            operands, N, column = _find_sibling(operands, N, later, column)
+            out, N, column = _find_sibling(operands, N, later, column)
         columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         _prefetch(inputs, first_row, column, M, N, ROWS, WIDTH)
         for half in range(2):
@@ -179,8 +179,10 @@ def _epilogue(
             for i in gl.static_range(len(blocks)):
                 row = first_row + half * WGMMA_M + i * ROWS
                 _prefetch(inputs, gl.minimum(row + ROWS, first_row + T.block_m - ROWS), column, M, N, ROWS, WIDTH)
-                block = Block(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), columns, column // WIDTH, M, N)
-                EPILOGUE(blocks[i], load_blocks(inputs, block), operands, block)
+                rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+                block = Block(rows, columns, column // WIDTH, M, N)
+                loaded = load_blocks(inputs, block, T.streams)
+                EPILOGUE(blocks[i], loaded, out if T.siblings else operands, block, T.streams)
 
 
 @gluon.jit(do_not_specialize=["work", "M", "all_columns"])
