@@ -161,14 +161,25 @@ def test_frozen_weights_second_derivatives_and_checkpointing(device):
     assert calls("gated_linear")
 
 
-def test_hooks_and_casts_take_the_unfused_path(device):
-    module, x, seen = flag_gems.apply_kernels(MLP(16, 24).to(device)), random(device, 5, 16), []
-    with torch.autocast(x.device.type, torch.bfloat16):
-        assert module(x.float()).dtype is module(x).dtype is torch.bfloat16 and not calls("gated_linear")
-        assert module.bfloat16()(x).dtype is torch.bfloat16 and calls("gated_linear") == 1
+def test_float32_weights_under_autocast(device):
+    def run(module, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = module(x := x.to(module.q.weight.dtype).requires_grad_())
+        dx, *others = torch.autograd.grad(y, [x, *module.parameters()], x.detach().flip(-1))
+        return y, dx, torch.cat([each.flatten() for each in others])
+
+    torch.manual_seed(0)
+    ours, stock, exact = three_ways(Layer(24, 136).to(device), random(device, 2, 10, 24), run)
+    assert_as_close_as_stock(ours, stock, exact)
+    assert [each.dtype for each in ours] == [each.dtype for each in stock]
+    assert calls("gated_linear") == calls("merged_linear") == 1
+
+
+def test_a_hooked_projection_takes_the_unfused_path(device):
+    module, seen = flag_gems.apply_kernels(MLP(16, 24).to(device)), []
     module.up.register_forward_hook(lambda *args: seen.append(args[2]))
-    module(x)
-    assert len(seen) == calls("gated_linear") == 1
+    module(random(device, 5, 16, dtype=torch.float32))
+    assert len(seen) == 1 and not calls("gated_linear")
 
 
 def head(device, tokens, hidden, classes, spread=1.0):

@@ -14,7 +14,16 @@ from flag_gems.fused.binding import autograd_function, needs_grad
 from flag_gems.fused.matmul.fused_gemm import is_faster_fused
 from flag_gems.fused.matmul.gated import gated_linear, gated_linear_backward
 from flag_gems.fused.matmul.merged import summed_matmul
-from flag_gems.models.projections import as_matrix, input_gradient, runs_as_given, saved_input, to_save, weight_gradient
+from flag_gems.models.patching import is_ours, is_plain_linear
+from flag_gems.models.projections import (
+    as_matrix,
+    cast_operands,
+    input_gradient,
+    runs_as_given,
+    saved_input,
+    to_save,
+    weight_gradient,
+)
 
 
 def _gate_and_up(weights: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -80,12 +89,19 @@ def fused_mlp(
     `layers` are gate and up, or one layer that gives both in that order. `residual` is contiguous, and like `x`.
     """
     every: list[Any] = [down, *layers]
-    if not (runs_as_given(x, every) and all(each.bias is None for each in every) and x.numel() and x.is_contiguous()):
+    if torch.compiler.is_compiling() or not is_ours(x):
         return None
-    weights = [each.weight for each in every]
-    halves, (hidden, width) = _gate_and_up(weights[1:]), weights[0].shape
-    fits = len(halves) == 2 and halves[0].shape == halves[1].shape == (width, hidden) and x.shape[-1:] == (hidden,)
-    if not (fits and is_faster_fused("gated", (as_matrix(x), *weights), [2 * width], hidden)):
+    if not (all(is_plain_linear(each) and each.bias is None for each in every) and x.numel() and x.is_contiguous()):
+        return None
+    weights, (hidden, width) = [each.weight for each in every], down.weight.shape  # type: ignore[misc]
+    if x.shape[-1:] != (hidden,) or any(each.shape != (2 * width // len(layers), hidden) for each in weights[1:]):
+        return None
+    if not runs_as_given(x, every):
+        cast = None if residual is not None else cast_operands(x, every, "gated", [2 * width], hidden)
+        if cast is None:
+            return None
+        x, weights = cast[0], cast[1::2]
+    if not is_faster_fused("gated", (as_matrix(x), *weights), [2 * width], hidden):
         return None
     operands = (x, residual, activation, *weights)
     return _mlp(*operands) if needs_grad(*operands) else _run(*operands)[0]

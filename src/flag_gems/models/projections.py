@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from flag_gems.fused.activation.gated import gated, gated_backward, packed_gated, packed_gated_recompute
-from flag_gems.fused.binding import autograd_function
-from flag_gems.fused.matmul.fused_gemm import is_faster_fused
+from flag_gems.fused.binding import autocast, autograd_function
+from flag_gems.fused.matmul.fused_gemm import is_faster_at, is_faster_fused
 from flag_gems.fused.matmul.merged import merged_linear, summed_matmul
 from flag_gems.fused.normalization.norm import norm
 from flag_gems.models import lora
@@ -34,9 +34,25 @@ class _Normed(NamedTuple):
         return collections.OrderedDict, ()
 
 
+def _are_plain(x: Tensor, layers: Sequence[Any]) -> bool:
+    """`torch.compile` does better without us."""
+    return is_ours(x) and not torch.compiler.is_compiling() and all(map(is_plain_linear, layers))
+
+
+def cast_operands(x: Tensor, layers: Sequence[Any], name: str, widths: Sequence[int], k: int) -> Any:
+    """Under autocast, `x` and each weight and bias in its dtype, if the `FusedGemm` called `name` then pays."""
+    if not (_are_plain(x, layers) and x.numel() and x.ndim and torch.is_autocast_enabled(x.device.type)):
+        return None
+    operands = [x, *[each for layer in layers for each in (layer.weight, layer.bias)]]
+    if not all(each is None or each.dtype in (torch.float32, torch.bfloat16) for each in operands):
+        return None
+    is_faster = is_faster_at(name, x, torch.get_autocast_dtype(x.device.type), x.numel() // x.shape[-1], widths, k)
+    return autocast(*operands) if is_faster else None
+
+
 def runs_as_given(x: Tensor, layers: Sequence[Any]) -> bool:
-    """Whether these are plain linear layers whose operands nothing casts. `torch.compile` does better without us."""
-    if not is_ours(x) or torch.compiler.is_compiling() or not all(map(is_plain_linear, layers)):
+    """Whether these are plain linear layers whose operands nothing casts."""
+    if not _are_plain(x, layers):
         return False
     if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) is not x.dtype:
         return False
@@ -78,8 +94,8 @@ def _parameter_gradients(grad: Tensor, x: Tensor, needed: tuple[bool, ...]) -> l
 
 def input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """The sum of each `grad @ weight`."""
-    depth, name = sum([len(each) for each in weights]), "summed" if len(weights) > 1 else "single"
-    if not torch.is_grad_enabled() and is_faster_fused(name, (*grads, *weights), weights[0].shape[1:], depth):
+    depth = sum([len(each) for each in weights])
+    if not torch.is_grad_enabled() and is_faster_fused("summed", (*grads, *weights), weights[0].shape[1:], depth):
         return summed_matmul(grads, weights, None)
     total = (grads[0] @ weights[0]).to(grads[0].dtype)  # a backward pass may run under autocast
     for grad, weight in zip(grads[1:], weights[1:]):
@@ -154,6 +170,9 @@ def project(x: Tensor, *layers: nn.Module) -> Any:
     """Each layer applied to `x`. The input's gradient adds up inside the matmuls, not in passes of its own."""
     if _trains(x, *layers):
         return _shared_linear(x, *[each for layer in layers for each in (layer.weight, layer.bias)])
+    if _are_plain(x, layers) and x.requires_grad and torch.is_grad_enabled():
+        if operands := cast_operands(x, layers, "summed", x.shape[-1:], sum([len(each.weight) for each in layers])):
+            return _shared_linear(*operands)
     return lora.project(layers, x) or [layer(x) for layer in layers]
 
 

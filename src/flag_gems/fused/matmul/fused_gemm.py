@@ -28,7 +28,7 @@ from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 
 DTYPES = (torch.bfloat16, torch.float32)  # the epilogues count on float32's range
-_BLOCK_M, _BLOCK_N = 64, 128
+_BLOCK_M, _BLOCK_N = tl.constexpr(64), 128
 _WAVE_M, _WAVE_N = 128, 256  # the tile by which the heuristics count waves
 
 
@@ -77,26 +77,27 @@ def _is_aligned(x: Tensor) -> bool:
     return step == 1 and pitch >= x.shape[1] > 0 and not (pitch | x.storage_offset()) % 8
 
 
-def is_faster_fused(name: str, operands: Sequence[Tensor], widths: Sequence[int], k: int) -> bool:
+def is_faster_at(name: str, like: Tensor, dtype: torch.dtype, m: int, widths: Sequence[int], k: int) -> bool:
     """Whether the `FusedGemm` called `name` was measured to beat stock's matmuls and the kernels after them.
 
-    `operands` are its matrices, `a` first, and `widths` those of its results. The architecture's heuristics called
-    `matmul_epilogue` give the sizes. They take operands with aligned, contiguous rows.
+    `widths` are those of its results, and `like` is on its device. The heuristics called `matmul_epilogue` answer.
     """
-    state, a = get_backend_state(), operands[0]
-    if a.dtype not in DTYPES or state.vendor is None or not (a.numel() and all(widths)):
+    state = get_backend_state()
+    if dtype not in DTYPES or state.vendor is None or not (m and k and all(widths)):
         return False
-    m, sm_count = a.shape[0], state.driver.hardware(a.get_device()).sm_count
+    sm_count, gluon = state.driver.hardware(like.get_device()).sm_count, state.driver.capabilities.gluon
     waves = cdiv(cdiv(m, _WAVE_M) * sum([cdiv(each, _WAVE_N) for each in widths]), sm_count)
     fill = m * sum(widths) / (waves * sm_count * _WAVE_M * _WAVE_N)
-    features = dict(
-        epilogue=name, dtype=a.dtype, m=m, k=k, waves=waves, fill=fill, gluon=state.driver.capabilities.gluon
-    )
-    if not state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]:
-        return False
-    return not any(each % 8 for each in widths) and all(
-        each.dtype is a.dtype and _is_aligned(each) for each in operands
-    )
+    features = dict(epilogue=name, dtype=dtype, m=m, k=k, waves=waves, fill=fill, gluon=gluon)
+    fuses = state.tuning.config("matmul_epilogue", dict(FUSES=False), features)["FUSES"]
+    return fuses and not any(each % 8 for each in widths)
+
+
+def is_faster_fused(name: str, operands: Sequence[Tensor], widths: Sequence[int], k: int) -> bool:
+    """As `is_faster_at`, for these matrices, of which `a` comes first. Their rows must be aligned and contiguous."""
+    a = operands[0]
+    is_faster = is_faster_at(name, a, a.dtype, a.shape[0], widths, k)
+    return is_faster and all(each.dtype is a.dtype and _is_aligned(each) for each in operands)
 
 
 def matrix(x: TensorSpec) -> Matrix:
@@ -132,22 +133,26 @@ def load_blocks(inputs, block, STREAMS: tl.constexpr):
     blocks = ()
     if inputs is not False:
         for i in tl.static_range(len(inputs)):
-            blocks += (tl.load(_pointers(inputs[i], block), inside(block), 0.0, eviction_policy="evict_first" if STREAMS else ""),)
+            blocks += (
+                tl.load(
+                    _pointers(inputs[i], block), inside(block), 0.0, eviction_policy="evict_first" if STREAMS else ""
+                ),
+            )
     return blocks
 
 
 @triton.jit
 def gems_fused_matmul(
     a, bs, a_strides, b_strides, terms, inputs, operands, M, N, K, EPILOGUE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
-    rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)
+    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(M, _BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
+    rows = tile_m.to(INDEX) * _BLOCK_M + tl.arange(0, _BLOCK_M)
     columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
     results = ()
     for i in tl.static_range(len(bs)):
         acc = accumulate_steps(
-            tl.zeros((BLOCK_M, BLOCK_N), tl.float32), a, bs[i], a_strides, b_strides[i],
+            tl.zeros((_BLOCK_M, BLOCK_N), tl.float32), a, bs[i], a_strides, b_strides[i],
             rows, columns, tl.cast(0, INDEX), tl.cdiv(K, BLOCK_K), M, N, K, BLOCK_K, PRECISION,
         )  # fmt: skip
         for j in tl.static_range(0 if terms is False else len(terms)):
@@ -165,10 +170,10 @@ def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:
     n, block_n = bs[0].shape[1], _BLOCK_N // len(bs)
     terms = [Term(*pair, *[strides_of(as_batch(each)) for each in pair], pair[0].shape[1]) for pair in gemm.terms]
     p.launch(
-        gems_fused_matmul, cdiv(m, _BLOCK_M) * cdiv(n, block_n),
+        gems_fused_matmul, cdiv(m, _BLOCK_M.value) * cdiv(n, block_n),
         a=a, bs=bs, a_strides=strides_of(as_batch(a)), b_strides=[strides_of(as_batch(b)) for b in bs],
         terms=terms or False, inputs=gemm.inputs or False, operands=gemm.operands, M=Opaque(m), N=n, K=k,
-        EPILOGUE=gemm.epilogue, BLOCK_M=_BLOCK_M, BLOCK_N=block_n, BLOCK_K=64 // a.itemsize,
+        EPILOGUE=gemm.epilogue, BLOCK_N=block_n, BLOCK_K=64 // a.itemsize,
         PRECISION=precision_of(p, a.dtype), INDEX=index_type(a, *bs, *[each for pair in gemm.terms for each in pair]),
         label=gemm.name, num_warps=8, num_stages=3,
     )  # fmt: skip
