@@ -161,6 +161,15 @@ def test_frozen_weights_second_derivatives_and_checkpointing(device):
     assert calls("gated_linear")
 
 
+def test_batched_gradients(device):
+    def run(module, x):
+        x = x.to(module.q.weight.dtype).requires_grad_()
+        return torch.autograd.grad(module(x), x, torch.stack([x, x.flip(0)]).detach(), is_grads_batched=True)
+
+    ours, _, exact = three_ways(Layer(16, 24).to(device), random(device, 5, 16, dtype=torch.float32), run)
+    torch.testing.assert_close(ours, exact, check_dtype=False, atol=1e-4, rtol=1e-3)
+
+
 def test_float32_weights_under_autocast(device):
     def run(module, x):
         with torch.autocast(x.device.type, torch.bfloat16):

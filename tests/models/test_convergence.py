@@ -5,6 +5,7 @@ import tiny
 import torch
 
 import flag_gems
+from flag_gems.runtime.backend import get_backend_state
 
 
 def train(model, steps):
@@ -34,6 +35,14 @@ def test_losses_and_weights_agree(family):
 def test_bfloat16_gradients_agree(family):
     ours, eager = tiny.pair(family, torch.bfloat16, num_hidden_layers=1)
     tiny.assert_agree(tiny.gradients(ours, **tiny.batch()), tiny.gradients(eager, **tiny.batch()), tolerance=0.05)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+def test_gradients_agree_with_epilogues(family, monkeypatch):
+    monkeypatch.setitem(get_backend_state().tuning.forced, "matmul_epilogue", dict(FUSES=True))
+    ours, eager = tiny.pair(family, num_hidden_layers=1)
+    tiny.assert_agree(tiny.gradients(ours, **tiny.batch()), tiny.gradients(eager, **tiny.batch()), tolerance=2e-3)
+    assert {"gated_linear", "gated_linear_backward", "summed_matmul"} <= tiny.ops_run()
 
 
 def test_gradients_agree_under_autocast(device):

@@ -49,6 +49,12 @@ def forward_only(name: str, fake: Op = _returns_nothing) -> Op:
     return overload
 
 
+def batch_as_reference(name: str, reference: Op) -> None:
+    """For an op that a backward pass calls with lists of tensors, for which `vmap` has no fallback."""
+    for batched in ("Batched", "FuncTorchBatchedDecomposition"):
+        _library.impl(name, reference, batched)
+
+
 def backward_op(name: str, fake: Op) -> Op:
     """As `forward_only`, for an op that a backward pass calls. Under `create_graph=True` its reference runs.
 

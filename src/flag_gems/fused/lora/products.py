@@ -17,13 +17,13 @@ from torch import Tensor
 
 from flag_gems.engines import random
 from flag_gems.engines.layout import cdiv
-from flag_gems.fused.binding import forward_only
+from flag_gems.fused.binding import batch_as_reference, forward_only
 from flag_gems.fused.lora import kernels, reference
 from flag_gems.fused.rows import writes
 from flag_gems.ops.matmul.split_k import even_split
 from flag_gems.ops.matmul.tiled import precision_of
 from flag_gems.runtime.adapters.torch_private import below_autograd
-from flag_gems.runtime.declare import NAMESPACE, op
+from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
@@ -34,7 +34,6 @@ Specs = Sequence[TensorSpec]
 _LEAST_SLOTS = 3  # tuples are padded to this length, so that q, k and v share a compiled variant with one layer
 _OPTIONS = "Tensor[] weights, Tensor? masks, bool transposed, bool rounds"
 DECLARATION: dict[str, Any] = dict(name="lora", dtypes=DTYPES, checks_own_dtypes=True, opinfos=[])
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def slots(items: Sequence[Any]) -> tuple[Any, ...]:
@@ -259,8 +258,7 @@ def _fake_masks(x: Tensor, count: int, *options: Any) -> Tensor:
 
 
 def bound(name: str, *fake: Any) -> Any:
-    for batched in ("Batched", "FuncTorchBatchedDecomposition"):  # vmap has no fallback for lists of tensors
-        _library.impl(f"lora_{name}", getattr(reference, name), batched)
+    batch_as_reference(f"lora_{name}", getattr(reference, name))
     return below_autograd(forward_only(f"lora_{name}", *fake))  # type: ignore[arg-type]
 
 

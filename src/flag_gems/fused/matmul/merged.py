@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flag_gems.fused.binding import forward_only
+from flag_gems.fused.binding import batch_as_reference, forward_only
 from flag_gems.fused.matmul import reference
 from flag_gems.fused.matmul.fused_gemm import DTYPES, PORTABLE, FusedGemm, Launcher, matrix, result_shape, store_block
 from flag_gems.runtime.declare import op
@@ -78,3 +78,4 @@ def _fake_summed(lefts: Sequence[Tensor], rights: Sequence[Tensor], addend: Tens
 
 merged_linear = forward_only("merged_linear", _fake_merged)
 summed_matmul = forward_only("summed_matmul", _fake_summed)
+batch_as_reference("summed_matmul", reference.summed_matmul)
