@@ -15,15 +15,7 @@ from flag_gems.fused.matmul.fused_gemm import is_faster_fused
 from flag_gems.fused.matmul.gated import gated_linear, gated_linear_backward
 from flag_gems.fused.matmul.merged import summed_matmul
 from flag_gems.models.patching import is_ours, is_plain_linear
-from flag_gems.models.projections import (
-    as_matrix,
-    cast_operands,
-    input_gradient,
-    runs_as_given,
-    saved_input,
-    to_save,
-    weight_gradient,
-)
+from flag_gems.models.projections import as_matrix, cast_operands, input_gradient, runs_as_given, saved_input, to_save
 
 
 def _gate_and_up(weights: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -63,13 +55,13 @@ def _gradients(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> list[Any]:
     if torch.is_grad_enabled():
         return _differentiable_backward(ctx, grad, saved_input(ctx, saved), down, *weights)
     shape, grad = saved[0].shape, as_matrix(grad).contiguous()
-    grad_down = weight_gradient(grad, product) if needed[1] else None
+    grad_down = grad.t() @ product if needed[1] else None
     if not (needed[0] or any(needed[2:])):
         return [None, grad_down, *[None] * len(weights)]
     grads = gated_linear_backward(grad, down, gate, product, ctx.activation).chunk(len(weights), 1)
     grad_x = input_gradient(grads, weights).view(shape) if needed[0] else None
     x: Any = as_matrix(saved_input(ctx, saved)) if any(needed[2:]) else None
-    return [grad_x, grad_down, *[weight_gradient(each, x) if needs else None for each, needs in zip(grads, needed[2:])]]
+    return [grad_x, grad_down, *[each.t() @ x if needs else None for each, needs in zip(grads, needed[2:])]]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

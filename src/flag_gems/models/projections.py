@@ -84,12 +84,8 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad.t() @ x
-
-
 def _parameter_gradients(grad: Tensor, x: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-    return [weight_gradient(grad, as_matrix(x)) if needed[0] else None, grad.sum(0) if needed[1] else None]
+    return [grad.t() @ as_matrix(x) if needed[0] else None, grad.sum(0) if needed[1] else None]
 
 
 def input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:

@@ -278,10 +278,33 @@ matmul_unaligned:
     why: gains 1.24x
     measured: '1 case, 2.78x stock'
 
+# `fill` is the share of the waves' tiles that holds results. cuBLAS has other tiles for the sizes that leave ours empty.
 matmul_epilogue:
-  - when: {epilogue: [gated, head], dtype: [bfloat16], gluon: true, m: {min: 1024}, k: {min: 1024}, waves: {min: 4}}
+  - when: {dtype: [float32]}
+    use: {FUSES: false}
+  - when: {gluon: false}
+    use: {FUSES: false}
+  - when: {epilogue: [gated], m: {min: 1024}, k: {min: 512, max: 2048}, waves: {min: 3}, fill: {min: 0.88}}
     use: {FUSES: true}
-    measured: '3 cases, 1.06x to 1.43x stock'
+    measured: '10 cases, 1.12x to 1.56x stock, and 1.03x or more with the backward pass'
+  - when: {epilogue: [gated], m: {min: 1024}, k: {min: 512, max: 8192}, waves: {min: 3}, fill: {min: 0.94}}
+    use: {FUSES: true}
+    measured: '3 cases, 1.06x to 1.08x stock'
+  - when: {epilogue: [head], m: {min: 512}, k: {min: 512}, waves: {min: 8}, fill: {min: 0.88}}
+    use: {FUSES: true}
+    measured: '7 cases, 1.16x to 1.41x stock'
+  - when: {epilogue: [head_details], m: {min: 1024}, k: {min: 1536}, waves: {min: 8}, fill: {min: 0.88}}
+    use: {FUSES: true}
+    measured: '3 cases, 1.04x to 1.11x stock'
+  - when: {epilogue: [merged], m: {min: 1024}, k: {min: 1024, max: 4096}, waves: {min: 4}, fill: {min: 0.95}}
+    use: {FUSES: true}
+    measured: '4 cases, 1.02x to 1.11x stock'
+  - when: {epilogue: [summed, residual], m: {min: 1024}, k: {min: 1024, max: 16384}, fill: {min: 0.95}}
+    use: {FUSES: true}
+    measured: '13 cases, 0.99x to 1.20x stock'
+  - when: {epilogue: [summed], m: {min: 1024}, k: {min: 1024, max: 2048}, fill: {min: 0.84}}
+    use: {FUSES: true}
+    measured: '2 cases, 1.27x to 1.46x stock'
 
 matvec:
   - when: {dtype: [float16, bfloat16], batch: [1], m: [1], n: {min: 257, max: 512}, k: {min: 1025, max: 2048}, gflop:

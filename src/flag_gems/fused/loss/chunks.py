@@ -94,10 +94,10 @@ class Head(NamedTuple):
         valid(bias is None or bias.shape == weight.shape[:1], "the bias must have one element for each class")
         valid(chunk_size is None or chunk_size > 0, "chunk_size must be positive")
 
-    def suits_epilogue(self, cap: float | None) -> bool:
+    def suits_epilogue(self, cap: float | None, details: bool = False) -> bool:
         """Whether to take the softmax's statistics from `head.head_statistics`."""
-        classes, hidden = self.weight.shape
-        return self.bias is None and cap is None and is_faster_fused("head", (self.x, self.weight), [classes], hidden)
+        (classes, hidden), name = self.weight.shape, "head_details" if details else "head"
+        return self.bias is None and cap is None and is_faster_fused(name, (self.x, self.weight), [classes], hidden)
 
     def of_tokens(self, tokens: slice | Tensor | None) -> Head:
         return self if tokens is None else self._replace(x=self.x[tokens])

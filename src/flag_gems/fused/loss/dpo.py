@@ -65,13 +65,15 @@ def _forward(
     by_pair = torch.arange(len(x), device=x.device).view(2, -1, length).transpose(0, 1).flatten(1)
     labels = target.reshape(-1)
     counted = labels[by_pair] != options.ignore_index
-    positions, runs = by_pair[counted], list(_runs(counted.sum(1).tolist(), chunk_size))
-    buffer, log_probs = head.new_buffer(max(runs), len(weight)), x.new_zeros(target.shape, dtype=compute)
-    grad_x, grad_weight = torch.zeros_like(x), weight.new_empty(weight.shape, dtype=compute)
+    positions = by_pair.flatten()[torch.argsort(~counted.flatten(), stable=True)]  # the ignored tokens come last
+    grad_x, log_probs = torch.zeros_like(x), x.new_zeros(target.shape, dtype=compute)
+    runs = list(_runs(counted.sum(1).tolist(), chunk_size))  # waits for the device
+    positions = positions[: sum(runs)]
+    buffer, grad_weight = head.new_buffer(max(runs), len(weight)), weight.new_empty(weight.shape, dtype=compute)
     in_epilogue = head.of_tokens(slice(len(positions))).suits_epilogue(options.cap)
     for number, tokens in enumerate(positions.split(runs)):
         part, logits = head.of_tokens(tokens), buffer[: len(tokens), : len(weight)]
-        stats, _, lacking = chunk_log_probs(part, labels[tokens], None, *options[2:], logits, True, in_epilogue)
+        stats, _, lacking = chunk_log_probs(part, labels[tokens], None, *options[2:], logits, True, in_epilogue, False)
         log_probs.view(-1)[tokens] = stats[0]
         margins = _margins(log_probs, reference, target, options)  # those of later pairs are not yet right
         slopes = torch.sigmoid(-margins).to(compute) * (2 * options.beta / sequences)
@@ -123,8 +125,8 @@ def fused_linear_dpo_loss(
     head = Head(*autocast(inp.flatten(0, 1), weight, bias))
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be positive, not {chunk_size}")
-    most = chunk_size or max(inp.shape[2], chunks.LEAST_ROWS)
-    kept_tokens = chunk_size or 2 * most  # their logits take no more memory than the float32 sum that they spare
+    most = chunk_size or max(inp.shape[2] * 5 // 4, chunks.LEAST_ROWS)
+    kept_tokens = chunk_size or max(2 * inp.shape[2], most)  # as much memory as the float32 sum that they spare
     # In float16 the gradient underflows until the loss scale has been applied.
     is_early = head.x.dtype is not torch.float16 and bias is None and not needs_grad(reference_log_probs)
     is_eager = not (torch.compiler.is_compiling() or torch_private.is_transforming() or chunks.is_capturing())

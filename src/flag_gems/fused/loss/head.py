@@ -92,7 +92,7 @@ def _partials(operands, tile, rows, M):
 
 
 @triton.jit
-def _tile_statistics(results, inputs, operands, block, STREAMS: tl.constexpr):
+def _tile_statistics(results, inputs, operands, block):
     rows, columns, M = block.rows, block.columns[None, :], block.M.to(tl.int64)
     exists, is_class = rows < M, columns < block.N
     label = tl.load(operands.target + rows, exists, -1).to(tl.int32)
@@ -114,7 +114,7 @@ def _tile_statistics(results, inputs, operands, block, STREAMS: tl.constexpr):
         place = tl.min(tl.where(z < peak[:, None], z.shape[1], columns - first), 1)
         tl.store(partials + _PLACE * M, place.to(tl.float32), exists)
     if operands.KEEPS:
-        store_block(operands.powers, block, powers * fast_exp(peak - _shift_of(peak, floor))[:, None], STREAMS)
+        store_block(operands.powers, block, powers * fast_exp(peak - _shift_of(peak, floor))[:, None])
 
 
 @triton.jit

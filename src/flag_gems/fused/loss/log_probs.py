@@ -43,11 +43,11 @@ def _empty_shortcuts(head: Head, kept_tokens: int, with_jacobian: bool) -> tuple
 
 def chunk_log_probs(
     head: Head, target: Tensor, ignore_index: int | None, scale: float, cap: float | None, room: Tensor,
-    with_gradient: bool, in_epilogue: bool,
+    with_gradient: bool, in_epilogue: bool, details: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
     """`stats` and the top tokens. `room` may get the logits' gradient, and the third result is what that lacks."""
     if in_epilogue:
-        return head_statistics(*head[:2], target, ignore_index, scale, True, room if with_gradient else None)
+        return head_statistics(*head[:2], target, ignore_index, scale, details, room if with_gradient else None)
     stats, top = chunk_statistics(head.logits_in(room), target, ignore_index, scale, cap)
     if with_gradient:
         grads = torch.zeros_like(stats[:3])
@@ -73,10 +73,11 @@ def run_forward(
     kept, kept_factors, jacobian = _empty_shortcuts(Head(x, weight, bias), kept_tokens, with_jacobian)
     head, target, counted = _without_ignored(Head(x, weight, bias), target, ignore_index)
     others = max(len(target) - len(kept), 0)
-    rows = chunk_size or chunks.chunk_rows(others, len(weight) * x.itemsize)
     # Whatever is kept, the same tokens get the same kernel, and so a model and its reference the same results.
-    in_epilogue = head.of_tokens(slice(chunk_size)).suits_epilogue(cap)
-    buffer = head.new_buffer(0 if in_epilogue and not with_jacobian else min(rows, others), len(weight))
+    in_epilogue = head.of_tokens(slice(chunk_size)).suits_epilogue(cap, details=True)
+    has_logits = with_jacobian or not in_epilogue  # else only partial statistics take memory, a tenth as much at most
+    rows = chunk_size or chunks.chunk_rows(others, len(weight) * x.itemsize // (1 if has_logits else 10))
+    buffer = head.new_buffer(min(rows, others) if has_logits else 0, len(weight))
     parts = [(slice(0, len(kept)), kept)]
     parts += [(slice(start, start + rows), buffer) for start in range(len(kept), len(target), rows)]
     results = []

@@ -124,20 +124,16 @@ def _pointers(x, block):
 
 
 @triton.jit
-def store_block(x, block, values, STREAMS: tl.constexpr):
-    tl.store(_pointers(x, block), values, inside(block), eviction_policy="evict_first" if STREAMS else "")
+def store_block(x, block, values):
+    tl.store(_pointers(x, block), values, inside(block))
 
 
 @triton.jit
-def load_blocks(inputs, block, STREAMS: tl.constexpr):
+def load_blocks(inputs, block):
     blocks = ()
     if inputs is not False:
         for i in tl.static_range(len(inputs)):
-            blocks += (
-                tl.load(
-                    _pointers(inputs[i], block), inside(block), 0.0, eviction_policy="evict_first" if STREAMS else ""
-                ),
-            )
+            blocks += (tl.load(_pointers(inputs[i], block), inside(block), 0.0),)
     return blocks
 
 
@@ -162,7 +158,7 @@ def gems_fused_matmul(
             )  # fmt: skip
         results += (acc.to(a.dtype.element_ty),)
     block = Block(rows, columns, tile_n, M, N)
-    EPILOGUE(results, load_blocks(inputs, block, False), operands, block, False)
+    EPILOGUE(results, load_blocks(inputs, block), operands, block)
 
 
 def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:

@@ -49,20 +49,20 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _forward(results, inputs, out, block, STREAMS: tl.constexpr):
+def _forward(results, inputs, out, block):
     gate, up = results[0].to(tl.float32), results[1].to(tl.float32)
     gate = tl.where(tl.abs(gate) < _LEAST_GATE, tl.where(gate > 0, _LEAST_GATE, -_LEAST_GATE), gate)
-    store_block(out.first, block, gate, STREAMS)
-    store_block(out.second, block, activate(gate, out.ACTIVATION, True)[0] * up, STREAMS)
+    store_block(out.first, block, gate)
+    store_block(out.second, block, activate(gate, out.ACTIVATION, True)[0] * up)
 
 
 @triton.jit
-def _backward(results, inputs, out, block, STREAMS: tl.constexpr):
+def _backward(results, inputs, out, block):
     grad, gate, product = results[0].to(tl.float32), inputs[0].to(tl.float32), inputs[1].to(tl.float32)
     value, slope = activate(gate, out.ACTIVATION, True)
     up = tl.where(tl.abs(value) < _LEAST_VALUE, 0.0, libdevice.fast_dividef(product, value))
-    store_block(out.first, block, grad * up * slope, STREAMS)
-    store_block(out.second, block, grad * value, STREAMS)
+    store_block(out.first, block, grad * up * slope)
+    store_block(out.second, block, grad * value)
 
 
 @op(

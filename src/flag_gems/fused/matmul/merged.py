@@ -25,11 +25,11 @@ _DECLARATION: dict[str, Any] = dict(name="merged_linear", dtypes=DTYPES, checks_
 
 
 @triton.jit
-def _store(results, inputs, out, block, STREAMS: tl.constexpr):
+def _store(results, inputs, out, block):
     values = results[0]
     if len(inputs) > 0:
         values = values.to(tl.float32) + inputs[0].to(tl.float32)
-    store_block(out, block, values, STREAMS)
+    store_block(out, block, values)
 
 
 @op(

@@ -50,7 +50,7 @@ def _launch(p: PlanBuilder, gemm: FusedGemm) -> None:
         Later(*describe_operands(*pair, part), out, pair[1].shape[2], Opaque(offset))
         for pair, out, offset in zip(pairs, outs, offsets)
     ]
-    config = p.config("matmul_handoff", dict(GROUP_M=16, ROWS=16 if gemm.inputs else 8, STREAMS=False), m=m, n=n, k=k)
+    config = p.config("matmul_handoff", dict(GROUP_M=16, ROWS=16 if gemm.inputs else 8), m=m, n=n, k=k)
     left, b = describe_operands(a, bs[0], part)
     p.launch(
         gems_matmul_handoff,
@@ -67,7 +67,7 @@ def _launch(p: PlanBuilder, gemm: FusedGemm) -> None:
         N=n,
         EPILOGUE=gemm.epilogue,
         ROWS=config["ROWS"],
-        T=Constants(tiling._replace(streams=config["STREAMS"])),
+        T=Constants(tiling),
         BEGIN=start.begin,
         label=gemm.name,
         num_warps=4,

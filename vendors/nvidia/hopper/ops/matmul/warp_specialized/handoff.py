@@ -181,8 +181,8 @@ def _epilogue(
                 _prefetch(inputs, gl.minimum(row + ROWS, first_row + T.block_m - ROWS), column, M, N, ROWS, WIDTH)
                 rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
                 block = Block(rows, columns, column // WIDTH, M, N)
-                loaded = load_blocks(inputs, block, T.streams)
-                EPILOGUE(blocks[i], loaded, out if T.siblings else operands, block, T.streams)
+                loaded = load_blocks(inputs, block)
+                EPILOGUE(blocks[i], loaded, out if T.siblings else operands, block)
 
 
 @gluon.jit(do_not_specialize=["work", "M", "all_columns"])

@@ -50,7 +50,6 @@ class Tiling(NamedTuple):
     grouped: bool = False
     windows: bool = False  # see `scheduler.find_window`
     siblings: bool = False  # see `handoff.Later`
-    streams: bool = False  # the results are too large to stay in L2, and should leave it to the operands
 
 
 @functools.cache
