@@ -33,6 +33,7 @@ class Case:
     stock: Callable[..., Any] | None = None  # what to time with the library off, if it is not `run`
     on_wall: bool = False  # its cost is the host's, so the mode `kernel` times it as `operator` does
     tunes: bool = False  # its first call autotunes for minutes, and needs the device to itself
+    is_brief: bool = False  # one of hundreds: it is timed in full only if a first look shows a loss
 
     def least_bytes(self, inputs: Sequence[Any], result: Any) -> int:
         if self.bytes is not None:
@@ -95,13 +96,14 @@ def kinds_by_suite() -> dict[str, list[str]]:
     }
 
 
-def select_kinds(names: Sequence[str]) -> list[Kind]:
+def select_kinds(names: Sequence[str], unregistered: Sequence[Kind] = ()) -> list[Kind]:
     """Those of each suite that is named, and each whose name begins with one of `names`. Without names, all."""
-    suites = kinds_by_suite()
+    suites = dict.fromkeys([*kinds_by_suite(), *(each.suite for each in unregistered)])
+    kinds = [*_KINDS, *unregistered]
     for name in names:
-        if not any(_matches(each, name) for each in _KINDS):
+        if not any(_matches(each, name) for each in kinds):
             raise ValueError(f"no benchmark is called {name!r}. The suites are {', '.join(suites)}; --list shows more")
-    return [each for each in _KINDS if not names or any(_matches(each, name) for name in names)]
+    return [each for each in kinds if not names or any(_matches(each, name) for name in names)]
 
 
 def select_cases(names: Sequence[str], device: str, dtype: torch.dtype = DEFAULT_DTYPE) -> Iterator[tuple[Kind, Case]]:

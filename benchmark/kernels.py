@@ -126,6 +126,12 @@ def _rotating(case: Case, traffic: int) -> tuple[Callable[[Callable[..., Any]], 
     return lambda run: lambda: run(*next(sets)), count
 
 
+def _briefly(contenders: dict[str, Contender], method: timing.Method, effort: Effort) -> dict[str, timing.Timing]:
+    timings = take_turns(contenders, method, effort._replace(rounds=2, patience=0))
+    is_loss = 0.95 * timings.get("default", timings["triton"]).seconds > timings["stock"].seconds
+    return take_turns(contenders, method, effort) if is_loss else timings
+
+
 def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effort) -> Iterator[Result]:
     mode = subjects[0].mode
     floor = ceilings.floor(trial.traffic, case.flops, trial.dtype)
@@ -136,7 +142,7 @@ def _measure(case: Case, trial: Trial, subjects: Sequence[Result], effort: Effor
         contenders["default"] = Contender(on_inputs(case.run), enabled(trial.keys, "fastest"))
     calls = max(2, min(sets, 20))
     if mode == "kernel":
-        apart = timings = take_turns(contenders, timing.on_device(calls), effort)
+        apart = timings = (_briefly if case.is_brief else take_turns)(contenders, timing.on_device(calls), effort)
     else:
         apart = take_turns(contenders, timing.on_device(calls), Effort(patience=0))
         longest = max(max(each.seconds, each.host_seconds) for each in apart.values())

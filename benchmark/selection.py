@@ -21,6 +21,7 @@ from flag_gems.benchmark import (
     kernels,
     models,
     new_shapes,
+    random_calls,
     shape_files,
     side_by_side,
     soak,
@@ -50,7 +51,8 @@ GROUPS = {
 
 def catalogue() -> dict[str, list[str]]:
     groups = {name: list(members) for name, members in GROUPS.items()}
-    return {**case.kinds_by_suite(), "workloads": list(WORKLOADS), "further": list(_FURTHER), **groups}
+    drawn = {random_calls.SUITE: [each.name for each in random_calls.kinds(0)]}
+    return {**case.kinds_by_suite(), **drawn, "workloads": list(WORKLOADS), "further": list(_FURTHER), **groups}
 
 
 class Selection(NamedTuple):
@@ -100,7 +102,12 @@ class Selection(NamedTuple):
 
 
 def select(
-    names: Sequence[str], level: str, dtypes: Sequence[torch.dtype], shape_file: str | None, options: models.Options
+    names: Sequence[str],
+    level: str,
+    dtypes: Sequence[torch.dtype],
+    shape_file: str | None,
+    options: models.Options,
+    seed: int = 0,
 ) -> Selection:
     """Raises ValueError for a name that means nothing. `options.variants` may be empty, for each workload's default."""
     if unknown := [each for each in options.variants if each not in models.VARIANTS]:
@@ -119,7 +126,7 @@ def select(
             raise ValueError(f"--shape-file has no effect on {', '.join(names)}. Name ops from the file, or nothing")
         kinds = shape_files.read_kinds(shape_file, wanted)
     else:
-        kinds = case.select_kinds(wanted) if wanted else []
+        kinds = case.select_kinds(wanted, random_calls.kinds(seed)) if wanted else []
     most = 1 if level == "core" and not shape_file else None  # in FlagGems the file's shapes are the core
     cases = [
         (kind, each, dtype)

@@ -142,6 +142,21 @@ def summaries(results: Sequence[Result]) -> Iterator[Summary]:
             yield Summary(suite if mode == "kernel" else f"{suite} [{mode}]", name, *figures[:5])
 
 
+def losses(results: Sequence[Result]) -> Iterator[str]:
+    """Of the suite `random` under the default policy. Differences of up to 2 µs are within the noise of a launch."""
+    drawn = [each for each in results if (each.suite, each.variant) == ("random", "default") and each.speedup]
+    if not drawn:
+        return
+    slower = [each for each in drawn if (each.seconds or 0) - (each.stock_seconds or 0) > 2e-6]
+    ratios = sorted((each.speedup or 1, each.title) for each in slower)
+    lost = [(ratio, title) for ratio, title in ratios if ratio < 0.9]
+    mean = geometric_mean(each.speedup or 1 for each in drawn)
+    yield f"\n{len(drawn)} random calls: {mean:.2f}x stock in the geometric mean"
+    worst = f"the worst is {ratios[0][0]:.2f}x" if ratios else "none loses that much"
+    yield f"counting losses of more than 2 µs, {len(lost)} ({len(lost) / len(drawn):.1%}) are under 0.9x, and {worst}"
+    yield from (f"  {ratio:.2f}x {title}" for ratio, title in lost)
+
+
 class Table:
     """Prints results one by one, under a heading whenever the section changes."""
 
@@ -169,6 +184,8 @@ class Table:
         for summary in listed:
             name = f"  {summary.kind}" if summary.kind else summary.suite
             self._write(f"{name:<60}" + "".join(each.rjust(8) for each in summary.cells()))
+        for line in losses(run.results):
+            self._write(line)
         replayed = [each for each in run.results if each.suite == "replay" and each.speedup and not each.error]
         for (variant,), calls in grouped(replayed, "variant").items():
             mean = geometric_mean(each.speedup or 1 for each in calls)

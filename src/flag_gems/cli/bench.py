@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--collect-marks", metavar="FILE", help="write the names as YAML, and time nothing")
     add("--level", choices=("comprehensive", "core"), default="comprehensive", help="core: one shape of each kind")
     add("--dtypes", **several, help="such as float16,float32; default: bfloat16")
+    add("--seed", type=int, default=0, help="which calls the suite `random` draws; default: 0")
     add("--shape-file", "--shape_file", metavar="FILE", help="time ops at the shapes in this YAML file")
     add("--against", **several, help="for workloads: any of enable,triton,kernels,liger,compile")
 
@@ -120,7 +121,9 @@ def _time(arguments: argparse.Namespace, printer: Table, outputs: Outputs) -> in
     effort = timing.Effort(arguments.warmup / 1e3, arguments.iter / 1e3)
     dtypes = list(dict.fromkeys(map(_dtype, arguments.dtypes))) or [case.DEFAULT_DTYPE]
     for_models = models.Options(arguments.against, effort, arguments.profile)
-    selected = selection.select(arguments.names, arguments.level, dtypes, arguments.shape_file, for_models)
+    selected = selection.select(
+        arguments.names, arguments.level, dtypes, arguments.shape_file, for_models, arguments.seed
+    )
     if not _device_count():
         print("flag-gems: bench needs a GPU, and none is in use. The interpreter's times mean nothing", file=sys.stderr)
         return 1
