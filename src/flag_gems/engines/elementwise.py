@@ -11,7 +11,9 @@ import triton
 
 from flag_gems.engines import elementwise_kernels as kernels
 from flag_gems.engines.elementwise_kernels import Access, flat, tiled
+from flag_gems.engines.indexing import divisors
 from flag_gems.engines.layout import cdiv, coalesce, index_type
+from flag_gems.engines.transposing import Transposition, find_transposition, is_worth_tiling
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import TRITON_NAMES
 from flag_gems.runtime.planning.operands import Int64, Number, Opaque, Shape, TensorSpec, contiguous_strides
@@ -20,12 +22,12 @@ from flag_gems.runtime.planning.variants import Constant, constant
 # Below this many elements a launch takes as long whatever the kernel, so all strided layouts share one variant.
 _SMALL = 16384
 _SMALL_RANK = 4
-_SHORTEST_TILE = 8
 
 _DENSE, _STRIDED, _SINGLE, _NUMBER, _CONSTANT, _POSITION = (
     constant(mode.value)
     for mode in (kernels.DENSE, kernels.STRIDED, kernels.SINGLE, kernels.NUMBER, kernels.CONSTANT, kernels.POSITION)
 )
+_ALONG = {None: _STRIDED, 0: constant(kernels.DOWN.value), 1: constant(kernels.ACROSS.value)}
 _ZERO = constant(0)
 _CASTS = {dtype: constant(dtype) for dtype in TRITON_NAMES}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -77,16 +79,17 @@ def map_elements(
     strides = dict(zip(strides, walks))
     dense = contiguous_strides(sizes)
     is_flat = n == 1 or walks.count(dense) == len(walks)
-    is_small = not is_flat and n <= _SMALL
-    across = None if is_flat or is_small else _transposed_dim(sizes, walks)
+    across = None if is_flat or n <= _SMALL else find_transposition(sizes, walks)
+    is_small = not is_flat and (not is_worth_tiling(p, n) if across else n <= _SMALL)
+    across = None if is_small else across
+    axes = {i: across.axis_of(each) for i, each in strides.items()} if across else {}
+    is_scattered = not (is_flat or is_small or across) and any(_is_scattered(each, sizes, dense) for each in walks)
     if is_small:
         padding = (0,) * (_SMALL_RANK - len(sizes))
         sizes = (1,) * len(padding) + sizes
         strides = {i: Opaque(padding + each) for i, each in strides.items()}
-    elif across is not None:
-        order = [*(dim for dim in range(len(sizes) - 1) if dim != across), across, len(sizes) - 1]
-        sizes = tuple([sizes[dim] for dim in order])
-        strides = {i: tuple([each[dim] for dim in order]) for i, each in strides.items()}
+    elif across:
+        strides = {i: across.strides_of(each) for i, each in strides.items()}
 
     data: Any
     accesses = []
@@ -102,7 +105,9 @@ def map_elements(
         elif is_flat or (across is None and walk == dense):
             data, mode, walk = operand, _DENSE, None
         else:
-            data, mode = Opaque(operand) if is_small else operand, _STRIDED
+            data, mode = Opaque(operand) if is_small else operand, _ALONG[axes.get(i)]
+        if is_scattered and mode in (_DENSE, _STRIDED):  # without hints, adjacent lanes take adjacent elements
+            data, walk = Opaque(data), walk and Opaque(walk)
         if type(walk) is tuple and not walk[-1]:
             walk = (*walk[:-1], _ZERO)
         rounding = rounding or compute or _own_type(operand, index)
@@ -110,22 +115,23 @@ def map_elements(
 
     targets, sources = tuple(accesses[: len(outs)]), tuple(accesses[len(outs) :])
     widest = max([each.dtype.itemsize for each in tensors])
-    if across is not None:
-        _launch_tiled(p, fn, targets, sources, sizes, widest, index, label)
+    if across:
+        _launch_tiled(p, fn, targets, sources, across, widest, index, label)
     elif is_small:
         p.launch(
-            flat, cdiv(n, 256), outs=targets, ins=sources, shape=Opaque(sizes), n=Opaque(n), FN=fn, BLOCK=256,
-            RAGGED=False, INDEX=index, label=label,
+            flat, cdiv(n, 256), outs=targets, ins=sources, shape=Opaque(sizes), divisors=None, n=Opaque(n), FN=fn,
+            BLOCK=256, RAGGED=False, INDEX=index, label=label,
         )  # fmt: skip
     else:
         default = {"BLOCK": {1: 2048, 8: 512}.get(widest, 1024), "num_warps": 4}
         config = p.config("elementwise", default, numel=n, itemsize=widest, dense=is_flat, function=fn.__name__)
-        block, ragged = config["BLOCK"], n % 8 != 0
-        walked_shape = (_ZERO, *map(Opaque, sizes[1:-1]), *sizes[1:][-1:])
-        length = Opaque(n) if ragged else n
+        block, ragged = config["BLOCK"], n % 8 != 0 and not is_scattered
+        has_vectors = len(sizes) == 1 or (sizes[-1] % 8 == 0 and not is_scattered)
+        walked_shape = (_ZERO, *map(Opaque, sizes[1:-1]), *sizes[1:][-1:]) if has_vectors else None
         p.launch(
-            flat, cdiv(n, block), outs=targets, ins=sources, shape=walked_shape, n=length, FN=fn, BLOCK=block,
-            RAGGED=ragged, INDEX=index, label=label, num_warps=config["num_warps"],
+            flat, cdiv(n, block), outs=targets, ins=sources, shape=walked_shape,
+            divisors=None if has_vectors else Opaque(divisors(sizes)), n=Opaque(n) if ragged or is_scattered else n,
+            FN=fn, BLOCK=block, RAGGED=ragged, INDEX=index, label=label, num_warps=config["num_warps"],
         )  # fmt: skip
 
 
@@ -149,25 +155,31 @@ def _uniform(operand: Any) -> tuple[Any, Constant]:
     return operand, _CONSTANT
 
 
-def _transposed_dim(sizes: Shape, walks: Sequence[Shape]) -> int | None:
-    """A dim other than the output's innermost along which some input is contiguous."""
-    if sizes[-1] >= _SHORTEST_TILE:
-        for walk in walks:
-            if walk[-1] > 1 and 1 in walk and sizes[walk.index(1)] >= _SHORTEST_TILE:
-                return walk.index(1)
-    return None
+def _is_scattered(walk: Shape, sizes: Shape, dense: Shape) -> bool:
+    """Whether each load of a warp would touch dozens of cache lines, if every thread took a vector of the output."""
+    if walk[-1] <= 1 and sizes[-1] % 8 == 0:
+        return False
+    return any(step < 32 and stride > 2 * step for stride, step in zip(walk, dense))
 
 
 def _launch_tiled(
-    p: PlanBuilder, fn: Any, targets: Any, sources: Any, sizes: Shape, widest: int, index: torch.dtype, label: str
+    p: PlanBuilder,
+    fn: Any,
+    targets: Any,
+    sources: Any,
+    dims: Transposition,
+    widest: int,
+    index: torch.dtype,
+    label: str,
 ) -> None:
-    *batch, rows, cols = sizes
-    tile = (16, 256) if rows <= 16 else (256, 16) if cols <= 16 else (64, 64)
+    batch, rows, cols, (height, width) = dims.sizes_of(dims.batch_dims), dims.rows, dims.cols, dims.tile
     features = dict(rows=rows, cols=cols, itemsize=widest, inputs=len(sources), ragged=cols % 8 != 0)
-    config = p.config("elementwise_tiled", dict(ROWS=tile[0], COLS=tile[1], num_warps=8), **features)
+    config = p.config("elementwise_tiled", dict(ROWS=height, COLS=width, num_warps=8), **features)
     programs = math.prod(batch) * cdiv(rows, config["ROWS"]) * cdiv(cols, config["COLS"])
     p.launch(
-        tiled, programs, outs=targets, ins=sources, batch=Opaque(batch), rows=rows, cols=cols, FN=fn, INDEX=index,
+        tiled, programs, outs=targets, ins=sources, batch=Opaque(batch),
+        row_divisors=Opaque(divisors(dims.sizes_of(dims.row_dims))),
+        col_divisors=Opaque(divisors(dims.sizes_of(dims.col_dims))), rows=rows, cols=cols, FN=fn, INDEX=index,
         label=label, **config,
     )  # fmt: skip
 

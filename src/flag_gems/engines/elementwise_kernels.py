@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.arguments import Integers, Pointer
-from flag_gems.engines.indexing import dot, unravel
+from flag_gems.engines.indexing import coalesced, dot, unravel, unravel_by
 from flag_gems.engines.maths import convert
 from flag_gems.runtime.planning.operands import Int64, Number
 from flag_gems.runtime.planning.variants import Constant
@@ -21,6 +21,8 @@ SINGLE = tl.constexpr(2)  # one element for all
 NUMBER = tl.constexpr(3)
 CONSTANT = tl.constexpr(4)
 POSITION = tl.constexpr(5)
+DOWN = tl.constexpr(6)  # strided in a tile, without vectors. A warp's lanes lie along its axis 0,
+ACROSS = tl.constexpr(7)  # or its axis 1
 
 
 class Access(NamedTuple):
@@ -34,11 +36,16 @@ class Access(NamedTuple):
 
 
 @triton.jit
+def _locate(access, coordinates):
+    return coalesced(access.data, dot(coordinates, access.strides), access.MODE - DOWN if access.MODE >= DOWN else None)
+
+
+@triton.jit
 def _read(source, index, coordinates, mask):
     if source.MODE == DENSE:
         value = tl.load(source.data + index, mask)
-    elif source.MODE == STRIDED:
-        value = tl.load(source.data + dot(coordinates, source.strides), mask)
+    elif source.MODE == STRIDED or source.MODE >= DOWN:
+        value = tl.load(_locate(source, coordinates), mask)
     elif source.MODE == SINGLE:
         value = tl.load(source.data)
     elif source.MODE == POSITION:
@@ -54,7 +61,7 @@ def _write(target, value, index, coordinates, mask):
     if target.MODE == DENSE:
         tl.store(target.data + index, value, mask)
     else:
-        tl.store(target.data + dot(coordinates, target.strides), value, mask)
+        tl.store(_locate(target, coordinates), value, mask)
 
 
 @triton.jit
@@ -69,11 +76,19 @@ def _apply(outs, ins, index, coordinates, mask, FN: tl.constexpr):
 
 
 @triton.jit
-def flat(outs, ins, shape, n, FN: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, INDEX: tl.constexpr):
-    """Each program takes BLOCK consecutive elements in the order of the output's memory."""
+def flat(
+    outs, ins, shape, divisors, n, FN: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, INDEX: tl.constexpr
+):
+    """Each program takes BLOCK consecutive elements in the order of the output's memory.
+
+    The planner passes either `shape`, if strided operands may be read in vectors, or else its `divisors`.
+    """
     start = tl.program_id(0).to(INDEX) * BLOCK
     index = start + tl.arange(0, BLOCK)
-    coordinates = unravel(index, shape)
+    if divisors is None:
+        coordinates = unravel(index, shape)
+    else:
+        coordinates = unravel_by(index, divisors)
     if RAGGED:  # a mask that can end inside a vector would cost every block its wide accesses
         if start + BLOCK <= n:
             _apply(outs, ins, index, coordinates, None, FN)
@@ -84,7 +99,28 @@ def flat(outs, ins, shape, n, FN: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.
 
 
 @triton.jit
-def tiled(outs, ins, batch, rows, cols, FN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr):
+def _along_side(index, divisors):
+    """The coordinates of a side that spans several dims, and then the index along it."""
+    if len(divisors) > 0:
+        return unravel_by(index, divisors) + (index,)
+    else:
+        return (index,)
+
+
+@triton.jit
+def tiled(
+    outs,
+    ins,
+    batch,
+    row_divisors,
+    col_divisors,
+    rows,
+    cols,
+    FN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    INDEX: tl.constexpr,
+):
     """For an input that is contiguous along `rows` when the output is along `cols`. Triton transposes the tile."""
     tile = unravel(tl.program_id(0).to(INDEX), batch + (tl.cdiv(rows, ROWS), tl.cdiv(cols, COLS)))
     row = tile[len(batch)] * ROWS + tl.arange(0, ROWS)[:, None]
@@ -92,4 +128,5 @@ def tiled(outs, ins, batch, rows, cols, FN: tl.constexpr, ROWS: tl.constexpr, CO
     coordinates = ()
     for dim in tl.static_range(len(batch)):
         coordinates = coordinates + (tile[dim],)
-    _apply(outs, ins, row + col, coordinates + (row, col), (row < rows) & (col < cols), FN)
+    coordinates = coordinates + _along_side(row, row_divisors) + _along_side(col, col_divisors)
+    _apply(outs, ins, row + col, coordinates, (row < rows) & (col < cols), FN)

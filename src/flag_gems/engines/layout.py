@@ -11,6 +11,7 @@ from flag_gems.runtime.planning.operands import Shape, TensorSpec, contiguous_st
 
 # Offsets switch to int64 this far below 2**31, which leaves room for a block that hangs over the end.
 _NARROW_LIMIT = 2**31 - 2**20
+_BROADCAST = 2**62  # what a stride of 0 sorts as, so that the innermost dim is one along which memory runs
 
 
 def cdiv(a: int, b: int) -> int:
@@ -139,7 +140,7 @@ def coalesce(
     if not dims:
         return (1,), [(0,)] * len(all_strides)
     if reorder:
-        dims.sort(key=all_strides[0].__getitem__, reverse=True)
+        dims.sort(key=lambda dim: all_strides[0][dim] or _BROADCAST, reverse=True)
     sizes, kept = [shape[dims[0]]], [dims[0]]  # a merged dim has the strides of its innermost part
     for dim in dims[1:]:
         size, outer = shape[dim], kept[-1]

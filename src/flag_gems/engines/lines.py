@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 
 from flag_gems.engines.indexing import offsets
-from flag_gems.engines.layout import coalesce
+from flag_gems.engines.layout import coalesce, strides_in_order
+from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 from flag_gems.runtime.planning.variants import Constant, constant
 
@@ -38,6 +40,13 @@ def lines_of(dim: int, *tensors: TensorSpec) -> tuple[int, list[Lines]]:
     sizes: tuple[Constant | Opaque, ...] = (constant(0), *[Opaque(size) for size in merged[1:]])
     steps = [each.strides[dim] if length_of(each, dim) > 1 else 1 for each in tensors]
     return math.prod(merged), [Lines(each, sizes, walk, step) for each, walk, step in zip(tensors, walks, steps)]
+
+
+def empty_lines(p: PlanBuilder, like: TensorSpec, dim: int, length: int, dtype: torch.dtype) -> TensorSpec:
+    """Scratch with a contiguous line of `length` elements for each line of `like`. They lie in the order of theirs."""
+    shape = (*like.shape[:dim], length, *like.shape[dim + 1 :])
+    others = sorted([each for each in range(like.ndim) if each != dim], key=like.strides.__getitem__)
+    return p.empty(shape, dtype, strides_in_order(shape, [dim, *others]))
 
 
 def loosely(lines: Lines) -> Lines:

@@ -26,10 +26,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from flag_gems.engines import elementwise
 from flag_gems.engines.arguments import DeviceFunction
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.engines.reduction_kernels import Source, Target, Tile, Walk, checked_fold, fold
 from flag_gems.engines.reduction_tiling import Problem, Tiling, choose_tiling
+from flag_gems.engines.transposing import is_scattered, is_worth_tiling
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import TRITON_NAMES
@@ -140,7 +142,13 @@ def reduce(
     ]
     targets = [Target(each, walk, 0) for each, walk in zip(outs, kept_walks[len(ins) :])]
     stage = _Stage(reducer, start, tuple(map_args), tuple(finish_args), index, label)
-    _plan(p, stage, targets, Problem.of(sources, kept_shape, reduced), may_split=True)
+    problem = Problem.of(sources, kept_shape, reduced)
+    if not (is_scattered(kept_shape, targets[0].kept) and is_worth_tiling(p, problem.outputs)):
+        return _plan(p, stage, targets, problem, may_split=True)
+    results = [p.empty(kept_shape, each.dtype) for each in outs]
+    _plan(p, stage, [Target(each, each.strides, 0) for each in results], problem, may_split=True)
+    for (out, walk, _), result in zip(targets, results):
+        elementwise.copy(p, out.as_strided(kept_shape, walk), result)
 
 
 def _merged(
@@ -209,7 +217,8 @@ def _launch(p: PlanBuilder, stage: _Stage, targets: list[Target], problem: Probl
     layout = _for_any_layout(targets, problem) if tiling.tiny else _for_this_layout(targets, problem)
     reducer, axis, window = stage.reducer, int(problem.is_inner or tiling.tiny), tiling.windowed * problem.vector
     unroll, is_compact = 1 if reducer.is_long else tiling.unroll, tiling.tiny or reducer.is_long
-    tile = _tile(tiling.out, tiling.red, unroll, axis, window, is_compact, stage.index_type)
+    is_scalar = not (problem.is_aligned or tiling.windowed)
+    tile = _tile(tiling.out, tiling.red, unroll, axis, window, is_scalar, is_compact, stage.index_type)
     grid = (cdiv(problem.outputs + tiling.phases - 1, tiling.out), tiling.splits, tiling.phases)
     outs, ins, walk = layout
     p.launch(

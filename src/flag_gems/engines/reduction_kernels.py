@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.arguments import Integer, Integers
-from flag_gems.engines.indexing import offsets
+from flag_gems.engines.indexing import coalesced, offsets
 from flag_gems.engines.maths import convert
 from flag_gems.runtime.adapters.triton_private import function_in
 from flag_gems.runtime.planning.operands import Shape, TensorSpec
@@ -48,6 +48,7 @@ class Tile(NamedTuple):
     UNROLL: Constant  # tiles loaded before the first is used
     AXIS: Constant  # the reduced one. Memory runs along axis 1.
     WINDOW: Constant  # if not 0, loads begin at the multiple of this many elements that precedes a row's first
+    SCALAR: Constant  # there are no vectors to load
     COMPACT: Constant  # mask every tile, rather than compile a second copy of the reducer for whole ones
     INDEX: Constant
 
@@ -151,7 +152,8 @@ def fold(
         for u in tl.static_range(tile.UNROLL):
             index, values = begin + u * tile.RED + lanes, ()
             for i in tl.static_range(len(ins)):
-                pointers = rows[i] + offsets(index * PHASES, walk.reduced, ins[i].reduced)
+                offset = offsets(index * PHASES, walk.reduced, ins[i].reduced)
+                pointers = coalesced(rows[i], offset, 1 if tile.SCALAR else None)
                 values = values + (tl.load(pointers, wanted & (index < reach), other=0),)
             loaded = loaded + (values,)
         for u in tl.static_range(tile.UNROLL):

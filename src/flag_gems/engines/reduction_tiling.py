@@ -15,6 +15,7 @@ from flag_gems.runtime.planning.symbolic import gcd
 _TINY = 8192  # elements, up to which a launch takes as long whatever the layout
 _SHORTEST_ROW = 16  # below it, a thread takes a whole row
 _SHORTEST_PHASED = 256  # rows, from which a partial result for each misalignment costs less than narrow loads
+_SHORTEST_RUN = 8  # of adjacent outputs, below which a warp's lanes also lie along the reduced dim
 _MOST_SPLITS = 4096
 
 
@@ -85,8 +86,47 @@ def _splits(p: PlanBuilder, programs: int, chunks: int, fill: int) -> int:
     return cdiv(chunks, cdiv(chunks, wanted))
 
 
+def _by_elements(p: PlanBuilder, problem: Problem, may_split: bool, out: int, red: int, num_warps: int = 4) -> Tiling:
+    """Without vectors. A thread has one or two states, so its registers go into loads in flight."""
+    default = dict(
+        OUT=out,
+        RED=red,
+        UNROLL=4 if problem.length <= 4 or (out > 256 and problem.length < 64) else 8,
+        FILL=8,
+        num_warps=num_warps,
+    )
+    features = dict(outputs=problem.outputs, length=problem.length, inner=problem.is_inner)
+    config = p.config("reduce_elements", default, key=p.schema.key, dtype=problem.sources[0].data.dtype, **features)
+    out, red, unroll = config["OUT"], config["RED"], config["UNROLL"]
+    chunks = cdiv(problem.length, red * unroll)
+    parts = _splits(p, cdiv(problem.outputs, out), chunks, config["FILL"]) if may_split and chunks > 8 else 1
+    return Tiling(out, red, unroll, config["num_warps"], parts)
+
+
+def _column_tile(problem: Problem, sms: int) -> tuple[int, int, int]:
+    """For `_by_elements`. A warp lies along adjacent outputs, and where those run out, along the reduced dim."""
+    outputs, length, is_short_run = problem.outputs, problem.length, problem.kept[-1] < _SHORTEST_RUN
+    enough = (256 if length <= 32 else 1024 if length <= 128 else 2048) * sms  # for a thread to take whole columns
+    if length < _SHORTEST_ROW or (outputs >= enough and not is_short_run):
+        return 512 if outputs >= 2048 * sms else 256, 1, 4
+    if length <= 64:
+        return 64 if outputs >= 256 * sms and not is_short_run else 32, 4, 4
+    if outputs <= 4:
+        return (2, 128, 8) if outputs <= 2 else (4, 64, 8)
+    if is_short_run and length <= 256:
+        return 8, 16, 4
+    if is_short_run or outputs <= 16 or (length <= 2048 and outputs < 32 * sms):
+        return 8, 32, 8
+    return 64 if outputs >= 512 else 32, 8, 8
+
+
 def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     outputs, sms = problem.outputs, p.hardware.sm_count
+    (first, *others) = problem.sources
+    windowed = not problem.is_aligned and not others and first.reduced == (1,)
+    if not (problem.is_aligned or windowed) and problem.length <= 512:
+        lanes = 4 if problem.length <= 64 and outputs >= 64 * sms else 32
+        return _by_elements(p, problem, may_split, 128 // lanes, lanes)
     vectors = cdiv(problem.length, problem.vector)
     # A second launch costs about as much as four more trips to memory in the first.
     splits = may_split and outputs < 6 * sms and vectors > (8192 if outputs < 2 * sms else 4096)
@@ -103,8 +143,6 @@ def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     config = _configure(p, name if may_split else "reduce_partials", problem, lanes, max(lanes // 32, 4), 8)
     lanes, unroll, num_warps = config["LANES"], config["UNROLL"], config["num_warps"]
     out = max(32 * num_warps // lanes, 1)
-    (first, *others) = problem.sources
-    windowed = not problem.is_aligned and not others and first.reduced == (1,)
     parts = _splits(p, cdiv(outputs, out), cdiv(vectors, lanes * unroll), config["FILL"]) if splits else 1
     return Tiling(out, lanes * problem.vector, unroll, num_warps, parts, windowed=windowed)
 
@@ -118,16 +156,26 @@ def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     windowed = windowed and may_split and is_large and length >= _SHORTEST_PHASED and vectors >= 8
     phases = vector if windowed else 1
     rows = cdiv(length, phases)
-    if rows < _SHORTEST_ROW or (windowed and vectors >= 512):  # a wide window has few sectors that another shares
+    is_shallow = may_split and not is_large and _SHORTEST_ROW <= length <= 256
+    if not windowed and (is_shallow or not problem.is_aligned):  # with vectors, a thread would mostly combine states
+        return _by_elements(p, problem, may_split, *_column_tile(problem, sms))
+    unroll = 4
+    if windowed and vectors >= 512:  # a wide window has few sectors that another shares
+        lanes, num_warps, unroll = 128, 4, 8
+    elif rows < _SHORTEST_ROW or (rows <= 64 and vectors >= 256 * sms):
         lanes, num_warps = 128, 4
+    elif is_large and not windowed and (length <= 512 or 64 * sms <= vectors < 192 * sms):
+        lanes, num_warps, unroll = 8, 1 if vectors >= 192 * sms else 2, 8  # combining across many warps is slow
     elif vectors * phases >= 64 * sms:
         lanes, num_warps = 32, 4
+    elif rows <= 256 and is_large:
+        lanes, num_warps = 16, 4
     elif vectors >= 8 and (is_large or rows <= 128):
         lanes, num_warps = 8, 8
     else:
         lanes, num_warps = min(vectors, 2), 8
     name = "reduce_partials" if not may_split else "reduce_misaligned_columns" if windowed else "reduce_columns"
-    config = _configure(p, name, problem, lanes, num_warps, 4, 8 if windowed and lanes == 128 else 4)
+    config = _configure(p, name, problem, lanes, num_warps, 4, unroll)
     lanes, unroll, num_warps = config["LANES"], config["UNROLL"], config["num_warps"]
     out, red = lanes * vector, max(32 * num_warps // lanes, 1)
     if problem.outputs <= 4:

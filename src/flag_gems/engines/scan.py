@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flag_gems.engines import elementwise
 from flag_gems.engines import scan_kernels as kernels
 from flag_gems.engines.arguments import DeviceFunction
-from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
+from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
 from flag_gems.engines.lines import SMALL, Lines, length_of, lines_of, loosely
+from flag_gems.engines.transposing import is_scattered, is_worth_tiling
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque, TensorSpec
 from flag_gems.runtime.planning.variants import constant
 
 _NARROWEST_RUN = 8  # of adjacent lines, for a tile to be laid across them
+_SHORTEST_ALIGNED = 64
 _FEWEST_TILES_TO_SPLIT = 6  # a shorter line is done before a second launch would start
 
 
@@ -39,32 +42,46 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
         return
     dtype, length = outs[0].dtype, length_of(x, dim)
     compute = compute_type(dtype) if dtype.is_floating_point or dtype is torch.int64 else torch.int32
+    sizes, (_, written) = coalesce(x.shape, [x.strides, outs[0].strides])
+    if is_scattered(sizes, written) and is_worth_tiling(p, x.numel):  # transpose first, and then scan in place
+        elementwise.copy(p, outs[0], x)
+        x = outs[0]
     count, (source, *targets) = lines_of(dim, x, *outs)
     run = source.sizes[-1].value if len(source.sizes) > 1 else count
-    across = source.strides[-1] == 1 and source.step != 1 and run >= _NARROWEST_RUN
+    is_outer = source.step > 1 and source.strides[-1] < source.step
+    is_serial = (length <= 32 or count >= 256 * p.hardware.sm_count) and is_outer and not (rule.paired and run >= 128)
+    across = source.strides[-1] == 1 and source.step != 1 and run >= _NARROWEST_RUN and not is_serial
     features: dict[str, Any] = dict(length=length, lines=count, dtype=dtype, op=rule.name)
-    if across:
-        default = _across_default(p, rule, count, run, length, x.itemsize)
-        config = p.config("scan_across", default, ragged=run % 8 != 0, turned=targets[0].step == 1, **features)
+    if is_serial:  # a thread takes a line
+        config = p.config(
+            "scan_serial", dict(LANES=128, BLOCK=1, DEPTH=4 if length <= 4 else 8, num_warps=4), **features
+        )
+    elif across:
+        config = p.config(
+            "scan_across", _across_default(p, rule, count, run, length, x.itemsize), ragged=run % 8 != 0, **features
+        )
     else:
-        config = p.config("scan_along", _along_default(count, length, compute.itemsize * len(outs)), **features)
-    lanes, block, depth = config["LANES"], config["BLOCK"], config["DEPTH"] if across and rule.paired else 1
+        config = p.config("scan_along", _along_default(count, length, compute.itemsize, len(outs)), **features)
+    lanes, block = config["LANES"], config["BLOCK"]
+    depth = config["DEPTH"] if is_serial or (across and rule.paired) else 1
     programs = count // run * cdiv(run, lanes) if across else cdiv(count, lanes)
     tile = block * depth
     parts = 1
-    if 3 * programs < 2 * p.hardware.sm_count and length > _FEWEST_TILES_TO_SPLIT * tile:
+    if not is_serial and 3 * programs < 2 * p.hardware.sm_count and length > _FEWEST_TILES_TO_SPLIT * tile:
         parts = cdiv(4 * p.hardware.sm_count, programs)
-    span = cdiv(length, parts * tile) * tile
+    span = cdiv(length, parts * max(tile, 8)) * max(tile, 8)
     grid = (programs, cdiv(length, span))
     is_small = x.numel <= SMALL and length <= 512 and not across
-    align = 1 if across or is_small or length < 256 else _alignment([source, *targets], length)
+    align = (
+        1 if across or is_serial or is_small or length < _SHORTEST_ALIGNED else _alignment([source, *targets], length)
+    )
     if is_small:
         source, *targets = map(loosely, (source, *targets))
     index = index_type(x, *outs)
     shared: dict[str, Any] = dict(
         x=source,
         width=run if across else Opaque(count),
-        length=Opaque(length) if across or is_small or align > 1 else length,
+        length=Opaque(length) if across or is_serial or is_small or align > 1 else length,
         span=Multiple(span, 8),
         identity=float(identity) if dtype.is_floating_point else Int64(int(identity)),
     )
@@ -80,11 +97,19 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     )
 
 
-def _along_default(count: int, length: int, width: int) -> dict[str, int]:
-    """`width` is the bytes of an item."""
+def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[str, int]:
+    """An item with a position takes several times the instructions, so a thread gets fewer of them."""
+    width = itemsize * words
+    if words > 1 and 32 < length <= 2048 and count >= 1024:  # short steps waste little on padding
+        return dict(LANES=8, BLOCK=32, num_warps=1) if length <= 512 else dict(LANES=4, BLOCK=64, num_warps=1)
+    if words > 1 and length <= 512:
+        block = max(next_power_of_2(length), 4)
+        return dict(LANES=max(256 // block, 1), BLOCK=block, num_warps=4 if block <= 32 else 1)
     if length <= 128:
-        block = 16 if length <= 16 else 128
+        block = 4 if length <= 4 else 16 if length <= 16 else 32 if length <= 32 else 128
         return dict(LANES=1024 // block, BLOCK=block, num_warps=4)
+    if length <= 256:
+        return dict(LANES=4, BLOCK=64, num_warps=1)
     if length <= 512:
         return dict(LANES=4, BLOCK=512, num_warps=4)
     if length <= 2048 or width > 4 or (count >= 1024 and length > 4096):

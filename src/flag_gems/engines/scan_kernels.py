@@ -159,7 +159,13 @@ def _carry_in(totals, neutral, COMBINE: tl.constexpr, LANES: tl.constexpr, BLOCK
 @triton.jit
 def _scan_tile(items, carry, neutral, COMBINE: tl.constexpr, PAIRED: tl.constexpr):
     """`items` follow each other along the line within a column of the tile. Only their totals cross threads."""
-    if len(items) == 1:
+    if items[0][0].shape[1] == 1:
+        results = ()
+        for i in tl.static_range(len(items)):
+            carry = _combine(carry, items[i], COMBINE)
+            results = results + (carry,)
+        return results
+    elif len(items) == 1:
         if len(carry) == 1:
             scanned = (tl.associative_scan(items[0][0], 1, function_in(COMBINE)),)
         else:

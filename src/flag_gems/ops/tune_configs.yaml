@@ -56,6 +56,10 @@ reduce_misaligned_columns:
   - gen: true
     param_map: {META: {LANES: [32, 128], UNROLL: [4, 8], FILL: [4, 8]}, num_warps: 4}
 
+reduce_elements:
+  - gen: true
+    param_map: {META: {UNROLL: [4, 8, 16], FILL: [4, 8]}}
+
 softmax_rows:
   - gen: true
     param_map: {META: {THREAD_BYTES: [32, 64, 128]}, num_warps: [1, 2, 4]}
@@ -146,6 +150,8 @@ index_read: &walks
 index_write: *walks
 
 index_atomic: *walks
+
+index_pairs: *walks
 
 index_swap:
   - gen: true

@@ -253,8 +253,14 @@ fused_optimizer:
     why: gains 1.15x
     measured: '1 case, 2.27x stock'
 
+index_read:
+  - when: {numel: {min: 16777217}, columns: [1], itemsize: [2]}
+    use: {TILE: 4096, num_warps: 16}
+    why: gains 1.22x in rows of 50,257
+    measured: '2 cases, 1.28x to 1.46x stock'
+
 index_atomic:
-  - when: {numel: {min: 4194305}, columns: [1], itemsize: [4], pairs: [false]}
+  - when: {numel: {min: 4194305}, columns: [1], itemsize: [4]}
     use: {TILE: 2048, num_warps: 8}
     why: gains 1.12x
     measured: '2 cases, 1.70x to 2.92x stock'

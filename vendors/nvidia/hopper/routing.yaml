@@ -15,15 +15,6 @@ elementwise:
   - when: {function: [igamma, igammac, special_log_ndtr], numel: {min: 1024}}
     why: igamma computes in float64
     measured: '2 cases, 0.28x to 0.56x stock'
-  - when: {numel: {min: 4194305, max: 8388608}, itemsize: [4], dense: [false], function: [add]}
-    measured: '1 case, 0.82x stock'
-  - when: {numel: {min: 1048577, max: 2097152}, itemsize: [4], dense: [false], function: [identity]}
-    measured: '1 case, 0.96x stock'
-
-# matrices that fill little of a tile
-elementwise_tiled:
-  - when: {rows: {max: 127}, cols: {max: 63}, ragged: true}
-    measured: '6 cases, 0.62x to 3.51x stock'
 
 # With one list to read, stock takes 110 tensors a launch to our 32.
 foreach:
@@ -52,24 +43,6 @@ histogram:
   - when: {weighted: true}
     keep: true
     why: 'by the wall clock, 1.03x to 1.09x stock'
-
-# short rows of an odd length get narrow accesses
-softmax_rows:
-  - when: {dtype: [float16, bfloat16], ragged: true, length: {max: 191}}
-    measured: '16 cases, 0.58x to 2.24x stock'
-
-reduce_columns:
-  # A few rows more than one thread takes alone.
-  - when: {key: [sum.dim_IntList, mean.dim, max.dim, min.dim, argmax, argmin, var.correction, _softmax], length: {min:
-      9, max: 40}}
-    measured: '18 cases, 0.55x to 3.98x stock'
-  # Too few rows for aligned windows.
-  - when: {key: sum.dim_IntList, dtype: [bfloat16, float16], aligned: false, length: {min: 64, max: 255}, outputs: {min:
-      100000}}
-    measured: '1 case, 0.94x stock'
-  - when: {key: [var.correction], dtype: [float16, bfloat16], outputs: {min: 65537, max: 131072}, length: {min: 65, max:
-      128}, aligned: [true]}
-    measured: '1 case, 0.92x stock'
 
 # --- norms, pooling and resampling ---
 
@@ -126,9 +99,6 @@ stencil_small:
 stencil:
   - when: {numel: {min: 5409, max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}
     measured: '1 case, 1.01x stock'
-  - when: {op: [adaptive_avg_pool], dims: [2], taps: {min: 1025, max: 2048}, numel: {min: 1025, max: 2048}, dtype:
-      [float16, bfloat16]}
-    measured: '1 case, 0.68x stock'
   - when: {op: [max_pool], dims: [2], taps: {min: 3, max: 4}, numel: {min: 4194305, max: 8388608}, dtype: [float32]}
     measured: '1 case, 0.93x stock'
 
@@ -142,26 +112,15 @@ cat:
   - when: {pieces: {min: 17}}
     why: several launches to stock's one
     measured: '3 cases, 0.20x to 0.89x stock'
-  - when: {pieces: {min: 5}, row: {min: 2048}}
-    measured: '6 cases, 0.93x to 1.05x stock'
-  - when: {pieces: {min: 3}, lanes: [1], row: {min: 2048}}
-    why: long pieces of odd lengths
-    measured: '2 cases, 0.74x to 0.82x stock'
-
-embedding_backward:
-  - when: {numel: {max: 131072}}
-    measured: '1 case, 0.81x stock'
 
 index_segments:
   - when: {dtype: [bool, uint8, int8]}
     why: stock has atomics on bytes
     measured: unmeasured
 
-index_atomic:
-  - when: {itemsize: [2], columns: {min: 2, max: 7}}
-    why: 'single half-precision atomics, where stock adds pairs'
-    measured: '1 case, 0.31x stock'
-  - when: {itemsize: [2], columns: 1, pairs: false}
+index_pairs:
+  - when: {columns: 1, dense: false}
+    why: single half-precision atomics, where stock adds pairs
     measured: '2 cases, 0.53x to 0.73x stock'
 
 index_widened:
@@ -201,15 +160,13 @@ scan_along:
   - when: {op: [cumsum, cumprod], lines: 1, length: {min: 6000000}}
     measured: '1 case, 0.88x stock'
 
-# it reads across the lines, and has to write along them
-scan_across:
-  - when: {turned: true, length: {min: 17}}
-    measured: '2 cases, 0.61x to 0.81x stock'
-
 # a radix sort needs no more passes as a row grows
 sort_long:
-  - when: {length: {min: 500000}, numel: {min: 900000}}
+  - when: {length: {min: 500000}, numel: {min: 800000}}
     measured: '7 cases, 0.38x to 0.90x stock'
+  - when: {dtype: [float16, bfloat16], length: {min: 131073}}
+    why: stock needs half the passes for 16-bit keys
+    measured: '5 cases, 0.51x to 1.04x stock'
 
 topk_by_sorting:
   - when: {numel: {min: 1500000}}
@@ -391,18 +348,6 @@ attention_backward_queries:
     measured: '1 case, 0.85x stock'
   - when: {backend: [efficient], dtype: [float32]}
     measured: '4 cases, 0.40x to 1.03x stock'
-
-index_add:
-  - when: {dtype: [float32], numel: {min: 2097153, max: 4194304}}
-    measured: '1 case, 0.68x stock'
-
-softmax_columns:
-  - when: {rows: {min: 524289, max: 1048576}, length: {min: 9, max: 16}, dtype: [float32], backward: [true]}
-    measured: '1 case, 0.81x stock'
-
-gather:
-  - when: {dtype: [float16, bfloat16], numel: {min: 4194305, max: 8388608}}
-    measured: '1 case, 0.82x stock'
 
 norm_rows:
   - when: {length: {min: 65, max: 128}, rows: {min: 32769, max: 65536}, dtype: [float32], ragged: [true]}

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from flag_gems.engines.butterfly import butterfly
 from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.fused.binding import differentiable
 from flag_gems.fused.hadamard import reference
@@ -27,28 +27,18 @@ _LONGEST = 32768
 
 
 @triton.jit
-def _butterfly(values, DISTANCE: tl.constexpr, BITS: tl.constexpr):
-    """Each pair (a, b), DISTANCE apart, becomes (a + b, a - b).
-
-    The sum of a pair's bit patterns, less one's own, is exactly the other's. As a reduction it compiles to register
-    moves, warp shuffles or shared memory, whichever the distance needs.
-    """
-    pairs = tl.reshape(values, (values.numel // (2 * DISTANCE), 2, DISTANCE))
-    bits = pairs.to(BITS, bitcast=True)
-    other = (tl.sum(bits, 1, keep_dims=True).to(BITS) - bits).to(values.dtype, bitcast=True)
-    is_first = (tl.arange(0, 2) == 0)[None, :, None]
-    return tl.reshape(other + tl.where(is_first, 1.0, -1.0) * pairs, values.shape)
+def _sum_and_difference(a, b, BIT: tl.constexpr):
+    return (a[0] + b[0],), (a[0] - b[0],)
 
 
 @triton.jit
 def gems_hadamard(
-    out, x, scale, shape, COMPUTE: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr
+    out, x, scale, shape, COMPUTE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, THREADS: tl.constexpr
 ):
-    row, col = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, 2**STAGES)
+    row, col = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     mask = (row < shape.rows)[:, None] & (col < shape.cols)[None, :]
-    values = tl.load(tile(x, row, col), mask, 0.0).to(COMPUTE)
-    for stage in tl.static_range(STAGES):
-        values = _butterfly(values, 2**stage, BITS)
+    values = tl.load(tile(x, row, col), mask, 0.0).to(COMPUTE).reshape(ROWS * BLOCK)
+    values = butterfly((values,), BLOCK, THREADS, _sum_and_difference)[0].reshape(ROWS, BLOCK)
     tl.store(tile(out, row, col), values * tl.cast(scale, COMPUTE), mask)
 
 
@@ -65,13 +55,14 @@ def plan(p: PlanBuilder, x: TensorSpec, scale: Number) -> TensorSpec:
     supported(length * compute.itemsize <= 4 * _LONGEST, "rows are too long")
     if x.numel:
         block, count = next_power_of_2(length), x.numel // length
-        config = p.config("hadamard", dict(PER_WARP=2048), length=length, rows=count, dtype=x.dtype)
-        height = max(512 // block, 1)  # few warps a row, since a stage across warps goes through shared memory
+        default = dict(TILE=1024, PER_THREAD=32)
+        config = p.config("hadamard", default, length=length, rows=count, dtype=x.dtype)
+        height = max(config["TILE"] // block, 1)
+        warps = min(cdiv(height * block, config["PER_THREAD"] * p.hardware.warp_size), 16)
         p.launch(
             gems_hadamard, cdiv(count, height), out=as_rows(out), x=as_rows(x), scale=scale.as_float(),
-            shape=Shape(Opaque(count), length), COMPUTE=compute,
-            BITS=torch.int64 if compute is torch.float64 else torch.int32, ROWS=height,
-            STAGES=block.bit_length() - 1, num_warps=min(cdiv(block, config["PER_WARP"]), 16),
+            shape=Shape(Opaque(count), length), COMPUTE=compute, ROWS=height, BLOCK=block,
+            THREADS=warps * p.hardware.warp_size, num_warps=warps,
         )  # fmt: skip
     return out
 

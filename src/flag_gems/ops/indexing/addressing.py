@@ -16,14 +16,14 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.engines.indexing import dot, unravel
+from flag_gems.engines.indexing import Divisor, divisors, dot, unravel, unravel_by
 from flag_gems.engines.layout import cdiv, coalesce, index_type
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.dtypes import INDICES
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 from flag_gems.runtime.planning.symbolic import gcd
 
-_WIDTHS = (2048, 1024, 256, 64, 16, 4)
+_WIDTHS = (2048, 1024, 256, 64, 16, 8, 4)
 
 
 class Lookup(NamedTuple):
@@ -74,7 +74,7 @@ def element_access(dim: int, index: TensorSpec) -> IndexedAccess:
 
 class Index(NamedTuple):
     data: TensorSpec
-    strides: Sequence[int]  # over `Rows.shape`
+    strides: Sequence[int]  # over the rows' shape
     lowest: int  # the smallest valid index: 0, or -size if negative ones wrap
     size: int
     step: int  # the table's stride along the indexed dim
@@ -84,7 +84,7 @@ class Rows(NamedTuple):
     """Strides are in multiples of `Columns.table_unit` and `Columns.plain_unit`."""
 
     total: int
-    shape: Shape
+    divisors: Sequence[Divisor]  # of their shape
     table_strides: Sequence[int]
     plain_strides: Sequence[int]
     indices: Sequence[Index]
@@ -106,42 +106,48 @@ class Lowered(NamedTuple):
     offset_type: torch.dtype
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether the plain tensor's memory runs down the rows."""
+        return self.columns.plain_step > 2 and self.rows.plain_strides[-1] * self.columns.plain_unit == 1
+
+    @property
     def width(self) -> int:
         """Columns per tile: the widest choice that wastes little of the last tile."""
         total = self.columns.total
         fitting = (each for each in _WIDTHS if cdiv(total, each) * each <= total * (1.15 if each > 64 else 1.5))
-        return next(fitting, 4 if total > 1 else 1)
+        return next(fitting, 4 if total > 2 else 2 if total > 1 else 1)
 
     def tiles(self, rows: int, elements: int) -> tuple[int, dict[str, Any]]:
         """The grid and the constants of a kernel that calls `tile`, for about `elements` per program."""
-        width = min(self.width, elements)
+        width = min(self.width, 64 if self.is_transposed else elements)
         height = elements // width
         return cdiv(rows, height) * cdiv(self.columns.total, width), dict(
             ROWS=height, COLS=width, INDEX=self.offset_type
         )
 
 
-def lower(
-    access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, columns: str, ordered: bool = False
-) -> Lowered:
+def lower(access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, columns: str, order: str) -> Lowered:
     """Split a non-empty access into rows and columns.
 
     Args:
         plain: None if the source is a scalar.
         columns: which dim may become the columns: "none", the "innermost", or "any". It must be a dim of the table.
-        ordered: rows are numbered in the order of the access's dims, not that of the plain tensor's memory.
+        order: rows are numbered by the dims of the "access", or along the memory of the "table" or the "plain" tensor.
     """
     shape = access.shape
     valid(table.numel, "an index into an empty dim")
     indices = [each.positions.expand(shape) for each in access.lookups]
     plain_strides = plain.expand(shape).strides if plain else (0,) * len(shape)
     table_strides = [0 if dim is None else table.strides[dim] for dim in access.dims]
-    reorder = not ordered and all(stride or size == 1 for size, stride in zip(shape, plain_strides))
-    sizes, strides = coalesce(shape, [plain_strides, table_strides, *[each.strides for each in indices]], reorder)
+    steps = [table.strides[each.dim] for each in access.lookups]
+    dims = list(range(len(shape)))
+    if order == "table":
+        dims.sort(key=lambda d: min(steps) if access.dims[d] is None else table_strides[d], reverse=True)
+    walks = [[each[d] for d in dims] for each in (plain_strides, table_strides, *[each.strides for each in indices])]
+    sizes, strides = coalesce([shape[d] for d in dims], walks, order == "plain")
     candidates = range(len(sizes))[::-1][: {"none": 0, "innermost": 1, "any": None}[columns]]
     free = [d for d in candidates if sizes[d] > 1 and not any(each[d] for each in strides[2:])]
     across = next((d for d in free if strides[1][d]), None)
-    steps = [table.strides[each.dim] for each in access.lookups]
     layout = Columns(1, 1, 1, 1, 1)
     if across is not None:
         total, plain_step, table_step = sizes[across], strides[0][across], strides[1][across]
@@ -154,13 +160,14 @@ def lower(
         lowered.append(Index(index, index_strides, -size if access.wraps else 0, size, step // layout.table_unit))
     table_rows = [stride // layout.table_unit for stride in strides[1]]
     plain_rows = [stride // layout.plain_unit for stride in strides[0]]
-    rows = Rows(math.prod(sizes), sizes, table_rows, plain_rows, lowered)
+    rows = Rows(math.prod(sizes), divisors(sizes), table_rows, plain_rows, lowered)
     return Lowered(rows, layout, index_type(table, *indices, *([plain] if plain else [])))
 
 
 def pointer(x: TensorSpec, lowered: Lowered) -> TensorSpec | Opaque:
-    """Alignment matters only where there are columns to load as vectors."""
-    return x if lowered.columns.total > 1 else Opaque(x)
+    """Alignment matters only for vectors. On one side alone, they would spread a warp's accesses to the other."""
+    total, table_step, plain_step, *_ = lowered.columns
+    return x if total > 1 and table_step <= 2 and plain_step <= 2 else Opaque(x)
 
 
 @triton.jit
@@ -179,7 +186,7 @@ def tile(columns, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, E
 @triton.jit
 def locate(rows, row):
     """Each row's offset in the table and in the plain tensor, and a mask of the rows whose indices are in bounds."""
-    coordinates = unravel(row, rows.shape)
+    coordinates = unravel_by(row, rows.divisors)
     inside = row < rows.total
     offset = dot(coordinates, rows.table_strides)
     for i in tl.static_range(len(rows.indices)):

@@ -22,15 +22,6 @@ def atomic_add(targets, values, mask, COMBINE: tl.constexpr):
 
 
 @triton.jit
-def atomic_add_packed(targets, values, mask, COMBINE: tl.constexpr):
-    """For one 16-bit column. The hardware adds aligned pairs (half2), so the neighbouring element gets -0 added."""
-    is_second = ((targets.to(tl.int64) >> 1) & 1).to(tl.int32)
-    lane = tl.arange(0, 2)[None, :]
-    pairs = tl.where(lane == is_second, values, tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True))
-    atomic_add(tl.multiple_of(targets - is_second, (4, 4)) + lane, pairs, mask, COMBINE)
-
-
-@triton.jit
 def _atomic_extreme(targets, values, mask, LARGEST: tl.constexpr):
     """For 32- and 64-bit types. Positive floats order as signed integers, and negative ones in reverse as unsigned."""
     seen = tl.load(targets, mask, 0)  # a stale value can only cause a needless atomic

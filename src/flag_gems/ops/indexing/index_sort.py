@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.engines.indexing import offsets
+from flag_gems.engines.indexing import dot, unravel_by
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.addressing import Lowered, check, locate
 from flag_gems.ops.sorting.sort import sort_by_merging
@@ -58,7 +58,7 @@ def gems_index_sort_keys(keys, rows, sentinel, skipped, BLOCK: tl.constexpr, IND
 def gems_index_sort_sources(sources, places, rows, BLOCK: tl.constexpr, INDEX: tl.constexpr):
     rank = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(places + rank, rank < rows.total, 0).to(INDEX)
-    tl.store(sources + rank, offsets(row, rows.shape, rows.plain_strides), rank < rows.total)
+    tl.store(sources + rank, dot(unravel_by(row, rows.divisors), rows.plain_strides), rank < rows.total)
 
 
 @triton.jit(debug=True)

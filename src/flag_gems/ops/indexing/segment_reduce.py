@@ -218,7 +218,7 @@ def segment_reduce(
             value goes. The values for this row are dropped, and so are those whose index is out of range.
     """
     every_row = padding is not None
-    lowered = lower(access, table, values, "any", ordered=True)
+    lowered = lower(access, table, values, "any", "access")
     columns, n = lowered.columns, lowered.rows.total
     sentinel = (table.extent - 1) // columns.table_unit + 1
     keys, sources = sort_rows(p, lowered, sentinel, padding)

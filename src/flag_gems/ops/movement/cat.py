@@ -1,7 +1,7 @@
 """`cat` and `stack`, with up to 64 inputs per launch.
 
 A program writes one block of the output, and selects for each element the input that it comes from. Stores are
-therefore coalesced however short the inputs' rows are.
+therefore coalesced however short the inputs' rows are. For longer rows of odd lengths, a program keeps to one input.
 """
 
 from __future__ import annotations
@@ -11,44 +11,90 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from flag_gems.engines import elementwise
-from flag_gems.engines.indexing import dot, unravel
-from flag_gems.engines.layout import cdiv, channels_last_strides, index_type, looks_channels_last
+from flag_gems.engines.indexing import Divisor, divisors, dot, quotient, unravel_by
+from flag_gems.engines.layout import cdiv, channels_last_strides, coalesce, index_type, looks_channels_last
 from flag_gems.engines.promotion import promote_types
+from flag_gems.engines.transposing import find_transposition
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import NotOurs, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FP8, REAL
-from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec, contiguous_strides
+from flag_gems.runtime.planning.operands import Int64, Opaque, Shape, TensorSpec, contiguous_strides
 from flag_gems.runtime.planning.symbolic import gcd
 
 SMALL = 1 << 14  # accesses, below which a launch takes as long whatever the kernel
 _MEDIUM = 1 << 21
-_GROUPS = (2, 4, 16, 64)  # inputs per launch. A shorter group repeats its last piece.
+_LONG_COPY = 1 << 20  # elements, from which a copy takes several times as long as its launch
+_SHORTEST_RUN = 128  # bytes of one piece in the result. Separate copies of less would each write parts of its sectors
+_SHORTEST_PIECE, _MOST_BY_PIECE = 16, 8  # for programs that keep to one input: its row's elements; inputs per launch
+_GROUPS = (2, 4, 8, 16, 64)  # inputs per launch. A shorter group repeats its last piece.
 
 
 class _Piece(NamedTuple):
     data: TensorSpec | Opaque
-    strides: Opaque
+    strides: Opaque  # of the leading dims, as far as the pieces differ in them
     start: Opaque  # along the axis
+    lead: Int64  # the offset that `start` has in this piece
 
 
 @triton.jit
 def gems_cat(
-    out, strides, pieces, shape, n, AXIS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+    out,
+    strides,
+    pieces,
+    common_strides,
+    divisors,
+    n,
+    AXIS: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
 ):
     """Sizes and strides count vectors of LANES elements."""
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane = tl.arange(0, LANES)[None, :]
-    coordinates = unravel(index, shape)
-    source = pieces[0].data + dot(coordinates, pieces[0].strides) * LANES
+    coordinates = unravel_by(index, divisors)
+    source, own_strides = pieces[0].data, pieces[0].strides
     for i in tl.static_range(1, len(pieces)):
-        offset = dot(coordinates, pieces[i].strides) - pieces[i].start.to(INDEX) * pieces[i].strides[AXIS]
-        source = tl.where(coordinates[AXIS] >= pieces[i].start, pieces[i].data + offset * LANES, source)
+        is_reached = coordinates[AXIS] >= pieces[i].start
+        source = tl.where(is_reached, pieces[i].data - pieces[i].lead * LANES, source)
+        chosen = ()
+        for dim in tl.static_range(len(own_strides)):
+            chosen = chosen + (tl.where(is_reached, pieces[i].strides[dim], own_strides[dim]),)
+        own_strides = chosen
+    source += dot(coordinates, own_strides + common_strides) * LANES
     tl.store(out + dot(coordinates, strides) * LANES + lane, tl.load(source + lane, index < n), index < n)
+
+
+class _Matrix(NamedTuple):
+    """An input of `gems_cat_by_piece`."""
+
+    first_block: int
+    data: TensorSpec
+    stride: int
+    start: int  # its first column in the result
+    numel: int
+    width: Divisor
+
+
+@triton.jit
+def gems_cat_by_piece(out, stride, pieces, BLOCK: tl.constexpr):
+    """A program copies one block of one input, which it selects once. Rows are contiguous, and offsets fit in int32."""
+    first_block, data, own_stride, start, numel, width = pieces[0]
+    size, multiplier, shift = width
+    for i in tl.static_range(1, len(pieces)):
+        if tl.program_id(0) >= pieces[i].first_block:
+            first_block, data, own_stride, start, numel, width = pieces[i]
+            size, multiplier, shift = width
+    index = (tl.program_id(0) - first_block) * BLOCK + tl.arange(0, BLOCK)
+    row = quotient(index, Divisor(size, multiplier, shift))
+    values = tl.load(data + (index + row * (own_stride - size)), index < numel)
+    tl.store(out + (start + index + row * (stride - size)), values, index < numel)
 
 
 def _merge_dims(tensors: Sequence[TensorSpec], dim: int) -> tuple[list[int], list[list[int]], int, int]:
@@ -77,10 +123,12 @@ def _merge_dims(tensors: Sequence[TensorSpec], dim: int) -> tuple[list[int], lis
 
 
 def is_transposed(piece: TensorSpec, out: TensorSpec) -> bool:
-    """Whether the piece is large, and contiguous along another dim than the result: the tiled copy's case."""
-    if piece.numel <= SMALL:
+    """Whether the piece is large and the tiled copy's case, which then makes up for a launch of its own."""
+    if piece.numel < _LONG_COPY:
         return False
-    return any(size >= 8 and a == 1 and b > 1 for size, a, b in zip(piece.shape, out.strides, piece.strides))
+    if coalesce(piece.shape, [out.strides])[0][-1] * out.itemsize < _SHORTEST_RUN:
+        return False
+    return find_transposition(*coalesce(piece.shape, [out.strides, piece.strides])) is not None
 
 
 def join(p: PlanBuilder, out: TensorSpec, pieces: Sequence[TensorSpec], dim: int) -> None:
@@ -113,8 +161,15 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
         strides = [[*[stride // lanes for stride in each[:-1]], 1] for each in strides]
 
     accesses = out.numel // lanes
-    # Each access spends about seven instructions on every piece of its launch.
-    most = 64 if accesses <= SMALL else 16 if lanes > 1 or accesses <= _MEDIUM else 4
+    if lanes == 1 and accesses > SMALL and len(pieces) > 2 and len(sizes) == 2 and along_rows:
+        is_plain = all(each[1] == 1 for each in strides) and index_type(*tensors) is torch.int32
+        if is_plain and sizes[1] >= _SHORTEST_PIECE * len(pieces):
+            return _join_by_piece(p, out, pieces, [each[0] * (sizes[0] > 1) for each in strides], lengths)
+    # Each access spends three instructions on every piece of its launch, and one more for each stride that differs.
+    most = 64 if accesses <= SMALL else 16 if lanes > 1 or accesses <= _MEDIUM else 8
+    differing = len(sizes)
+    if accesses > SMALL and all(each[1:] == strides[1][1:] for each in strides[2:]):
+        differing = 1
     config = {"BLOCK": 128, "num_warps": 4}
     if accesses > SMALL or len(pieces) > most:
         default = {"BLOCK": 256 if lanes > 1 else 1024, "num_warps": 4}
@@ -125,7 +180,8 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
     for first in range(0, len(pieces), most):
         group, sizes[axis], span = [], 0, 0
         for i in range(first, min(first + most, len(pieces))):
-            group.append(_Piece(pointers[i], Opaque(strides[i + 1]), Opaque(sizes[axis])))
+            start, own = sizes[axis], strides[i + 1]
+            group.append(_Piece(pointers[i], Opaque(own[:differing]), Opaque(start), Int64(start * own[axis])))
             sizes[axis] += lengths[i]
             span += pieces[i].shape[dim]
         group += group[-1:] * (group_size - len(group))
@@ -136,7 +192,8 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
             out=target if lanes > 1 else Opaque(target),
             strides=Opaque(strides[0]),
             pieces=group,
-            shape=Opaque(sizes),
+            common_strides=Opaque(strides[1][differing:]),
+            divisors=Opaque(divisors(sizes)),
             n=Opaque(n),
             AXIS=axis,
             LANES=lanes,
@@ -144,6 +201,23 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
             **config,
         )
         done += span
+
+
+def _join_by_piece(
+    p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], strides: list[int], widths: list[int]
+) -> None:
+    """For many inputs without vectors, where selecting the input for each element would take longer than copying it."""
+    default = {"BLOCK": 2048 if out.numel > _MEDIUM else 1024, "num_warps": 4}
+    config = p.config("cat", default, lanes=1, pieces=len(pieces), row=sum(widths))
+    start, most = 0, _MOST_BY_PIECE
+    for first in range(0, len(pieces), most):
+        group, blocks = [], 0
+        for piece, stride, width in list(zip(pieces, strides[1:], widths))[first : first + most]:
+            group.append(_Matrix(blocks, elementwise.as_bits(piece), stride, start, piece.numel, Divisor.of(width)))
+            blocks, start = blocks + cdiv(piece.numel, config["BLOCK"]), start + width
+        group += group[-1:] * (next(size for size in _GROUPS if size >= min(len(pieces), most)) - len(group))
+        target = Opaque(elementwise.as_bits(out))
+        p.launch(gems_cat_by_piece, blocks, out=target, stride=Opaque(strides[0]), pieces=Opaque(group), **config)
 
 
 def _joined_strides(shape: Shape, tensors: Sequence[TensorSpec]) -> Shape:

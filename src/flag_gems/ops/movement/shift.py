@@ -16,7 +16,7 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise
 from flag_gems.engines.elementwise import as_bits
-from flag_gems.engines.indexing import unravel
+from flag_gems.engines.indexing import divisors, unravel_by
 from flag_gems.engines.layout import cdiv, index_type, like_strides, suggested_strides
 from flag_gems.engines.maths import convert
 from flag_gems.ops.movement.cat import SMALL, is_transposed
@@ -31,14 +31,14 @@ FLIP, ROLL, PAD = map(tl.constexpr, range(3))
 
 @triton.jit
 def gems_shift(
-    out, x, shape, dims, n, fill, MODE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+    out, x, divisors, dims, n, fill, MODE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
 ):
     """`out` is dense. `dims` has the source's size and stride, and the move, for each dim; all count vectors."""
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane = tl.arange(0, LANES)[None, :]
-    coordinates = unravel(index, shape)
+    coordinates = unravel_by(index, divisors)
     offset, inside = index * 0, index < n
-    for dim in tl.static_range(len(shape)):
+    for dim in tl.static_range(len(dims)):
         size, stride, move = dims[dim]
         at = coordinates[dim] - move
         if MODE == FLIP:  # the move is to the last element, or else none
@@ -87,7 +87,7 @@ def _shift(
         cdiv(n, config["BLOCK"]),
         out=target,
         x=source,
-        shape=Opaque([each[0] for each in dims]),
+        divisors=Opaque(divisors([each[0] for each in dims])),
         dims=Opaque([each[1:] for each in dims]),
         n=Opaque(n),
         fill=Int64(0) if fill is None else fill,

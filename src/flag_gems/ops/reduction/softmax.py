@@ -25,6 +25,7 @@ from flag_gems.engines import elementwise, lookback
 from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.reduction import SUM, Reducer, add, reduce, reduced_shape
+from flag_gems.engines.transposing import is_worth_tiling
 from flag_gems.ops.reduction import softmax_kernels as kernels
 from flag_gems.ops.reduction.logsumexp import EXPONENTIALS
 from flag_gems.ops.reduction.softmax_kernels import INF, Operand, Options, factor_of, shift_of
@@ -33,6 +34,7 @@ from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
 from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.symbolic import gcd
 from flag_gems.runtime.planning.variants import constant
 
 _SOFTMAX, _SAFE, _LOG = kernels.SOFTMAX.value, kernels.SAFE.value, kernels.LOG.value
@@ -44,6 +46,7 @@ _LONGEST_SMALL = 4096
 _LONGEST_NARROW = 1024
 _REGISTER_BUDGET = 16384  # float32 values in one program, such that two programs still fit on an SM
 _SHORTEST_WITH_EDGES = 128
+_LARGE = 1 << 21  # elements, from which short programs would be bound by the rate at which they start
 _FEWEST_TO_LAG = 1 << 23  # elements. On an H100 lagging costs 16% at 3 million, and gains 26% at 50 million.
 
 
@@ -83,7 +86,7 @@ class _Rows:
         budget = _REGISTER_BUDGET * 4 // (len(ins) * self.compute.itemsize)
         if out.numel <= _SMALL and self.length <= _LONGEST_SMALL and not self._is_long_and_plain():
             self._small()
-        elif self.steps[0] > 1 and self.length * 2 * self.vector <= budget:
+        elif self.steps[0] > 1 and self.length * 2 * self.vector <= budget and self._is_coalesced():
             self._outer_dim()
         elif self.steps[0] > 1 or max(self.steps) > 1:
             self._two_passes()
@@ -109,8 +112,21 @@ class _Rows:
     def _hint(self, value: int) -> Any:
         return 1 if value == 1 else Multiple(value, self.vector) if value % self.vector == 0 else Opaque(value)
 
-    def _options(self, edge: int = 0) -> Options:
-        return Options(*map(constant, (self.mode, self.is_precise, self.compute, index_type(*self.tensors), edge)))
+    def _options(self, edge: int = 0, scalar: int = 0) -> Options:
+        index = index_type(*self.tensors)
+        return Options(*map(constant, (self.mode, self.is_precise, self.compute, index, edge, scalar)))
+
+    def _is_coalesced(self) -> bool:
+        """Whether `_outer_dim` would use most of each sector that it loads, or there are too few for that to matter."""
+        return not is_worth_tiling(self.p, self.tensors[0].numel) or all(
+            strides[-1] <= 2 or (step == 1 and (self.length >= 16 or strides[-1] == self.length))
+            for strides, step in zip(self.strides, self.steps)
+        )
+
+    def _has_vectors_across(self, i: int) -> bool:
+        *outer, last = self.strides[i]
+        is_whole = gcd(self.steps[i], self.batch[-1], *outer) % self.vector == 0
+        return self.vector > 1 and last == 1 and is_whole and self.tensors[i].aligned
 
     def _hinted(self) -> tuple[Operand, tuple[Operand, ...], tuple[Any, ...]]:
         out, *ins = (
@@ -141,6 +157,9 @@ class _Rows:
     def _inner_dim(self) -> None:
         """A thread loads THREAD_BYTES, and a program has at least `num_warps`."""
         default = dict(THREAD_BYTES=64 if self.length > 2048 else 32, num_warps=4)
+        if self.length % self.vector and 32 < self.length <= _LONGEST_NARROW:  # one warp exchanges less about a row
+            loaded = 32 * self.tensors[1].itemsize if self.tensors[0].numel >= _LARGE else 32
+            default = dict(THREAD_BYTES=min(loaded, 128), num_warps=1)
         config = self.p.config("softmax_rows", default, ragged=self.length % self.vector != 0, **self.features)
         per_warp = 32 * max(config["THREAD_BYTES"] // sum([each.itemsize for each in self.tensors[1:]]), 1)
         block = next_power_of_2(self.length)
@@ -162,10 +181,11 @@ class _Rows:
         rows = max(32 * config["num_warps"] * per_thread // block, 8 * self.vector * (4 if block <= 128 else 1))
         warps = min(rows * block // (32 * per_thread), 16)
         out, ins, batch = self._hinted()
+        scalar = sum([1 << i for i, step in enumerate(self.steps) if step != 1 and not self._has_vectors_across(i)])
         self.p.launch(
             kernels.whole_rows, cdiv(self.count, rows), out=out, ins=ins, batch=batch, rows=self._hint(self.count),
-            length=Opaque(self.length), options=self._options(), ROWS=rows, BLOCK=block, AXIS=0, num_warps=warps,
-            label=self.label,
+            length=Opaque(self.length), options=self._options(scalar=scalar), ROWS=rows, BLOCK=block, AXIS=0,
+            num_warps=warps, label=self.label,
         )  # fmt: skip
 
     def _split_rows(self) -> None:

@@ -23,7 +23,7 @@ import triton.language as tl
 
 from flag_gems.engines import lookback, maths
 from flag_gems.engines.arguments import Integer, Integers
-from flag_gems.engines.indexing import offsets
+from flag_gems.engines.indexing import coalesced, offsets
 from flag_gems.runtime.planning.operands import TensorSpec
 from flag_gems.runtime.planning.variants import Constant
 
@@ -50,6 +50,7 @@ class Options(NamedTuple):
     COMPUTE: Constant
     INDEX: Constant
     EDGE: Constant  # elements in a vector if rows have an edge, else 0
+    SCALAR: Constant  # a bit for the result, and for each input: its memory runs across the rows, without vectors
 
 
 @triton.jit
@@ -107,21 +108,21 @@ def backward_result(grad, y, total, MODE: tl.constexpr, PRECISE: tl.constexpr):
 
 
 @triton.jit
-def _locate(operand, row, batch, index, options, IS_BODY: tl.constexpr):
+def _locate(operand, row, batch, index, options, IS_BODY: tl.constexpr, BIT: tl.constexpr):
     start = offsets(row, batch, operand.strides)
     if IS_BODY and options.EDGE:
         start = (start + options.EDGE - 1) // options.EDGE * options.EDGE
-    return operand.data + start + index.to(options.INDEX) * operand.step
+    return coalesced(operand.data + start, index.to(options.INDEX) * operand.step, 1 if options.SCALAR & BIT else None)
 
 
 @triton.jit
 def _read(ins, row, batch, index, mask, options, IS_BODY: tl.constexpr):
-    pointers = _locate(ins[0], row, batch, index, options, IS_BODY)
+    pointers = _locate(ins[0], row, batch, index, options, IS_BODY, 2)
     if options.MODE <= LOG:
         x = tl.load(pointers, mask, other=-INF).to(options.COMPUTE)
         return x, x
     else:
-        y = tl.load(_locate(ins[1], row, batch, index, options, IS_BODY), mask, other=0)
+        y = tl.load(_locate(ins[1], row, batch, index, options, IS_BODY, 4), mask, other=0)
         return tl.load(pointers, mask, other=0).to(options.COMPUTE), y.to(options.COMPUTE)
 
 
@@ -132,7 +133,7 @@ def _write(out, values, shift, factor, row, batch, index, mask, options, IS_BODY
         result = forward_result(a, shift, factor, options.MODE, options.PRECISE)
     else:
         result = backward_result(a, b, factor, options.MODE, options.PRECISE)
-    tl.store(_locate(out, row, batch, index, options, IS_BODY), result, mask)
+    tl.store(_locate(out, row, batch, index, options, IS_BODY, 1), result, mask)
 
 
 @triton.jit

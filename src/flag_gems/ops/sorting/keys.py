@@ -50,6 +50,12 @@ def key_of(x):
 
 
 @triton.jit
+def unsigned(key, BITS: tl.constexpr):
+    """A key of BITS bits, counted from the lowest."""
+    return key.to(tl.uint64 if BITS == 64 else tl.uint32, bitcast=True) + 2 ** (BITS - 1)
+
+
+@triton.jit
 def tag_of(x, position):
     """`2 * position + sign bit`. The sign restores -0.0, which has the same key as 0.0."""
     tag = tl.broadcast_to(position.to(tl.int32) * 2, x.shape)
@@ -116,9 +122,16 @@ def targets(values, indices, line, rank):
 
 
 @triton.jit
-def write(pointers, item, flip, mask):
-    """Stores items at their `targets`. A NaN keeps its sign, but not its payload."""
+def value_and_index(item, flip, dtype: tl.constexpr):
+    """A NaN keeps its sign, but not its payload."""
     key, tag = unpack(item)
+    return _value_of(key ^ flip.to(key.dtype), tag, dtype), (tag >> 1).to(tl.int64)
+
+
+@triton.jit
+def write(pointers, item, flip, mask):
+    """Stores items at their `targets`."""
     values, indices = pointers
-    tl.store(values, _value_of(key ^ flip, tag, values.dtype.element_ty), mask)
-    tl.store(indices, (tag >> 1).to(tl.int64), mask)
+    value, index = value_and_index(item, flip, values.dtype.element_ty)
+    tl.store(values, value, mask)
+    tl.store(indices, index, mask)

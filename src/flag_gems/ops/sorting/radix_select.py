@@ -37,7 +37,7 @@ _MOST_DIMS = 24  # that stock's GPU kernels take
 @triton.jit
 def _unsigned_keys(source, step, position, end, BITS: tl.constexpr):
     x = tl.load(source + position * step, position < end)
-    return keys.key_of(x).to(tl.uint64 if BITS == 64 else tl.uint32, bitcast=True) + 2 ** (BITS - 1), x != x
+    return keys.unsigned(keys.key_of(x), BITS), x != x
 
 
 @triton.jit

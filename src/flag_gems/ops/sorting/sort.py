@@ -13,8 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
+from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type, like_strides, next_power_of_2
-from flag_gems.engines.lines import SMALL, length_of, lines_of, loosely, start_of
+from flag_gems.engines.lines import SMALL, empty_lines, length_of, lines_of, loosely, start_of
+from flag_gems.engines.transposing import is_worth_tiling
 from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -131,6 +133,16 @@ def gems_sort_merge(
             tl.store(outs[i] + line * tiles * BLOCK + rank, item[i])
 
 
+@triton.jit
+def _unpack_word(word, flip, dtype: tl.constexpr):
+    return keys.value_and_index((word,), flip, dtype)
+
+
+@triton.jit
+def _unpack_words(key, tag, flip, dtype: tl.constexpr):
+    return keys.value_and_index((key, tag), flip, dtype)
+
+
 def sort_into(
     p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, descending: bool
 ) -> None:
@@ -138,7 +150,8 @@ def sort_into(
     if not values.numel:
         return
     length = length_of(x, dim)
-    (_sort_tiles if length <= LONGEST_TILE else sort_by_merging)(p, values, indices, x, dim, keys.flip_for(descending))
+    longest = _RUN if x.itemsize == 8 and 2 * length_of(values, dim) > length else LONGEST_TILE  # for the registers
+    (_sort_tiles if length <= longest else sort_by_merging)(p, values, indices, x, dim, keys.flip_for(descending))
 
 
 def _sort_tiles(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, flip: Opaque) -> None:
@@ -191,14 +204,19 @@ def sort_by_merging(
 ) -> None:
     """`name` is the name of the config, which decides which routing rules apply."""
     length, kept = length_of(x, dim), length_of(values, dim)
-    count, (source, *outs) = lines_of(dim, x, values, indices)
-    features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
+    features: dict[str, Any] = dict(length=length, lines=x.numel // length, dtype=x.dtype)
     config = p.config(name, dict(BLOCK=_RUN, num_warps=8), numel=x.numel, **features)
+    is_strided = x.strides[dim] > 1 and x.numel > length and is_worth_tiling(p, x.numel)
+    if is_strided:  # a program would use a fraction of each sector, so tiled copies transpose the lines, and back
+        x, given = empty_lines(p, x, dim, length, x.dtype), x
+        elementwise.copy(p, x, given)
+    count, (source, *outs) = lines_of(dim, x, values, indices)
     block = config["BLOCK"]
     tiles = cdiv(length, block)
     words = keys.word_types(p, x, tiles * block)
-    runs = tuple([p.empty((count, tiles * block), word) for word in words])
-    spare = tuple([p.empty((count, tiles * block), word) for word in words]) if tiles > 2 else ()
+    last_run = tiles if is_strided else cdiv(tiles, 2)  # the final merge writes the results itself, if it can
+    runs = tuple([empty_lines(p, x, dim, tiles * block, word) for word in words])
+    spare = tuple([empty_lines(p, x, dim, tiles * block, word) for word in words]) if last_run > 1 else ()
     options = dict(
         config, THREADS=config["num_warps"] * p.hardware.warp_size, INDEX=index_type(x, *runs, values, indices)
     )
@@ -213,7 +231,7 @@ def sort_by_merging(
         **options,
     )
     run = 1
-    while 2 * run < tiles:
+    while run < last_run:
         p.launch(
             gems_sort_merge,
             count * tiles,
@@ -227,6 +245,9 @@ def sort_by_merging(
             **options,
         )
         runs, spare, run = spare, runs, 2 * run
+    if is_strided:
+        unpack, items = _unpack_words if runs[1:] else _unpack_word, [each.narrow(dim, 0, kept) for each in runs]
+        return elementwise.map_elements(p, unpack, (values, indices), (*items, flip.value, x.dtype), label="sort")
     p.launch(
         gems_sort_merge,
         count * cdiv(kept, block),

@@ -20,6 +20,7 @@ from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, loosely, start_of
 from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.ops.sorting.sort import LONGEST_TILE, sort_into
+from flag_gems.ops.sorting.threshold import MOST_KEPT, select_by_threshold
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -27,6 +28,7 @@ from flag_gems.runtime.planning.dtypes import NUMERIC
 from flag_gems.runtime.planning.operands import Int64, Opaque, Shape, TensorSpec
 
 _SHORTEST_FOR_TREE = 2049
+_MOST_FOR_TREE = LONGEST_TILE // 4
 _WIDEST_FAN = 16
 
 
@@ -142,10 +144,8 @@ def select_into(
     """As `sort_into`, reading a long line only once if the outputs are short."""
     length, k = length_of(x, dim), length_of(values, dim)
     keep = max(next_power_of_2(k), 16)
-    if length > LONGEST_TILE and 4 * keep > LONGEST_TILE:
-        p.config("topk_by_sorting", {}, numel=x.numel, length=length, k=k)
-    if not values.numel or length < _SHORTEST_FOR_TREE or 4 * keep > min(LONGEST_TILE, length // 2):
-        return sort_into(p, values, indices, x, dim, largest)
+    if not values.numel or length < _SHORTEST_FOR_TREE or keep > min(_MOST_FOR_TREE, length // 8):
+        return _select_without_tree(p, values, indices, x, dim, largest)
     count, (source, *outs) = lines_of(dim, x, values, indices)
     default = dict(FAN=_fan_for(length, keep), PER_THREAD=8, BLOCK=4096, num_warps=4)
     config = p.config("topk", default, length=length, lines=count, k=k, dtype=x.dtype)
@@ -155,7 +155,7 @@ def select_into(
     while keep * fan ** (levels + 1) < tiles * block:
         levels += 1
     if fan**levels > block:
-        return sort_into(p, values, indices, x, dim, largest)
+        return _select_without_tree(p, values, indices, x, dim, largest)
     sizes = [tiles * block // fan**level for level in range(1, levels + 1)]
     tree = p.empty((count, sum(sizes)), torch.int64 if x.itemsize == 8 else torch.int32)
     source, outs = source._replace(strides=Opaque(source.strides)), [loosely(each) for each in outs]
@@ -197,6 +197,17 @@ def select_into(
         INDEX=index,
         num_warps=warps,
     )
+
+
+def _select_without_tree(
+    p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, largest: bool
+) -> None:
+    length, k = length_of(x, dim), length_of(values, dim)
+    if values.numel and length > LONGEST_TILE:
+        if k <= MOST_KEPT and 4 * k <= 3 * length:
+            return select_by_threshold(p, values, indices, x, dim, largest)
+        p.config("topk_by_sorting", {}, numel=x.numel, length=length, k=k)
+    sort_into(p, values, indices, x, dim, largest)
 
 
 def _fan_for(length: int, keep: int) -> int:

@@ -5,6 +5,8 @@ the window of output o is [floor(o * size / length), ceil((o + 1) * size / lengt
 
 from __future__ import annotations
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -24,8 +26,10 @@ from flag_gems.ops.spatial.stencil import STRIDED_RESULT, Taps
 from flag_gems.runtime.declare import op, overloads
 from flag_gems.runtime.declines import supported, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.dtypes import FLOATS
+from flag_gems.runtime.planning.dtypes import FLOATS, compute_type
 from flag_gems.runtime.planning.operands import Int64, Shape, TensorSpec
+
+_MOST_TAPS = 48  # of an average in one pass. Larger windows go down the columns first, which keeps more threads busy.
 
 
 @triton.jit
@@ -69,6 +73,14 @@ def _adaptive_taps(source: TensorSpec, out: TensorSpec, dims: int) -> list[Taps]
     return taps
 
 
+def _average(p: PlanBuilder, y: TensorSpec, x: TensorSpec, dims: int) -> TensorSpec:
+    taps = _adaptive_taps(x, y, dims)
+    stencil.launch(
+        p, "adaptive_avg_pool", stencil_kernels.weighted_sum, adaptive, taps, y, x, divisor=None, EXTENT=adaptive_extent
+    )
+    return y
+
+
 @op(
     *overloads("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
     "adaptive_avg_pool2d.out",
@@ -80,11 +92,14 @@ def _adaptive_taps(source: TensorSpec, out: TensorSpec, dims: int) -> list[Taps]
 def adaptive_avg_pool(p: PlanBuilder, x: TensorSpec, lengths: Ints) -> TensorSpec:
     shape = _adaptive_shape(p, x, lengths)
     y = stencil.output(p, shape, x.dtype, result_strides(shape, x, len(lengths)))
-    taps = _adaptive_taps(x, y, len(lengths))
-    stencil.launch(
-        p, "adaptive_avg_pool", stencil_kernels.weighted_sum, adaptive, taps, y, x, divisor=None, EXTENT=adaptive_extent
-    )
-    return y
+    dims = len(lengths)
+    *slow, last = (each.most for each in _adaptive_taps(x, y, dims))
+    if y.numel and min(math.prod(slow), last) >= 4 and math.prod(slow) * last > _MOST_TAPS:
+        wide = (*shape[:-1], x.shape[-1])
+        columns = _average(p, p.empty(wide, compute_type(x.dtype), result_strides(wide, x, dims)), x, dims)
+        with p.without_routing():
+            return _average(p, y, columns, dims)
+    return _average(p, y, x, dims)
 
 
 def _adaptive_gradient_dims(p: PlanBuilder, dy: TensorSpec, x: TensorSpec) -> int:

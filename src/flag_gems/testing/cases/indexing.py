@@ -50,9 +50,10 @@ def embedding_gradients(t: Tensors) -> Cases:
     yield call(key, t(3, 23, 72), t.indices(50, 3, 23), 50, -1, False)
     yield call(key, t(1, 1, 5).expand(3, 9, 5), t.indices(4, 1, 9).int().expand(3, 9), 6, 2, True)
     yield call(key, t(3, 9, 1), t.indices(4, 3, 1).expand(3, 9), 6, -1, False)
+    yield call(key, t(300, 40).t(), t.indices(3, 40), 3, 1, True)
     yield call(key, t(4), t.indices(3), 3, -1, False)
     yield call(key, t(0, 4), t.indices(3, 0), 3, -1, False)
-    for n in (601,) if t.on_cpu else (601, 9001, 40001, 140001):
+    for n in (1101,) if t.on_cpu else (601, 1101, 9001, 40001, 140001):
         frequent = torch.where(t.indices(3, n) > 0, 17, t.indices(40, n))
         yield call(key, t(n, 16), frequent, 41, 3, False)
 
@@ -132,6 +133,8 @@ def reductions(t: Tensors) -> Cases:
 @cases("index_add", "index_copy", "index_fill")
 def slice_updates(t: Tensors) -> Cases:
     yield call("index_add_", _whole(t, 20, 264), 0, t.indices(20, 70), _whole(t, 70, 264))
+    for table in (_whole(t, 21 * 325 + 1)[1:].view(21, 325), _whole(t, 21, 330)[:, 3:-2]):  # rows that split pairs
+        yield call("index_add_", table, 0, torch.arange(63, device=t.device) % 21, _whole(t, 63, 325))
     yield call("index_add", _whole(t, 9, 6).t(), 1, t.indices(9, 11).int(), _whole(t, 6, 11), alpha=2)
     yield call("index_copy_", t(2, 4, 50, 64), 2, _distinct(t, 50, 33), t(2, 33, 4, 64).transpose(1, 2))
     yield call("index_add", t().cpu(), 0, _indices(t, 0), t())  # on a GPU, an error

@@ -56,6 +56,7 @@ def sorts(t: Tensors) -> Cases:
     yield call("sort", t(3, 30, 5), 1)
     if not t.on_cpu:
         yield call("sort", t(3, 150001))
+        yield call("sort", awkward(t, 3, 9001, 13), 1, True)
     for x in (t(), t(0, 3), t(3, 0)):
         yield call("sort", x)
     yield call("sort", t(3), 1)
@@ -70,6 +71,7 @@ def choices(t: Tensors) -> Cases:
     yield call("topk", t(2, 2100, 2), 3, 1)
     yield call("topk", awkward(t, 281, 60), 4, 1, True, False)
     yield call("topk", t(4999), 1500)
+    yield call("topk", awkward(t, 17001, 2), 1025, 0, False)
     if not t.on_cpu:
         yield call("topk", t(5, 300001), 50)
     for x, k in ((t(), 1), (t(0, 3), 2), (t(2, 3), 0), (t(2, 3), 4)):

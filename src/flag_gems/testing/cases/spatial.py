@@ -96,6 +96,8 @@ def adaptive_pools(t: Tensors) -> Cases:
     for x in _images(t):
         for function in (F.adaptive_avg_pool2d, F.adaptive_max_pool2d):
             yield _both_ways(function, x, (x.shape[2] // 2 + 1, x.shape[3] * 2 // 3))
+    for x in (t(2, 3, 31, 23), t(2, 31, 23, 8).permute(0, 3, 1, 2)):
+        yield _both_ways(F.adaptive_avg_pool2d, x, (3, 2))
     for x in _volumes(t):
         yield _both_ways(F.adaptive_avg_pool3d, x, (7, 2, 3))
         yield _both_ways(F.adaptive_max_pool3d, x, (7, 2, 3))

@@ -23,6 +23,8 @@ def copies(t: Tensors) -> Cases:
         yield call("copy_", t(*source.shape), source)
         yield call("clone", source)
         yield call("_to_copy", source, memory_format=torch.contiguous_format)
+    for source in (t(1401, 3, 4).transpose(0, 2), t(3, 4, 1401).transpose(0, 2), t(301, 3, 4, 5).permute(1, 0, 3, 2)):
+        yield call("clone", source, memory_format=torch.contiguous_format)
     yield call("clone", t(2, 3, 4, 5), memory_format=torch.channels_last)
     yield call("clone", t(2, 3), memory_format=torch.channels_last)
     yield call("copy_", t(4, 3), t(3))

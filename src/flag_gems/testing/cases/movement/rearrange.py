@@ -23,7 +23,10 @@ def joins(t: Tensors) -> Cases:
     yield call("cat", [t(0), heads], 2)
     yield call("cat", [t(3, 5), t(3, 1), t(3, 0), t(1, 4).expand(3, 4)], 1)
     yield call("cat", [t(70, 131), t.unaligned(70, 120)], 1)
+    yield call("cat", [t(70, 131), t(70, 1), t(70, 90)[:, 3:], t(1, 33).expand(70, 33), t(70, 17)], 1)
+    yield call("cat", [t(1000 + i) for i in range(18)])
     yield call("cat", [t(130, 131).t(), t(2, 130)])
+    yield call("cat", [t(12, 2, 8, 62).transpose(2, 3) for _ in range(5)], 1)
     yield call("cat", [t(i % 3 + 1) for i in range(70)])
     yield call("cat", [_channels_last(t(2, 3, 4, 16)), _channels_last(t(2, 3, 4, 32))], 1)
     yield call("cat", [_channels_last(t(2, 3, 4, 5)), t(2, 5, 3, 4)])
@@ -33,6 +36,7 @@ def joins(t: Tensors) -> Cases:
         yield call("cat", [t(2, 3), t.of(torch.int32)(1, 3), t.of(torch.float16)(0)])
     if not t.on_cpu:
         yield call("cat", [t(301, 64 * (i % 2 + 1)) for i in range(19)], 1)
+        yield call("cat", [t(1030, 1031).t(), t(2, 1030)])
 
 
 @cases("stack")
@@ -72,7 +76,7 @@ def pads(t: Tensors) -> Cases:
     for pad in ((0, 1), (16, 32), (0, 0, 2, -1), (-1, -2), (1, 2, 3, 4, 1, 0), (-32, 2), (-33, 2)):
         yield call("constant_pad_nd", t(3, 5, 32), pad, 1)
     yield call("constant_pad_nd", _channels_last(t(2, 3, 4, 16)), (1, 1, 1, 1), -0.0)
-    yield call("constant_pad_nd", t(131, 130).t(), (1, 1), 2.5)
+    yield call("constant_pad_nd", (t(131, 130) if t.on_cpu else t(1031, 1030)).t(), (1, 1), 2.5)
     yield call("constant_pad_nd", t(4), (1, 1), 1e10)
 
 

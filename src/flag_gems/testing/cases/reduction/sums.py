@@ -30,6 +30,9 @@ def all_layouts(t: Tensors) -> Layouts:
     yield t(3, 2816), 0
     yield t(3, 50, 80)[:, :, :64], 1
     yield t(2, 9000)[:, ::2], 1
+    yield t(50, 400)[:, ::2], 1
+    yield t(17, 501), 0
+    yield t(101, 29, 3), 1
     yield t(261 if t.on_cpu else 2101, (64 if t.on_cpu else 300) * vector + 1), 0
 
 
