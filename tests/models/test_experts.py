@@ -184,5 +184,6 @@ def test_mxfp4_experts_are_loaded_as_stored(tmp_path):
     options = dict(max_new_tokens=3, do_sample=False)
     assert torch.equal(flag_gems.apply_kernels(ours).generate(tokens, **options), eager.generate(tokens, **options))
     assert {"weight_only_experts", "decode_linear"} <= tiny.ops_run()
+    assert not [each for each in flag_gems.kernel_report(ours) if "mlp" in each.module and not each.applied]
     ours.save_pretrained(tmp_path / "again")
     torch.testing.assert_close(load_file(tmp_path / "again/model.safetensors"), state)

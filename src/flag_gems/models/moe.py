@@ -136,6 +136,8 @@ class MoEKernel(ModuleKernel):
 
     @classmethod
     def examine(cls, module: Any) -> Patch | str | None:
+        if type(module).__module__ == "flag_gems.integrations.mxfp4":  # its own code is our kernel
+            return None
         found = dense_moe_of(module) or experts_of(module) or router_of(module)
         if isinstance(found, Router):
             return dict(gems_forward=_router_forward, gems_router=specimen_of(module))
