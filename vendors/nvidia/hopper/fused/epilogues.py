@@ -50,11 +50,11 @@ def _launch(p: PlanBuilder, gemm: FusedGemm) -> None:
         Later(*describe_operands(*pair, part), out, pair[1].shape[2], Opaque(offset))
         for pair, out, offset in zip(pairs, outs, offsets)
     ]
-    config = p.config("matmul_handoff", dict(GROUP_M=16, ROWS=16 if gemm.inputs else 8), m=m, n=n, k=k)
+    config = p.config("matmul_handoff", dict(GROUP_M=16, ROWS=8), m=m, n=n, k=k)
     left, b = describe_operands(a, bs[0], part)
     p.launch(
         gems_matmul_handoff,
-        min(tiles, p.hardware.sm_count),
+        cdiv(tiles, cdiv(tiles, p.hardware.sm_count)),  # even waves take no longer, and share more in L2
         a=left,
         b=b,
         second_b=len(bs) > 1 and describe_operands(a, bs[1], part)[1],

@@ -120,12 +120,12 @@ def _consumer(smem, a, bs, later, work, M, N, CONSUMER: gl.constexpr, T: gl.cons
 
 
 @gluon.jit
-def _prefetch(inputs, row, column, M, N, ROWS: gl.constexpr, WIDTH: gl.constexpr):
-    """Brings the inputs of the block that starts there into L2. A thread takes 64 bytes of each."""
+def _prefetch(inputs, row, column, M, N, WIDTH: gl.constexpr):
+    """Brings a consumer's rows of the inputs into L2, 64 bytes at a time."""
     if inputs is not False:
-        thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        rows = gl.minimum(row + thread // (128 // ROWS), M - 1).to(gl.int64)
-        columns = gl.minimum(column + thread % (128 // ROWS) * (WIDTH * ROWS // 128), N - 1)
+        piece = gl.arange(0, WGMMA_M * WIDTH // 32, gl.BlockedLayout([1], [32], [4], [0]))
+        rows = gl.minimum(row + piece // (WIDTH // 32), M - 1).to(gl.int64)
+        columns = gl.minimum(column + piece % (WIDTH // 32) * 32, N - 1)
         for i in gl.static_range(len(inputs)):
             addresses = inputs[i].data + rows * inputs[i].pitch + columns
             gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, is_pure=False, pack=1)
@@ -173,16 +173,19 @@ def _epilogue(
         if T.siblings:
             out, N, column = _find_sibling(operands, N, later, column)
         columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-        _prefetch(inputs, first_row, column, M, N, ROWS, WIDTH)
+        _prefetch(inputs, first_row, column, M, N, WIDTH)
         for half in range(2):
+            rows = first_row + half * WGMMA_M + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+            place = column // WIDTH
+            loaded = (load_blocks(inputs, Block(rows, columns, place, M, N)),)
             blocks = _take_rows(smem, half, PARTS, ROWS, LAYOUT)
+            if half == 0:
+                _prefetch(inputs, first_row + WGMMA_M, column, M, N, WIDTH)
             for i in gl.static_range(len(blocks)):
-                row = first_row + half * WGMMA_M + i * ROWS
-                _prefetch(inputs, gl.minimum(row + ROWS, first_row + T.block_m - ROWS), column, M, N, ROWS, WIDTH)
-                rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-                block = Block(rows, columns, column // WIDTH, M, N)
-                loaded = load_blocks(inputs, block)
-                EPILOGUE(blocks[i], loaded, out if T.siblings else operands, block)
+                if i + 1 < len(blocks):  # a block ahead, as the compiler moves no load above a store
+                    loaded += (load_blocks(inputs, Block(rows + (i + 1) * ROWS, columns, place, M, N)),)
+                block = Block(rows + i * ROWS, columns, place, M, N)
+                EPILOGUE(blocks[i], loaded[i], out if T.siblings else operands, block)
 
 
 @gluon.jit(do_not_specialize=["work", "M", "all_columns"])
