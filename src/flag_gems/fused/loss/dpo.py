@@ -42,8 +42,10 @@ def _margins(log_probs: Tensor, reference: Tensor, target: Tensor, options: _Opt
     return options.beta * (chosen - rejected)
 
 
-def _from_log_probs(head: Head, target: Tensor, reference: Tensor, options: _Options, kept_tokens: int) -> DPOLoss:
-    log_probs = linear_log_probs(head, target.reshape(-1), *options[1:], kept_tokens)[0].view(target.shape)
+def _from_log_probs(
+    head: Head, target: Tensor, reference: Tensor, options: _Options, kept_tokens: int, chunk_size: int | None = None
+) -> DPOLoss:
+    log_probs = linear_log_probs(head, target.reshape(-1), *options[1:], kept_tokens, chunk_size)[0].view(target.shape)
     return DPOLoss(-F.logsigmoid(_margins(log_probs, reference, target, options)).mean(), log_probs.detach())
 
 
@@ -93,7 +95,7 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ..
         return scaled(grad_x, grad), scaled_to(grad_weight, grad, weight.dtype), *[None] * 4
     # The finished gradients cannot be differentiated again. The views keep a tied weight's other uses out.
     operands = [each.view_as(each).requires_grad_() for each in (x, weight)]
-    loss = _from_log_probs(Head(*operands, None), target, reference, ctx.options, 0).loss  # type: ignore[call-arg]
+    loss = _from_log_probs(Head(operands[0], operands[1], None), target, reference, ctx.options, 0).loss
     return *torch.autograd.grad(loss, operands, grad, create_graph=True), *[None] * 4
 
 
@@ -134,4 +136,4 @@ def fused_linear_dpo_loss(
     if is_early and is_eager and fits and needs_grad(weight) and len(head.x) > kept_tokens:
         with torch.autocast(inp.device.type, enabled=False):
             return DPOLoss(*_by_pairs(*head[:2], target, reference_log_probs, options, most))
-    return _from_log_probs(head, target, reference_log_probs, options, kept_tokens)
+    return _from_log_probs(head, target, reference_log_probs, options, kept_tokens, chunk_size)
