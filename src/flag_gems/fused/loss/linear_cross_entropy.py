@@ -5,7 +5,7 @@ the backward only scales the results: three matmuls, as without fusion. Otherwis
 It also does in float16, where gradients underflow until the loss scale has been applied.
 
 The gradients of the weight and the bias add up over the chunks in float32, and are rounded once, after scaling.
-With few tokens, all the logits take little more memory than that sum for the weight and a chunk. Their gradient is then
+With few tokens, all the logits take at most twice the memory of that sum for the weight. Their gradient is then
 kept instead, and the backward pass multiplies it out.
 
 Where it is faster, the output layer's matmul gives the loss and that gradient itself: see `head`.
