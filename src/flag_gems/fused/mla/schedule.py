@@ -1,7 +1,7 @@
 """Shares the keys of sequences of any lengths equally among a fixed number of workers, as Stream-K does for a matmul.
 
-A stream is a set of query rows that read the same keys. The streams' tiles of keys are laid end to end, each stream
-after a gap that stands for the cost of starting it, and each worker takes an equal share of that line. A worker's part
+A stream is a set of query rows that read the same keys. The streams' tiles of keys are laid end to end, with a gap
+between two that stands for the cost of starting one, and each worker takes an equal share of that line. A worker's part
 of a stream is a piece. Only its first and its last piece can be less than a whole stream, so it has two slots for
 partial results. The lengths stay on the device, so one captured launch serves every step.
 """
@@ -51,20 +51,23 @@ def _cost(work, stream):
 @triton.jit
 def _start(work, stream):
     if work.table is False:
-        return stream * _cost(work, 0)
+        return stream * _cost(work, 0) - _GAP
     else:
         return tl.load(work.table + 2 * work.workers + stream)
 
 
 @triton.jit
-def _share_of(total, workers):
-    return tl.maximum((total + workers - 1) // workers, _LEAST_SHARE)
+def _share_of(work, total):
+    """A few tiles more are worth it if streams of one length then stay whole."""
+    each = tl.maximum((total + work.workers - 1) // work.workers, _LEAST_SHARE)
+    whole = (total + _GAP + work.streams - 1) // work.streams * ((work.streams + work.workers - 1) // work.workers)
+    return tl.where((whole >= each) & (whole <= each + tl.minimum(each // 8, 4)), whole, each)
 
 
 @triton.jit
 def share(work):
     """The tiles and gaps for each worker."""
-    return _share_of(_start(work, work.streams), work.workers)
+    return _share_of(work, _start(work, work.streams))
 
 
 @triton.jit
@@ -72,7 +75,7 @@ def streams_of(work, each, worker):
     """The first stream of which the worker has a piece, and the one after the last."""
     if work.table is False:
         cost = _cost(work, 0)
-        return worker * each // cost, tl.minimum(((worker + 1) * each - _GAP + cost - 1) // cost, work.streams)
+        return (worker * each + _GAP) // cost, tl.minimum(((worker + 1) * each + cost - 1) // cost, work.streams)
     else:
         return tl.load(work.table + worker), tl.load(work.table + work.workers + worker)
 
@@ -97,11 +100,11 @@ def gems_mla_schedule(work, BLOCK: tl.constexpr, BEGIN: tl.constexpr):
     """Writes each worker's first stream, each worker's end, and then where each stream starts. A program a worker."""
     BEGIN()
     worker, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    total = 0
+    total = -_GAP
     for base in range(0, work.streams, BLOCK):
         total += tl.sum(tl.where(base + lane < work.streams, _cost(work, tl.minimum(base + lane, work.streams - 1)), 0))
-    each = _share_of(total, work.workers)
-    passed, first, end = 0, 0, 0
+    each = _share_of(work, total)
+    passed, first, end = -_GAP, 0, 0
     for base in range(0, work.streams, BLOCK):
         stream = base + lane
         exists = stream < work.streams
