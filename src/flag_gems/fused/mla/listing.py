@@ -30,7 +30,9 @@ def gems_list_visible(indices, counts, mask, tokens, run, BLOCK: tl.constexpr):
     for base in range(begin, tl.minimum(begin + run, tokens), BLOCK):
         token = base + lane
         shown = (tl.load(mask + row * tokens + token, token < tokens, 0) != 0).to(tl.int32)
-        tl.store(indices + row * tokens + count + tl.cumsum(shown, 0) - 1, token, shown != 0)
+        so_far = count + tl.cumsum(shown, 0)
+        place = tl.where(shown != 0, so_far - 1, tokens - 1 - (token - so_far))  # hidden keys fill the row from its end
+        tl.store(indices + row * tokens + place, tl.where(shown != 0, token, -1), token < tokens)
         count += tl.sum(shown)
     tl.store(counts + row, count, begin + run >= tokens)
 
@@ -45,7 +47,7 @@ def gems_list_visible(indices, counts, mask, tokens, run, BLOCK: tl.constexpr):
     declines="no keys",
 )
 def plan(p: PlanBuilder, mask: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
-    """Each row of the indices holds anything after its count."""
+    """Each row of the indices holds -1 after its count."""
     valid(mask.ndim > 0 and mask.dtype is torch.bool, "the mask must be bool, and have a dim of keys")
     supported(mask.numel and mask.shape[-1] < 2**30, "no keys")
     indices, counts = p.empty(mask.shape, torch.int32), p.empty(mask.shape[:-1], torch.int32)

@@ -106,4 +106,5 @@ def gather_sequences(out: Tensor, cache: Tensor, block_table: Tensor, bounds: Te
 def list_visible(mask: Tensor) -> tuple[Tensor, Tensor]:
     if mask.dtype is not torch.bool:
         raise TypeError(f"expected a bool mask, not {mask.dtype}")
-    return (~mask).byte().argsort(stable=True).int().contiguous(), mask.sum(-1, dtype=torch.int32).contiguous()
+    is_hidden, order = (~mask).byte().sort(stable=True)
+    return order.where(is_hidden == 0, -1).int().contiguous(), mask.sum(-1, dtype=torch.int32).contiguous()

@@ -90,12 +90,6 @@ def masks(t: Tensors) -> Cases:
     yield own("list_visible", t(2, 18000)[:, ::2])
 
 
-@comparison("flag_gems::list_visible")
-def _compare_lists(called: AtenCall, ours: list[Tensor], stock: list[Tensor], exact: list[Tensor]) -> None:
-    is_listed = torch.arange(ours[0].shape[-1], device=ours[0].device) < ours[1][..., None]
-    assert torch.equal(ours[1], stock[1]) and torch.equal(ours[0][is_listed], stock[0][is_listed])
-
-
 @cases("gather_sequences")
 def whole_sequences(t: Tensors) -> Cases:
     yield own("gather_sequences", t(90, 12), t(9, 8, 12), t.indices(9, 3, 10).int(), _integers(t, 0, 70, 70, 85))
