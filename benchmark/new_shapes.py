@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,7 +20,8 @@ from flag_gems.benchmark.session import Task
 from flag_gems.harness.tensors import Tensors
 from flag_gems.runtime.dispatch.overrides import get_overrides
 
-_LENGTHS = 2048
+_LENGTHS, _ROUNDS = 2048, 5
+_ON = partial(flag_gems.use_gems, policy="triton")
 
 
 @cache
@@ -69,17 +71,22 @@ def _mean_seconds(op: str, lengths: list[int]) -> float:
 
 
 def _measure(op: str, subject: Result) -> Iterator[Result]:
-    """The mean time of a call at a length never seen before, after a third of the lengths have been."""
+    """A call at a length never seen before, after a third of the lengths have been. The two take turns."""
     lengths = random.Random(0).sample(range(1, _LENGTHS + 1), _LENGTHS)
     first, stocks, ours = (lengths[part::3] for part in range(3))
-    with flag_gems.use_gems(policy="triton"):
+    with _ON():
         _mean_seconds(op, lengths)  # no timed call compiles
         get_overrides().forget_plans()
         _mean_seconds(op, first)
-        seconds, repeated = _mean_seconds(op, ours), _mean_seconds(op, ours)
     _mean_seconds(op, first)
-    notes = f"{repeated * 1e6:.1f} µs when repeated"
-    yield replace(subject, seconds=seconds, stock_seconds=_mean_seconds(op, stocks), notes=notes)
+    rounds = []
+    for turn in range(_ROUNDS):
+        with _ON():
+            new, repeated = (_mean_seconds(op, ours[turn::_ROUNDS]) for _ in range(2))
+        rounds.append((new, repeated, _mean_seconds(op, stocks[turn::_ROUNDS])))
+    new, repeated, stock = map(statistics.median, zip(*rounds))
+    notes = f"mean {statistics.mean(each[0] for each in rounds) * 1e6:.1f} µs; {repeated * 1e6:.1f} when repeated"
+    yield replace(subject, seconds=new, stock_seconds=stock, notes=notes)
 
 
 def tasks() -> list[Task]:

@@ -1,12 +1,16 @@
 """The calls that stock may serve while their kernel is compiled."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.runtime.background import same_bits
-from flag_gems.runtime.declare import DECLARED
+from flag_gems.runtime.background.messages import Planned
+from flag_gems.runtime.declare import DECLARED, schema_for
+from flag_gems.runtime.planning.describe import describe
 
 aten = torch.ops.aten
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -93,5 +97,27 @@ def test_what_stock_may_serve_has_our_bits(device, dtype):
     assert not differing, "\n".join(differing)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", same_bits.INTEGERS, ids=str)
+def test_stocks_sort_of_integers_is_stable_where_it_may_serve(device, dtype):
+    x = _values(dtype, 0).to(device)  # its first half is full of ties
+    for lines in (x[:, : same_bits.LONGEST_UNSTABLE_SORT + 1], x[:, :100], x, x.T, x.view(-1, 4096), x.flatten()):
+        for descending in (False, True):
+            expected = lines.cpu().sort(descending=descending, stable=True)
+            assert all(map(torch.equal, (each.cpu() for each in lines.sort(descending=descending)), expected))
+
+
+def test_stock_may_serve_a_sum_or_a_long_sort_only_of_integers():
+    def may_serve(key, x, *arguments):
+        call = describe(schema_for(key), [x, *arguments], "cuda", pretend=True)
+        planned = Planned(key, call, True, dict(routing=True), False)
+        return same_bits.stock_may_serve(planned, SimpleNamespace(has_stocks_bits=True))
+
+    x = torch.empty(32, 33, dtype=torch.int64)
+    assert may_serve("sum", x, None) and may_serve("sort.stable", x, False, -1, False)
+    assert not may_serve("sum", x, torch.float32) and not may_serve("sum", x.float(), None)
+    assert not may_serve("sort.stable", x, False, 0, False) and not may_serve("sort", x.float(), 1, False)
+
+
 def test_the_ops_that_stock_may_serve_exist():
-    assert same_bits.OPS <= {each.name for each in DECLARED.values()}
+    assert same_bits.OPS | same_bits.INTEGER_OPS <= {each.name for each in DECLARED.values()}

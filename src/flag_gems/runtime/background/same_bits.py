@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from flag_gems.runtime.declare import DECLARED
+from flag_gems.runtime.declare import DECLARED, schema_for
 from flag_gems.runtime.planning.operands import TensorSpec
 
 if TYPE_CHECKING:
@@ -26,15 +26,23 @@ OPS = frozenset(
     add sub rsub mul div threshold_backward
     """.split()
 )
-DTYPES = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
+INTEGER_OPS = frozenset({"sum", "cumsum", "all", "any", "sort"})  # on integers, the order of the work does not show
+INTEGERS = (torch.bool, torch.int32, torch.int64)
+DTYPES = (*INTEGERS, torch.float16, torch.bfloat16, torch.float32)
+LONGEST_UNSTABLE_SORT = 32  # stock's is stable from there on, as ours always is
 
 
 def stock_may_serve(planned: Planned, driver: Driver) -> bool:
     key, call = planned.key, planned.call
     if not (planned.routes and planned.settings["routing"] and driver.has_stocks_bits):
         return False
-    if DECLARED[key].name not in OPS or "mode" in key:  # division with rounding takes several steps
+    name = DECLARED[key].name
+    if name not in OPS | INTEGER_OPS or "mode" in key:  # division with rounding takes several steps
         return False
+    if name == "sort":
+        x, dim = call.arguments[0], call.arguments[schema_for(key).names.index("dim")]
+        if not x.ndim or x.shape[dim] <= LONGEST_UNSTABLE_SORT:
+            return False
     values = [each for argument in call.arguments for each in (argument if type(argument) is list else [argument])]
     dtypes = [each.dtype if type(each) is TensorSpec else each for each in values]
-    return all(each in DTYPES for each in dtypes if isinstance(each, torch.dtype))
+    return all(each in (DTYPES if name in OPS else INTEGERS) for each in dtypes if isinstance(each, torch.dtype))
