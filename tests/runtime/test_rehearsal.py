@@ -113,6 +113,8 @@ def test_a_models_code_has_no_effect_in_a_rehearsal(python, tmp_path):
     parent, x = os.getpid(), torch.ones(3)
     assert [*rehearse(Model(), x)][:1] == ["sin"] and shared.item() == 0
     assert {{each.name: each.read_text() for each in folder.iterdir()}} == dict(kept="kept", log="")
+    effects, rehearsal._MOST_SECONDS = [lambda: sum(iter(int, 1))], 1  # it would never end
+    assert not rehearse(Model(), x)
     """
     assert not python(REHEARSE + code).stdout
 
