@@ -11,7 +11,7 @@ TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPIN
 VOCABULARY = 96
 # A config gets those that it has.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
+    VOCABULARY: "vocab_size unpadded_vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
     64: """
         hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim max_position_embeddings
         n_positions original_max_position_embeddings input_embedding_size output_embedding_size lru_width

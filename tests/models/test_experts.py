@@ -126,6 +126,13 @@ def test_the_experts_of_transformers(kind, ops):
     assert ops <= tiny.ops_run()
 
 
+def test_experts_that_declare_an_unknown_step_are_left_alone(monkeypatch):
+    model = tiny.make("gpt_oss", num_hidden_layers=1, **GPT_OSS)
+    model.model.layers[0].mlp.experts.has_cube = True
+    monkeypatch.setattr("transformers.integrations.moe.use_experts_implementation", lambda has_cube=False: None)
+    assert "it declares has_cube" in [each.reason for each in flag_gems.kernel_report(model)]
+
+
 def test_llama4_with_a_hook_on_its_experts_or_other_scores():
     block = next(each for each in catalog.make("llama4_text").modules() if hasattr(each, "shared_expert"))
     ours, x = flag_gems.apply_kernels(copy.deepcopy(block)), randn(1, 3, block.hidden_dim)

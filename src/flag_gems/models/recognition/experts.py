@@ -31,6 +31,7 @@ from flag_gems.runtime.adapters.torch_private import has_hooks, registered_in
 NO_MATCH = "it is no sum of gated MLPs over each token's experts"
 _INTEGRATION = "transformers.integrations.moe"
 _GENERIC = ("grouped_mm", "batched_mm")
+_KNOWN_FLAGS = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
 _MATMULS = ("linear", "matmul", "mm", "bmm")
 
 
@@ -89,10 +90,19 @@ def is_as_declared(module: Any, gate: Specimen) -> bool:
     return is_same and gate.holds(module.act_fn) and _follows_interface(module)
 
 
+def _unknown_flags(module: Any) -> list[str]:
+    """Releases of transformers add flags to the declaration, and each one changes what the experts compute."""
+    flags = inspect.signature(sys.modules[_INTEGRATION].use_experts_implementation).parameters.values()
+    changed = [each.name for each in flags if getattr(module, each.name, each.default) != each.default]
+    return [name for name in changed if name not in _KNOWN_FLAGS]
+
+
 def _declared(module: Any) -> Experts | str:
     forward, first = original_class(module).forward, "gate_up_proj" if module.has_gate else "up_proj"
     if getattr(forward, "__globals__", {}).get("__name__") != _INTEGRATION:
         return "something else has replaced its forward"
+    if flags := _unknown_flags(module):
+        return f"it declares {flags[0]}"
     is_eager = module.config._experts_implementation in (None, "eager")
     if not _follows_interface(module) or (is_eager and not is_stock(inspect.unwrap(forward))):
         return "its experts_implementation is not one of transformers' own"

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from flag_gems.models.recognition.sizes import FreeSize, Unrecognised, marked
 
-_PLAIN = frozenset("dtype device ndim dim is_floating_point is_complex".split())
+_PLAIN = frozenset("dtype device ndim dim is_floating_point is_complex promote_types result_type".split())
 _CASTS = frozenset("to type type_as float double half bfloat16".split())
 _MOVES = frozenset(
     """
