@@ -164,7 +164,7 @@ def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
         lanes, num_warps, unroll = 128, 4, 8
     elif rows < _SHORTEST_ROW or (rows <= 64 and vectors >= 256 * sms):
         lanes, num_warps = 128, 4
-    elif is_large and not windowed and (length <= 512 or 64 * sms <= vectors < 192 * sms):
+    elif is_large and not windowed and (length <= 512 or 64 * sms <= vectors < 128 * sms):
         lanes, num_warps, unroll = 8, 1 if vectors >= 192 * sms else 2, 8  # combining across many warps is slow
     elif vectors * phases >= 64 * sms:
         lanes, num_warps = 32, 4

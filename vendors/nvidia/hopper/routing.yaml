@@ -112,6 +112,9 @@ cat:
   - when: {pieces: {min: 17}}
     why: several launches to stock's one
     measured: '3 cases, 0.20x to 0.89x stock'
+  - when: {pieces: {min: 9}, lanes: [1], row: {min: 2048}}
+    why: two launches for long pieces of odd lengths
+    measured: '2 cases, 0.78x to 0.87x stock'
 
 index_segments:
   - when: {dtype: [bool, uint8, int8]}

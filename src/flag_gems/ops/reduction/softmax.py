@@ -46,7 +46,7 @@ _LONGEST_SMALL = 4096
 _LONGEST_NARROW = 1024
 _REGISTER_BUDGET = 16384  # float32 values in one program, such that two programs still fit on an SM
 _SHORTEST_WITH_EDGES = 128
-_LARGE = 1 << 21  # elements, from which short programs would be bound by the rate at which they start
+_LARGE = 1 << 19  # elements, from which short programs would be bound by the rate at which they start
 _FEWEST_TO_LAG = 1 << 23  # elements. On an H100 lagging costs 16% at 3 million, and gains 26% at 50 million.
 
 
@@ -158,8 +158,9 @@ class _Rows:
         """A thread loads THREAD_BYTES, and a program has at least `num_warps`."""
         default = dict(THREAD_BYTES=64 if self.length > 2048 else 32, num_warps=4)
         if self.length % self.vector and 32 < self.length <= _LONGEST_NARROW:  # one warp exchanges less about a row
-            loaded = 32 * self.tensors[1].itemsize if self.tensors[0].numel >= _LARGE else 32
-            default = dict(THREAD_BYTES=min(loaded, 128), num_warps=1)
+            is_wide = self.tensors[1].itemsize > 2 and (self.length > 128 or len(self.tensors) > 2)
+            loaded = 32 if self.tensors[0].numel < _LARGE else 128 if is_wide else 64
+            default = dict(THREAD_BYTES=loaded, num_warps=1)
         config = self.p.config("softmax_rows", default, ragged=self.length % self.vector != 0, **self.features)
         per_warp = 32 * max(config["THREAD_BYTES"] // sum([each.itemsize for each in self.tensors[1:]]), 1)
         block = next_power_of_2(self.length)
