@@ -73,6 +73,7 @@ def sweeps(op, draw, calls_per_op):
         for each in itertools.islice(suite.own_calls(op, "cpu", dtype), 4 * calls_per_op)
         if not (each.declined or each.faults or DECLARED[each.key].composed)
         and all(tensor.dtype is not torch.bool or "index" not in each.key for tensor in each.tensors)
+        and each.key != "segment_reduce"  # it raises by a flag that its kernels would have written
         and any(size > 1 for tensor in each.tensors for size in tensor.shape)
     ]
     for call in draw.sample(calls, min(calls_per_op, len(calls))):
