@@ -21,6 +21,7 @@ SAMPLINGS = [
     ((16, 32, 100, 152), (20000, 4), "bilinear", False),  # Deformable DETR's encoder
     ((16, 32, 40, 40), (300, 4), "bilinear", False),  # and a decoder
     ((11408, 1, 46, 62), (9, 9), "bilinear", True),  # RAFT's lookup
+    ((16, 3, 400, 400), (224, 224), "bilinear", False),
     ((16, 3, 512, 512), (512, 512), "nearest", False),
     ((4, 16, 128, 128), (128, 128), "bicubic", False),
     ((2, 8, 96, 96, 96), (96, 96, 96), "bilinear", True),  # registration

@@ -14,6 +14,8 @@ from flag_gems.harness.tensors import Tensors
 # (rows, segments, columns, reduction): of graph networks, point clouds and pooled sentences
 POOLINGS = [
     (1000000, 100000, 64, "sum"),
+    (1000000, 100000, 20, "sum"),
+    (1000000, 300000, 7, "max"),
     (500000, 4000, 96, "max"),
     (16384, 64, 1024, "mean"),
     (4000000, 200000, 1, "sum"),

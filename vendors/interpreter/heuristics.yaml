@@ -10,3 +10,7 @@ fused_optimizer: *small_tables
 stencil_small: [{use: {num_warps: 16}}]
 stencil: [{use: {num_warps: 16, REPEAT: 2}}]
 stencil_channels_last: [{use: {num_warps: 16}}]
+
+triangular_solve_tile:
+  - when: {n: {min: 17}, k: {min: 33}, dtype: [float32]}
+    use: {COLUMNS: 32}

@@ -18,6 +18,7 @@ REFERENCES: ChainMap[str, Callable[..., Any]] = ChainMap({}, DECLARED_REFERENCES
 COMPARISONS: dict[str, Callable[..., None]] = {}
 NONDETERMINISTIC: set[str] = set()  # keys whose bits may differ from run to run on a GPU, as stock's do
 NOT_SCATTERED: set[str] = set()  # keys whose stock kernel crashes on inputs with gaps in their last dim
+QUICK_SAMPLES: dict[str, int] = {}  # by op name: how many of each OpInfo's samples a quick run takes, if not 6
 EXPECTED_DECLINES: dict[str, set[str]] = {}  # by op name: reasons that its declaration documents under `declines`
 
 

@@ -136,7 +136,8 @@ def check_op(
     """With `quick`, a few of each OpInfo's samples. Every fourth sample is also checked in its other forms."""
     report = Report()
     own = [each for each in own_calls(op, device, dtype) if device == "cpu" or not each.faults]
-    samples = list(opinfo.opinfo_calls(op.opinfos, op.keys, device, dtype, 6 if quick else None))
+    most = hooks.QUICK_SAMPLES.get(op.name, 6) if quick else None
+    samples = list(opinfo.opinfo_calls(op.opinfos, op.keys, device, dtype, most))
     small = [each for each in (*own, *samples) if not each.faults and all(t.numel() <= 4096 for t in each.tensors)]
     varied = [
         form

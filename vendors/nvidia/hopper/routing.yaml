@@ -279,10 +279,17 @@ conv_backward:
 conv_forward_patches:
   - when: {channels: {min: 32}}
     measured: '4 cases, 0.89x to 1.93x stock'
+  - when: {outputs: {max: 32}, taps: {max: 8}}
+    why: the copy takes longer than the GEMM
+    measured: '3 cases, 0.45x to 1.00x stock'
 
 conv_backward_patches:
   - when: {channels: {min: 32}}
     measured: '4 cases, 1.00x to 1.75x stock'
+
+conv_backward_depthwise:
+  - when: {channels_last: true, taps: {min: 26}, pixels: {max: 512}}
+    measured: '2 cases, 0.84x to 0.93x stock'
 
 # cuBLAS spreads one large matrix over the device, and does most of the work as GEMMs.
 triangular_solve_tile:
@@ -292,8 +299,8 @@ triangular_solve_tile:
     measured: '3 cases, 0.51x to 0.86x stock'
   - when: {n: {min: 129}, batch: {max: 8}}
     measured: '2 cases, 0.26x to 0.51x stock'
-  - when: {n: {min: 49}, k: {min: 2}, batch: {min: 2}, dtype: [float64]}
-    measured: '1 case, 0.94x stock'
+  - when: {n: {min: 17}, k: {min: 2}, batch: {min: 2}, dtype: [float64]}
+    measured: '3 cases, 0.88x to 0.94x stock'
 
 # --- attention ---
 

@@ -46,10 +46,12 @@ def _checked_bounds(
 
 def _tile(data: TensorSpec, inner: int, mean: int, fills_device: bool) -> dict[str, Any]:
     """For segments of `mean` rows."""
-    columns = 1 if inner == 1 else 4 if inner <= 4 else 16 if inner <= 16 else 64
-    if columns >= 16 and mean <= 32 and fills_device:  # a thread takes one vector of one segment's rows
+    columns = next((each for each in (1, 4, 8, 16, 32) if inner <= each), 64)
+    if columns >= 8 and mean <= 32 and fills_device:  # a thread takes one vector of one segment's rows
         vector = 16 // data.itemsize if data.aligned and inner % 8 == 0 else 1
-        return dict(SEGMENTS=64 * vector // columns, ROWS=4 if vector > 1 else 8, COLUMNS=columns, num_warps=2)
+        return dict(
+            SEGMENTS=64 * vector // columns, ROWS=4 if vector > 1 or mean <= 4 else 8, COLUMNS=columns, num_warps=2
+        )
     if mean * columns >= 16384:
         return dict(SEGMENTS=1, ROWS=8192 // columns, COLUMNS=columns, num_warps=16)
     rows = min(4 if mean <= 8 else 16 if mean <= 64 else 128 if mean <= 512 else 1024, 1024 // columns)

@@ -20,8 +20,9 @@ from flag_gems.runtime.planning.operands import Opaque, TensorSpec, contiguous_s
 
 _TAPS = (2, 1, 4)  # by `interpolation_mode`: linear, nearest, cubic
 _MOST_SCRATCH = 2**24  # elements of a copy of some images, unless one image has more
+_TRICUBIC = "cubic interpolation in three dims"
 _FORWARD: dict[str, Any] = dict(
-    name="grid_sample", dtypes=FLOATS, opinfos=["nn.functional.grid_sample", "grid_sampler_2d"]
+    name="grid_sample", dtypes=FLOATS, opinfos=["nn.functional.grid_sample", "grid_sampler_2d"], declines=_TRICUBIC
 )
 _BACKWARD: dict[str, Any] = {**_FORWARD, "name": "grid_sample_backward"}
 
@@ -32,7 +33,8 @@ def _check(x: TensorSpec, grid: TensorSpec, rank: int, mode: int, padding: int) 
     )
     valid(grid.shape[0] == x.shape[0] and grid.shape[-1] == rank, "the grid has the wrong shape")
     valid(min(x.shape[2:]) > 0, "the input has an empty spatial dim")
-    valid(mode in (0, 1, 2) and padding in (0, 1, 2) and (rank == 2 or mode != 2), "no such mode")
+    valid(mode in (0, 1, 2) and padding in (0, 1, 2), "no such mode")
+    supported(rank == 2 or mode != 2, _TRICUBIC)
     supported(max(x.shape[2:]) < 2**30, "a spatial dim of 2**30 or more")
 
 
@@ -109,7 +111,7 @@ def _forward(
     # A copy pays if the result is the larger. One that has the input's size is usually a smooth warp, which coalesces.
     is_wide = work.may_be_wide and (x.strides[1] == 1 or (work.points >= 2 * work.pixels and work.corners > 1))
     # Scattered points need the L1 cache for one channel at a time.
-    is_scattered = work.points > work.pixels
+    is_scattered = work.points != work.pixels
     unroll = 1 if is_wide or is_scattered or channels < 3 or work.corners > 8 else 4 if work.corners <= 4 else 2
     default = dict(BLOCK_P=128, LANES=1, UNROLL=unroll, num_warps=4)
     for first, count in _batches(x, is_wide and x.strides[1] != 1):

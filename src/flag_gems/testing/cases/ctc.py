@@ -9,10 +9,11 @@ import torch
 from flag_gems.accuracy import compare
 from flag_gems.harness.calls import AtenCall, call
 from flag_gems.harness.tensors import Tensors
-from flag_gems.testing.hooks import NONDETERMINISTIC, Cases, cases, comparison, reference
+from flag_gems.testing.hooks import NONDETERMINISTIC, QUICK_SAMPLES, Cases, cases, comparison, reference
 
 _BACKWARDS = ("_ctc_loss_backward", "_ctc_loss_backward.Tensor", "flag_gems::_ctc_gradient")
 NONDETERMINISTIC.update(_BACKWARDS)
+QUICK_SAMPLES.update(ctc_loss=2, ctc_loss_backward=2)  # each takes the interpreter a second
 
 
 def _both_ways(t: Tensors, *inputs: Any, blank: int = 0, zero_infinity: bool = False, variant: str = "") -> Cases:

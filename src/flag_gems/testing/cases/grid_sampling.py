@@ -15,6 +15,7 @@ from flag_gems.testing.hooks import EXPECTED_DECLINES, NONDETERMINISTIC, Cases, 
 aten = torch.ops.aten
 _BACKWARDS = ("grid_sampler_2d_backward", "grid_sampler_3d_backward", "cudnn_grid_sampler_backward")
 NONDETERMINISTIC.update(_BACKWARDS)
+EXPECTED_DECLINES["grid_sample"] = EXPECTED_DECLINES["grid_sample_backward"] = {"cubic interpolation in three dims"}
 EXPECTED_DECLINES["pixel_unshuffle"] = {"an empty tensor"}
 
 

@@ -30,6 +30,10 @@ def segments(t: Tensors) -> Cases:
         if reduce in ("mean", "prod"):
             yield from _both_ways(t, t(11, 2).t(), reduce, offsets=offsets, axis=1, initial=1.5)
     yield from _both_ways(t, t(rows + 9), "sum", lengths=lengths, unsafe=True)
+    if t.dtype is torch.float32:  # enough short segments for each thread to take its own
+        many = t.indices(5, 600 if t.on_cpu else 30000)
+        for columns in (7,) if t.on_cpu else (7, 20, 64):
+            yield from _both_ways(t, t(int(many.sum()), columns), "max", lengths=many)
     yield from _both_ways(t, t(0, 3), "max", lengths=lengths[:2] * 0)
     yield call("segment_reduce", t(rows + 1), "sum", lengths=lengths)
     yield call("segment_reduce", t(3), "sum", lengths=torch.tensor([4, -1], device=t.device))
