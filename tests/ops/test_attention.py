@@ -116,7 +116,14 @@ def test_dropout_stays_with_stock(t, backend):
 @HALVES
 @pytest.mark.parametrize(
     "queries, keys, size, kind",
-    [(19, 23, 64, ""), (201, 333, 64, "mask"), (777, 777, 64, "causal"), (384, 384, 128, "mask"), (300, 200, 80, "")],
+    [
+        (19, 23, 64, ""),
+        (201, 333, 64, "mask"),
+        (777, 777, 64, "causal"),
+        (384, 384, 128, "mask"),
+        (300, 200, 80, ""),
+        (300, 300, 256, "mask"),
+    ],
 )
 def test_dropout_draws_cudnns_mask(t, ours, queries, keys, size, kind):
     operands = [t(5, 6, queries, size), t(5, 6, queries, size), t(5, 3, keys, size), t(5, 3, keys, size)]

@@ -315,8 +315,8 @@ attention_forward_specialised:
 attention_backward_specialised:
   - when: {backend: [cudnn], recurs: true, bias: [none], head: {min: 193}}
     measured: '1 case, 0.89x stock with the forward pass'
-  - when: {backend: [cudnn], recurs: true, bias: [none], head: [128], keys: {min: 4097}}
-    measured: '2 cases, 0.86x to 1.02x stock'
+  - when: {backend: [cudnn], recurs: true, bias: [none], head: [128], keys: {min: 8193}}
+    measured: '2 cases, 0.92x to 0.95x stock'
   - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, keys: {min: 2049}}
     measured: '3 cases, 0.98x to 1.05x stock'
   - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, head: {min: 65}, keys: {min: 1025}}
@@ -324,14 +324,16 @@ attention_backward_specialised:
   - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, head: {min: 65}, rows: {max: 32767}}
     measured: '4 cases, 0.52x to 1.48x stock'
   # A program takes a block of keys through all heads of a GQA group, so few keys leave SMs idle.
-  - when: {backend: [cudnn], recurs: true, bias: [none], group: {min: 2}, key_rows: {max: 24575}}
+  - when: {backend: [cudnn], recurs: true, bias: [none], causal: false, group: {min: 2}, key_rows: {max: 24575}}
     measured: '6 cases, 0.59x to 1.73x stock'
   - when: {backend: [flash], group: {min: 2}, key_rows: {max: 8192}}
     measured: '3 cases, 1.03x to 1.49x stock'
   - when: {backend: [cudnn], recurs: true, bias: [none], dropout: true, keys: {min: 1025}}
-    measured: '1 case, 0.83x stock'
+    measured: '2 cases, 0.83x to 0.99x stock'
+  - when: {backend: [cudnn], recurs: true, bias: [none], dropout: true, causal: false, keys: {min: 513}}
+    measured: '2 cases, 0.83x to 0.90x stock'
   - when: {backend: [cudnn], recurs: true, bias: [none], dropout: true, head: {min: 65}}
-    measured: unmeasured
+    measured: '2 cases, 0.92x to 0.98x stock'
 
 attention_forward:
   - when: {backend: [cudnn], recurs: true, head: {min: 33}, causal: false, bias: [none]}

@@ -41,7 +41,7 @@ def allocate(
         parts.make_buffers(resident, len(resident), CONSUMERS),
         multistage.make_barriers(RESIDENT_STAGES * CONSUMERS, 1),
         multistage.make_barriers(STAGES, CONSUMERS),
-        bias_tiles.allocate(bias, 1),
+        bias_tiles.allocate(bias),
     )
 
 

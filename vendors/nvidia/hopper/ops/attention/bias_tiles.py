@@ -19,20 +19,19 @@ _CONSUMERS = gl.constexpr(2)  # a third would lack the registers for a mask
 
 
 class BiasBuffers(NamedTuple):
-    """Each stage has a tile for each consumer."""
+    """One tile for each consumer. A second stage gained nothing on an H200."""
 
     tiles: tuple[gl.shared_memory_descriptor]
     barriers: Barriers
 
 
 @gluon.jit
-def allocate(bias, STAGES: gl.constexpr):
+def allocate(bias):
     """An empty tuple without a mask."""
     if bias is False:
         return ()
     else:
-        TILES: gl.constexpr = STAGES * _CONSUMERS
-        return BiasBuffers(parts.make_buffers((bias,), 1, TILES), multistage.make_barriers(TILES, 1))
+        return BiasBuffers(parts.make_buffers((bias,), 1, _CONSUMERS), multistage.make_barriers(_CONSUMERS, 1))
 
 
 @gluon.jit
@@ -62,7 +61,7 @@ def load(bias, buffers, reads, item, head, start, BY_KEYS: gl.constexpr):
 def add(product, scoring, buffers, reads, WARPGROUP: gl.constexpr, BY_KEYS: gl.constexpr):
     """The scores of a tile that `is_read`."""
     stage = multistage.consumer_wait(buffers.barriers, reads * _CONSUMERS + WARPGROUP)
-    tile = parts.stage_tile(buffers.tiles[0], stage if buffers.tiles[0].shape[0] > _CONSUMERS else WARPGROUP)
+    tile = parts.stage_tile(buffers.tiles[0], WARPGROUP)
     if BY_KEYS:
         tile = tile.permute([1, 0])
     s = product * scoring.scale.to(gl.float32) + tile.load(product.type.layout).to(gl.float32)

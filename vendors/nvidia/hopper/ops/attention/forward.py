@@ -187,7 +187,7 @@ def gems_attention_forward_specialised(
         multistage.make_barriers(CONSUMERS, 1),
         multistage.make_barriers(STAGES, CONSUMERS),
         multistage.make_barriers(STAGES, CONSUMERS),
-        bias_tiles.allocate(bias, 1),
+        bias_tiles.allocate(bias),
     )
     fence_async_shared()
     # fmt: off
