@@ -1,14 +1,17 @@
 """Matmuls with the gated activation or the softmax's statistics in their epilogues, as models and losses use them."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint
 
 import flag_gems
 from flag_gems.fused.loss import linear_cross_entropy
+from flag_gems.models import fused_mlp
 from flag_gems.runtime.backend import get_backend_state
 
 # The second size gives each of a GPU's programs several tiles, and ends inside one.
@@ -189,6 +192,64 @@ def test_a_hooked_projection_takes_the_unfused_path(device):
     module.up.register_forward_hook(lambda *args: seen.append(args[2]))
     module(random(device, 5, 16, dtype=torch.float32))
     assert len(seen) == 1 and not calls("gated_linear")
+
+
+class IgnoresKeys(Layer):
+    def forward(self, x):
+        q = self.q(x)
+        k = self.k(x)
+        v = self.v(x)
+        return q * v + k.detach().sum()
+
+
+def test_an_unused_projection_gets_no_gradient(device):
+    def run(module, x):
+        x = x.to(module.q.weight.dtype).requires_grad_()
+        return torch.autograd.grad(module(x).sum(), [x, *module.parameters()], allow_unused=True)
+
+    ours, stock, _ = three_ways(IgnoresKeys(16, 24).to(device), random(device, 5, 16), run)
+    torch.testing.assert_close(ours, stock)
+    assert calls("merged_linear")
+
+
+@pytest.mark.parametrize("name", ["first", "second", "mlp"])
+def test_a_child_with_a_call_of_its_own_is_called(name, device):
+    module = Layer(16, 24).to(device)
+    child = getattr(module, name)
+
+    class Doubled(type(child)):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    child.__class__ = Doubled
+    ours, stock, _ = three_ways(module, random(device, 5, 16))
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-3)
+
+
+def test_selective_checkpointing_may_keep_the_down_projection(device, monkeypatch):
+    def run(module, x):
+        x = x.to(module.q.weight.dtype).requires_grad_()
+        contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        y = checkpoint.checkpoint(module, x, use_reentrant=False, context_fn=contexts)
+        return y, *torch.autograd.grad(y.square().sum(), x)
+
+    monkeypatch.setattr(fused_mlp, "is_faster_fused", lambda name, *rest: name != "residual")
+    ours, stock, _ = three_ways(Layer(16, 24).to(device), random(device, 5, 16), run)
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-3)
+    assert calls("gated_linear")
+
+
+class Overwrites(Layer):
+    def forward(self, x):
+        x = self.q(x)
+        x += self.mlp(x)
+        return x
+
+
+def test_the_input_of_a_frozen_mlp_may_be_overwritten(device):
+    module = Overwrites(16, 24).to(device).requires_grad_(False)
+    ours, stock, _ = three_ways(module, random(device, 5, 16))
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-3)
 
 
 def head(device, tokens, hidden, classes, spread=1.0):

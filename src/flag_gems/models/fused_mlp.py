@@ -28,7 +28,7 @@ def _run(x: Tensor, residual: Tensor | None, activation: str, down: Tensor, *wei
         y = summed_matmul([product], [down.t()], as_matrix(residual)).view(x.shape)
     else:
         y = linear(product.view(*x.shape[:-1], -1), down)
-        y = y if residual is None else y.add_(residual)
+        y = y if residual is None else y + residual  # not in place: selective checkpointing may keep `y`
     return y.detach(), gate, product
 
 

@@ -16,7 +16,7 @@ from flag_gems.models import patching
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import AWAITS_ADAPTER, KernelType, ModuleKernel
 from flag_gems.models.origins import is_stock
-from flag_gems.models.patching import Patch, is_ours, is_plain_linear, original_class
+from flag_gems.models.patching import Patch, is_ours, is_plain_linear, original_class, runs_only_ours
 from flag_gems.runtime.adapters.torch_private import dispatch_modes, has_hooks, registered_in
 from flag_gems.runtime.dispatch.slots import load_kernels
 
@@ -97,8 +97,8 @@ def _bypass(module: Any) -> tuple[nn.Module, _Adapter | None] | None:
     cls = type(module)
     if getattr(cls, "gems_lora", None) != _PLAIN:
         return (module, None) if is_plain_linear(module) else None
-    is_intact = cls.forward is cls.gems_entry and cls.gems_base.forward is cls.gems_entry.__wrapped__
-    base, adapter = module.base_layer, is_intact and not has_hooks(module) and _adapter(module)
+    is_intact = runs_only_ours(module) and cls.gems_base.forward is cls.gems_entry.__wrapped__
+    base, adapter = module.base_layer, is_intact and _adapter(module)
     return (base, adapter) if adapter and is_plain_linear(base) else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch.nn import functional as F
 
 from flag_gems.fused.activation import reference
 from flag_gems.fused.activation.gated import gated, packed_gated
+from flag_gems.fused.binding import needs_grad
 from flag_gems.models.functions import Function
 from flag_gems.models.fused_mlp import fused_mlp
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, is_ours
+from flag_gems.models.overwriting import with_copies
+from flag_gems.models.patching import Patch, is_ours, runs_only_ours
 from flag_gems.models.projections import project, project_gated, project_packed
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.mlps import Activation, GatedMLP, match_activation, match_mlp, mlp_of, unpack
@@ -40,6 +43,8 @@ def _in_epilogues(module: Any, mlp: GatedMLP, x: Tensor, down: Any, residual: Te
     if not (is_plain and down and mlp.gate and mlp.up):
         return None
     layers = [getattr(module, name) for name in dict.fromkeys((mlp.gate, mlp.up))]
+    if hasattr(type(module), "gems_copies") and x.requires_grad and not needs_grad(*layers[0].parameters()):
+        return None
     return fused_mlp(x, layers, mlp.activation, down, residual)
 
 
@@ -66,8 +71,7 @@ def run_mlp(module: Any, mlp: GatedMLP, x: Tensor) -> Tensor:
 
 def mlp_and_add(module: Any, x: Any, residual: Any) -> Any:
     """`residual + module(x)`."""
-    cls = type(module)
-    is_direct = hasattr(cls, "gems_mlp") and cls.forward is cls.gems_entry and not has_hooks(module)
+    is_direct = hasattr(type(module), "gems_mlp") and runs_only_ours(module)
     if is_direct and is_ours(x) and is_ours(residual) and not torch.compiler.is_compiling():
         mlp = match_call(match_mlp, module.gems_mlp, module, (x,), {})[0]
         if mlp and [kind for kind, _ in mlp.tail] == ["child"] and _are_alike(x, residual):
@@ -110,3 +114,7 @@ class SwiGLUKernel(ModuleKernel):
         return dict(
             gems_forward=_mlp_forward if isinstance(found, GatedMLP) else _activation_forward, gems_mlp=specimen
         )
+
+    @classmethod
+    def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
+        return with_copies(model, super().survey(model), "gems_mlp")

@@ -13,8 +13,8 @@ from flag_gems.fused.normalization.norm import norm, norm_and_input, sum_and_nor
 from flag_gems.models.functions import Function, can_edit
 from flag_gems.models.kernel import KernelType, ModuleKernel
 from flag_gems.models.mlp import mlp_and_add
-from flag_gems.models.overwriting import overwrites_inputs
-from flag_gems.models.patching import Patch, Rewrite, is_ours, original_class
+from flag_gems.models.overwriting import with_copies
+from flag_gems.models.patching import Patch, Rewrite, is_ours, original_class, runs_only_ours
 from flag_gems.models.projections import mark_recomputable, project
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.mlps import GatedMLP, mlp_of
@@ -68,7 +68,7 @@ def _norm_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
 def _bypass(module: Any, x: Any) -> Norm | None:
     """What a call of the child would compute, if it would do nothing else."""
     cls = type(module)
-    if not hasattr(cls, "gems_norm") or cls.gems_copies or cls.forward is not cls.gems_entry or has_hooks(module):
+    if not hasattr(cls, "gems_norm") or cls.gems_copies or not runs_only_ours(module):
         return None
     found = _match(module, (x,), {})[0]
     return None if found is None or found.per_head or found.transposed else found
@@ -145,9 +145,4 @@ class RMSNormKernel(ModuleKernel):
 
     @classmethod
     def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
-        overwriting = [each for each in model.modules() if overwrites_inputs(original_class(each).forward)]
-        inside = {id(each) for parent in overwriting for each in parent.modules()}
-        for name, module, verdict in super().survey(model):
-            if id(module) in inside and isinstance(verdict, dict) and "gems_norm" in verdict:
-                verdict["gems_copies"] = True
-            yield name, module, verdict
+        return with_copies(model, super().survey(model), "gems_norm")

@@ -1,7 +1,8 @@
 """Finds a `forward` that overwrites a tensor after a child has read it, as in `x += self.block(x)`.
 
 A fused norm keeps its input for the backward pass, where the model's own code may have kept a float32 copy. Norms
-inside such a module therefore copy their input.
+inside such a module therefore copy their input. A frozen MLP's own code keeps nothing of its input, so there it does
+without the epilogues, which would.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from flag_gems.models.functions import instructions
+from flag_gems.models.patching import original_class
 from flag_gems.models.source import tree_of
 
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)
@@ -70,3 +74,13 @@ def overwrites_inputs(forward: Any) -> bool:
                 if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                     readers[node.id] = [] if shared is None else shared
     return False
+
+
+def with_copies(model: nn.Module, survey: Iterator[Any], key: str) -> Iterator[Any]:
+    """A kernel's survey, with `gems_copies` set in those of its patches that have `key` and lie in such a module."""
+    overwriting = [each for each in model.modules() if overwrites_inputs(original_class(each).forward)]
+    inside = {id(each) for parent in overwriting for each in parent.modules()}
+    for name, module, verdict in survey:
+        if id(module) in inside and isinstance(verdict, dict) and key in verdict:
+            verdict["gems_copies"] = True
+        yield name, module, verdict

@@ -221,6 +221,12 @@ def is_unmeasured(key: str, kind: str, on: torch.device) -> bool:
     return stays
 
 
+def runs_only_ours(module: Any) -> bool:
+    """Whether calling a patched module runs the `forward` that we gave it, and no more."""
+    cls = type(module)
+    return cls.forward is cls.gems_entry and cls.__call__ is nn.Module.__call__ and not has_hooks(module)
+
+
 def is_plain_linear(module: Any) -> bool:
     """Whether calling it is `linear(x, weight, bias)` and no more. An adapter or a hook may be added at any time."""
     return (

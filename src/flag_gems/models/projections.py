@@ -111,16 +111,18 @@ def _shared_forward(ctx: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, .
     weights = parameters[::2]
     ctx.save_for_backward(*to_save(ctx, x if any(ctx.needs_input_grad[1::2]) else None), *weights)
     ctx.shape = x.shape
+    ctx.set_materialize_grads(False)  # an optimizer skips the parameters of a layer whose result was not used
     return tuple(map(_own_tensor, _linears(x, weights, parameters[1::2])))
 
 
-def _shared_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    x, weights = saved_input(ctx, saved), saved[3:]
-    matrices = [as_matrix(each) for each in grads]
-    results: list[Tensor | None] = [input_gradient(matrices, weights).view(ctx.shape)]
-    for i, grad in enumerate(matrices):
-        results += _parameter_gradients(grad, x, ctx.needs_input_grad[2 * i + 1 :])
+def _shared_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+    x, used = saved_input(ctx, saved), {i: as_matrix(each) for i, each in enumerate(grads) if each is not None}
+    results: list[Tensor | None] = [None] * len(needed)
+    if used:
+        results[0] = input_gradient([*used.values()], [saved[3 + i] for i in used]).view(ctx.shape)
+    for i, grad in used.items():
+        results[2 * i + 1 : 2 * i + 3] = _parameter_gradients(grad, x, needed[2 * i + 1 :])
     return tuple(results)
 
 
