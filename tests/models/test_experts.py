@@ -93,6 +93,22 @@ def test_experts_in_a_loop(gate):
     assert tiny.ops_run() == {"experts", "experts_backward"}
 
 
+class Overwrites(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = Looped()
+
+    def forward(self, x, weights, ids):
+        x = x * 2
+        x += self.experts(x, weights, ids)
+        return x
+
+
+def test_the_experts_input_may_be_overwritten():
+    compare(Overwrites(), *routed())
+    assert "experts_backward" in tiny.ops_run()
+
+
 def test_a_loop_over_the_experts_compiles_without_a_break():
     module, inputs = Looped(clamped).to(flag_gems.device), routed()
     ours = torch.compile(flag_gems.apply_kernels(copy.deepcopy(module)), backend="eager", fullgraph=True)

@@ -305,3 +305,27 @@ def test_a_base_that_runs_its_own_code():
     tiny.assert_agree(*map(step, models))
     assert calls("weight_gradients") == 2
     tiny.assert_agree(*[step(model, run=functools.partial(penalty, model)) for model in models])
+
+
+class Overwrites(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(24, 24) for _ in range(3))
+
+    def forward(self, x):
+        x = x * 2
+        x += self.first(x)
+        y = self.second(x) * self.third(x)
+        x += y
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:.*no model kernel fits")
+@pytest.mark.parametrize("adapts_first", [False, True])
+def test_an_adapters_input_may_be_overwritten(adapts_first):
+    """PEFT keeps a float32 copy of it."""
+    model, names = Overwrites().to(flag_gems.device, torch.bfloat16), dict(target_modules=["first", "third"])
+    eager, x = adapt(copy.deepcopy(model), **names), sample(torch.bfloat16)
+    ours = flag_gems.apply_kernels(adapt(model, **names) if adapts_first else model)
+    tiny.assert_agree(step(ours if adapts_first else adapt(ours, **names), x), step(eager, x), 0.03)
+    assert calls("shrink")

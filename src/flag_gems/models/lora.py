@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from flag_gems.models import patching
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import AWAITS_ADAPTER, KernelType, ModuleKernel
 from flag_gems.models.origins import is_stock
+from flag_gems.models.overwriting import COPIES, exposed_in, safe_to_keep, with_copies
 from flag_gems.models.patching import Patch, is_ours, is_plain_linear, original_class, runs_only_ours
 from flag_gems.runtime.adapters.torch_private import dispatch_modes, has_hooks, registered_in
 from flag_gems.runtime.dispatch.slots import load_kernels
@@ -112,7 +113,10 @@ def project(modules: Sequence[Any], x: Any, second: Any = None, activation: str 
     if torch.compiler.is_compiling() or not any(hasattr(type(each), "gems_lora") for each in modules):
         return None
     found: list[Any] = [_bypass(each) for each in modules]
-    return _fused(*zip(*found), x, second, activation) if all(found) else None
+    if not all(found):
+        return None
+    adapted = next(each for each in modules if hasattr(type(each), "gems_lora"))
+    return _fused(*zip(*found), x if activation else safe_to_keep(adapted, x), second, activation)
 
 
 def _after_base(module: Any, adapter: _Adapter, x: Tensor) -> Tensor:
@@ -130,10 +134,10 @@ def _forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any:
     """`torch.compile` fuses PEFT's code by itself."""
     adapter = len(args) == 1 and not kwargs and not torch.compiler.is_compiling() and _adapter(self)
     if adapter and is_plain_linear(base := self.base_layer):
-        if results := _fused([base], [adapter], args[0]):
+        if results := _fused([base], [adapter], safe_to_keep(self, args[0])):
             return results[0]
     elif adapter and _takes(args[0], adapter) and args[0].shape[-1] == adapter.down.shape[1]:
-        return _after_base(self, adapter, args[0])
+        return _after_base(self, adapter, safe_to_keep(self, args[0]))
     return own(self, *args, **kwargs)
 
 
@@ -143,6 +147,8 @@ def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
         verdict = LoRAKernel.examine(child)
         if isinstance(verdict, dict) and not patching.has_foreign_forward(child):
             load_kernels()
+            if getattr(child.base_layer, AWAITS_ADAPTER) == COPIES:
+                verdict[COPIES] = True
             patching.patch(child, KernelType.LORA, verdict)
 
 
@@ -170,8 +176,13 @@ class LoRAKernel(ModuleKernel):
         return dict(gems_forward=_forward, gems_lora=kind)
 
     @classmethod
+    def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
+        return with_copies(model, super().survey(model), "gems_lora")
+
+    @classmethod
     def anticipate(cls, model: nn.Module) -> None:
         _watch_new_children()
+        exposed = exposed_in(model)
         for module in model.modules():
             if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":  # GPT-2's linear layer
-                vars(module)[AWAITS_ADAPTER] = True
+                vars(module)[AWAITS_ADAPTER] = COPIES if id(module) in exposed else True

@@ -15,7 +15,7 @@ from flag_gems.fused.binding import needs_grad
 from flag_gems.models.functions import Function
 from flag_gems.models.fused_mlp import fused_mlp
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.overwriting import with_copies
+from flag_gems.models.overwriting import COPIES, with_copies
 from flag_gems.models.patching import Patch, is_ours, runs_only_ours
 from flag_gems.models.projections import project, project_gated, project_packed
 from flag_gems.models.recognition.calls import match_call
@@ -43,7 +43,7 @@ def _in_epilogues(module: Any, mlp: GatedMLP, x: Tensor, down: Any, residual: Te
     if not (is_plain and down and mlp.gate and mlp.up):
         return None
     layers = [getattr(module, name) for name in dict.fromkeys((mlp.gate, mlp.up))]
-    if hasattr(type(module), "gems_copies") and x.requires_grad and not needs_grad(*layers[0].parameters()):
+    if hasattr(type(module), COPIES) and x.requires_grad and not needs_grad(*layers[0].parameters()):
         return None
     return fused_mlp(x, layers, mlp.activation, down, residual)
 

@@ -17,6 +17,7 @@ from flag_gems.fused.moe.routing import route
 from flag_gems.fused.moe.steps import DTYPES
 from flag_gems.models.functions import Function
 from flag_gems.models.kernel import KernelType, ModuleKernel
+from flag_gems.models.overwriting import safe_to_keep, with_copies
 from flag_gems.models.patching import Patch, is_ours, is_unmeasured, original_class
 from flag_gems.models.recognition.calls import match_call
 from flag_gems.models.recognition.dense_moe import (
@@ -55,7 +56,7 @@ def _run(module: Any, found: Experts, x: Tensor, ids: Tensor, weights: Tensor) -
     count, has_identities = len(w2), len(w1) > len(w2)
     if has_identities:
         w1, b1 = w1[:count], b1 if b1 is None else b1[:count]
-    result = run_experts(x, w1, w2, weights, ids, b1, b2, found.transposed, found.gate)
+    result = run_experts(safe_to_keep(module, x), w1, w2, weights, ids, b1, b2, found.transposed, found.gate)
     return result + (x * weights.where(ids >= count, 0).sum(1, keepdim=True)).to(x.dtype) if has_identities else result
 
 
@@ -128,7 +129,7 @@ class MoEKernel(ModuleKernel):
     @classmethod
     def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, Patch | str]]:
         covered: list[nn.Module] = []
-        for name, module, verdict in super().survey(model):
+        for name, module, verdict in with_copies(model, super().survey(model), "gems_forward"):
             if isinstance(verdict, dict) and verdict["gems_forward"] is _dense_forward:
                 covered = list(module.children())
             if module not in covered or not isinstance(verdict, str):

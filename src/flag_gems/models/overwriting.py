@@ -1,8 +1,7 @@
 """Finds a `forward` that overwrites a tensor after a child has read it, as in `x += self.block(x)`.
 
-A fused norm keeps its input for the backward pass, where the model's own code may have kept a float32 copy. Norms
-inside such a module therefore copy their input. A frozen MLP's own code keeps nothing of its input, so there it does
-without the epilogues, which would.
+Fused norms, adapters and experts keep their input for the backward pass, where the model's own code may have kept a
+cast or a part of it. Inside such a module they therefore copy it. A frozen MLP does without its epilogues there.
 """
 
 from __future__ import annotations
@@ -14,12 +13,14 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from flag_gems.models.functions import instructions
-from flag_gems.models.patching import original_class
+from flag_gems.models.patching import is_ours, original_class
 from flag_gems.models.source import tree_of
 
+COPIES = "gems_copies"  # in a patch
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)
 
 
@@ -76,11 +77,21 @@ def overwrites_inputs(forward: Any) -> bool:
     return False
 
 
-def with_copies(model: nn.Module, survey: Iterator[Any], key: str) -> Iterator[Any]:
-    """A kernel's survey, with `gems_copies` set in those of its patches that have `key` and lie in such a module."""
+def exposed_in(model: nn.Module) -> set[int]:
+    """The ids of the modules whose input may be overwritten."""
     overwriting = [each for each in model.modules() if overwrites_inputs(original_class(each).forward)]
-    inside = {id(each) for parent in overwriting for each in parent.modules()}
+    return {id(each) for parent in overwriting for each in parent.modules()}
+
+
+def with_copies(model: nn.Module, survey: Iterator[Any], key: str) -> Iterator[Any]:
+    """A kernel's survey, with `gems_copies` set in the exposed modules' patches that have `key`."""
+    exposed = exposed_in(model)
     for name, module, verdict in survey:
-        if id(module) in inside and isinstance(verdict, dict) and key in verdict:
-            verdict["gems_copies"] = True
+        if id(module) in exposed and isinstance(verdict, dict) and key in verdict:
+            verdict[COPIES] = True
         yield name, module, verdict
+
+
+def safe_to_keep(module: nn.Module, x: Any) -> Any:
+    """The module's input, or a copy of it if it may be overwritten before the backward pass."""
+    return x.clone() if getattr(type(module), COPIES, False) and torch.is_grad_enabled() and is_ours(x) else x
