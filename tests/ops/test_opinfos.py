@@ -24,6 +24,7 @@ NOT_COMPARABLE = {
         "without dropout, its seed and offset are uninitialised memory",
     ),
 }
+MOST_TO_INTERPRET = {"grid_sampler_3d": 20000}  # elements of a sample's input. The larger ones would take minutes each
 EXPECTED_FAILURES = {}  # an OpInfo's full name: why
 
 INFOS = {
@@ -90,7 +91,10 @@ def test_opinfo(name, device, pytestconfig, other_random_ops):
         pytest.xfail(EXPECTED_FAILURES[name])
     info, quick = INFOS[name], pytestconfig.getoption("--quick")
     dtype = next((each for each in (torch.float32, torch.int64) if each in info.supported_dtypes(device)), None)
-    samples = list(opinfo.samples(info, device, dtype, 2 if quick else None))
+    samples = list(opinfo.samples(info, device, dtype))
+    if device == "cpu" and name in MOST_TO_INTERPRET:
+        samples = [each for each in samples if each.input.numel() <= MOST_TO_INTERPRET[name]]
+    samples = list(opinfo.spread(samples, 2 if quick else None))
     warnings.simplefilter("ignore", UserWarning)
     if "as_strided" not in name and "sparse" not in name:
         samples += [each.noncontiguous() for each in samples[::-3]]
