@@ -54,7 +54,7 @@ def _alike(run: Any, d: Draw) -> Call:
     return Call(run, [d.tensor(shape, dtype), d.tensor(shape, dtype)])
 
 
-def _along(run: Any, dtypes: dict, d: Draw, check: Any = None, **limits: int) -> Call:
+def _along(run: Any, dtypes: dict, d: Draw, check: Any = None, **limits: Any) -> Call:
     shape = d.shape(**limits)
     return Call(run, [d.tensor(shape, d.dtype(dtypes))], [d.randrange(len(shape))], check)
 

@@ -65,5 +65,5 @@ for _name, _factor, _shapes in (
     ("pixel_unshuffle", 8, [(16, 3, 1024, 1024)]),
 ):
     _run = partial(getattr(F, _name), **{"upscale_factor" if _name == "pixel_shuffle" else "downscale_factor": _factor})
-    kind_by_shapes(f"{_name} by {_factor}", _run, **{"model-ops": _shapes})
-    kind_by_shapes(f"{_name} by {_factor}, channels last", _run, _channels_last, **{"model-ops": _shapes[:1]})
+    kind_by_shapes(f"{_name} by {_factor}", _run, **{"model-ops": _shapes})  # type: ignore[arg-type]
+    kind_by_shapes(f"{_name} by {_factor}, channels last", _run, _channels_last, **{"model-ops": _shapes[:1]})  # type: ignore[arg-type]

@@ -126,7 +126,8 @@ def mxfp4_experts(t: Tensors) -> Iterator[Case]:
         for n in (5760, 2880):
             packed.append(torch.randint(256, (32, n, 1440), dtype=torch.uint8, device=t.device))
             packed.append(torch.randint(118, 122, (32, n, 90), dtype=torch.uint8, device=t.device))
-            dense.append(torch.stack([dequantise_weights(*each, None, 2880).to(t.dtype) for each in zip(*packed[-2:])]))
+            experts = [dequantise_weights(w, scales, None, 2880).to(t.dtype) for w, scales in zip(*packed[-2:])]
+            dense.append(torch.stack(experts))
         biases = dict(w1_bias=t(32, 5760), w2_bias=t(32, 2880))
         return t(tokens, 2880), t(tokens, 32).softmax(1).topk(4), packed, dense, biases
 

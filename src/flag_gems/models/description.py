@@ -20,5 +20,4 @@ def recognised(module: nn.Module) -> Any:
     The module need not be patched. The answer is for float32 input, and says nothing of the module's hooks.
     """
     found = [norm_of(module), mlp_of(module), experts_of(module), dense_moe_of(module), router_of(module)]
-    found += rotations_in(module).values()
-    return next((each for each in found if isinstance(each, tuple)), None)
+    return next((each for each in (*found, *rotations_in(module).values()) if isinstance(each, tuple)), None)

@@ -96,4 +96,4 @@ def fused_mlp(
     if not is_faster_fused("gated", (as_matrix(x), *weights), [2 * width], hidden):
         return None
     operands = (x, residual, activation, *weights)
-    return _mlp(*operands) if needs_grad(*operands) else _run(*operands)[0]
+    return _mlp(*operands) if needs_grad(*operands) else _run(x, residual, activation, *weights)[0]

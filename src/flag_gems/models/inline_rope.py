@@ -84,7 +84,7 @@ def _assigned(statement: Any) -> list[str] | None:
     return [each.id for each in targets] if all(isinstance(each, ast.Name) for each in targets) else None
 
 
-def _expressions(node: ast.AST) -> Iterator[ast.AST]:
+def _expressions(node: ast.AST) -> Iterator[ast.expr]:
     """The sums and calls in it, the outermost first."""
     if isinstance(node, (ast.BinOp, ast.Call)):
         yield node

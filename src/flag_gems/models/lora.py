@@ -116,7 +116,8 @@ def project(modules: Sequence[Any], x: Any, second: Any = None, activation: str 
     if not all(found):
         return None
     adapted = next(each for each in modules if hasattr(type(each), "gems_lora"))
-    return _fused(*zip(*found), x if activation else safe_to_keep(adapted, x), second, activation)
+    bases, adapters = zip(*found)
+    return _fused(bases, adapters, x if activation else safe_to_keep(adapted, x), second, activation)
 
 
 def _after_base(module: Any, adapter: _Adapter, x: Tensor) -> Tensor:

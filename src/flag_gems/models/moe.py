@@ -50,7 +50,8 @@ def _takes(x: Tensor, w: Tensor, *others: Tensor | None) -> bool:
 
 
 def _run(module: Any, found: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
-    w1, w2, b1, b2 = (name and getattr(module, name) for name in (found.w1, found.w2, found.b1, found.b2))
+    w1, w2 = getattr(module, found.w1), getattr(module, found.w2)
+    b1, b2 = (getattr(module, name) if name else None for name in (found.b1, found.b2))
     if not _takes(x, w1, w2, b1, b2):
         return None
     count, has_identities = len(w2), len(w1) > len(w2)

@@ -169,7 +169,8 @@ def project(x: Tensor, *layers: nn.Module) -> Any:
     if _trains(x, *layers):
         return _shared_linear(x, *[each for layer in layers for each in (layer.weight, layer.bias)])
     if _are_plain(x, layers) and x.requires_grad and torch.is_grad_enabled():
-        if operands := cast_operands(x, layers, "summed", x.shape[-1:], sum([len(each.weight) for each in layers])):
+        widths = [len(each.weight) for each in layers]  # type: ignore[arg-type]
+        if operands := cast_operands(x, layers, "summed", x.shape[-1:], sum(widths)):
             return _shared_linear(*operands)
     return lora.project(layers, x) or [layer(x) for layer in layers]
 

@@ -18,7 +18,7 @@ import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from flag_gems.models.functions import Function
 from flag_gems.models.source import rebuilt, tree_of
@@ -69,7 +69,7 @@ def _target(statement: Any) -> str | None:
     return statement.targets[0].id if is_simple and isinstance(statement.targets[0], ast.Name) else None
 
 
-def _is_binary(node: Any, operator: type) -> bool:
+def _is_binary(node: Any, operator: type) -> TypeGuard[ast.BinOp]:
     return isinstance(node, ast.BinOp) and isinstance(node.op, operator)
 
 

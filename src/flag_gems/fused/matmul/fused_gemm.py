@@ -164,7 +164,7 @@ def gems_fused_matmul(
 def _launch_portable(p: PlanBuilder, gemm: FusedGemm) -> None:
     a, bs, (m, k) = gemm.a, gemm.bs, gemm.a.shape
     n, block_n = bs[0].shape[1], _BLOCK_N // len(bs)
-    terms = [Term(*pair, *[strides_of(as_batch(each)) for each in pair], pair[0].shape[1]) for pair in gemm.terms]
+    terms = [Term(x, y, strides_of(as_batch(x)), strides_of(as_batch(y)), x.shape[1]) for x, y in gemm.terms]
     p.launch(
         gems_fused_matmul, cdiv(m, _BLOCK_M.value) * cdiv(n, block_n),
         a=a, bs=bs, a_strides=strides_of(as_batch(a)), b_strides=[strides_of(as_batch(b)) for b in bs],

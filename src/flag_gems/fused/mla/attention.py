@@ -89,7 +89,7 @@ def _plan_merge(p: PlanBuilder, results: Results, q: Queries, work: Work, start:
     " -> (Tensor, Tensor, Tensor)",
     reference=reference.attention,
     name="latent_attention",
-    **DECLARATION | dict(declines=f"{DECLARATION['declines']}; {TOO_WIDE}"),
+    **{**DECLARATION, "declines": f"{DECLARATION['declines']}; {TOO_WIDE}"},
 )
 def plan_attention(
     p: PlanBuilder, q_latent: Spec, q_rope: Spec, latents: Spec, ropes: Spec, block_table: Spec | None,
@@ -119,13 +119,16 @@ def plan_attention(
     per_batch = queries if indices or (mask and mask.shape[1] > 1) or (lengths and lengths.ndim == 2) else 1
     streams, rows, longest = batch * per_batch, queries // per_batch * heads, indices.shape[2] if indices else capacity
     supported(streams * (longest // 16 + 4) < 2**30 and capacity < 2**30, "too many keys")
+    latent_batch, latent_query, latent_head, _ = strides_of(q_latent)
+    rope_batch, rope_query, rope_head, _ = strides_of(q_rope)
     q = Queries(
-        q_latent, q_rope, *strides_of(q_latent)[:3], *strides_of(q_rope)[:3], Opaque(heads), Opaque(rows),
-        Opaque(queries - 1 if causal else 0), scale,
+        q_latent, q_rope, latent_batch, latent_query, latent_head, rope_batch, rope_query, rope_head, Opaque(heads),
+        Opaque(rows), Opaque(queries - 1 if causal else 0), scale,
     )  # fmt: skip
     table, table_stride, _ = per_query(p, block_table and block_table.unsqueeze(1))
+    (latent_page, latent_token, _), (rope_page, rope_token, _) = strides_of(latents), strides_of(ropes)
     keys = Keys(
-        latents, ropes, *strides_of(latents)[:2], *strides_of(ropes)[:2], Opaque(pages), Opaque(capacity), table,
+        latents, ropes, latent_page, latent_token, rope_page, rope_token, Opaque(pages), Opaque(capacity), table,
         table_stride, *per_query(p, indices), *per_query(p, mask), constant(page if block_table else 0),
         constant(latent), constant(rope),
     )  # fmt: skip

@@ -42,7 +42,8 @@ class _Rows(NamedTuple):
 
 def _rows(x: Spec) -> _Rows:
     supported(x.strides[2] == 1 or x.shape[2] == 1, STRIDED)
-    return _Rows(x, *aligned_strides(x), constant(x.shape[2]), constant(next_power_of_2(x.shape[2])))
+    page_stride, token_stride = aligned_strides(x)
+    return _Rows(x, page_stride, token_stride, constant(x.shape[2]), constant(next_power_of_2(x.shape[2])))
 
 
 @triton.jit

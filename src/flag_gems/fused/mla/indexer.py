@@ -161,16 +161,21 @@ def plan_logits(
     runs = min(max(cdiv(width, config.pop("RUN")), cdiv(8 * p.hardware.sm_count, groups)), 2**15)
     run = max(cdiv(width, runs * block), 2) * block
     out, q = p.empty((batch, queries, width), torch.float32), with_unit_step(p, q)
-    bounds = [Opaque(contiguous(p, each)) if each else False for each in (starts, ends)]
+    first, last = (Opaque(contiguous(p, each)) if each else False for each in (starts, ends))
     table, table_stride, _ = per_query(p, block_table and block_table.unsqueeze(1))
+    (batch_stride, query_stride, head_stride), (page_stride, token_stride) = aligned_strides(q), aligned_strides(keys)
+    scale_page_stride, scale_token_stride = map(Opaque, strides_of(scales) if scales else (0, 0))
     p.launch(
         gems_indexer_logits,
         (groups, cdiv(width, run)),
         out=out,
-        q=_Queries(q, *aligned_strides(q), Opaque(contiguous(p, weights)), *bounds, Opaque(queries), constant(heads)),
+        q=_Queries(
+            q, batch_stride, query_stride, head_stride, Opaque(contiguous(p, weights)), first, last, Opaque(queries),
+            constant(heads),
+        ),
         keys=_Keys(
-            keys, *aligned_strides(keys), Opaque(scales) if scales else False,
-            *map(Opaque, strides_of(scales) if scales else (0, 0)), table, table_stride, Opaque(keys.shape[0]),
+            keys, page_stride, token_stride, Opaque(scales) if scales else False,
+            scale_page_stride, scale_token_stride, table, table_stride, Opaque(keys.shape[0]),
             Opaque(capacity), constant(keys.shape[1] if block_table else 0), constant(d),
         ),
         width=width,

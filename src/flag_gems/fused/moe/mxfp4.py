@@ -32,7 +32,9 @@ def mxfp4_experts(
     if any(each.dtype is not torch.uint8 for each in (w1_blocks, w1_scales, w2_blocks, w2_scales)):
         raise TypeError("MXFP4 blocks and scales must be uint8")
     gate = Gate(activation, "interleaved" if interleaved else "gate_first", limit, alpha, offset)
-    operands = (hidden_states, w1_blocks.flatten(2), w2_blocks.flatten(2), topk_weights, topk_ids, False, None)
-    operands += (w1_scales, None, w1_bias, w2_scales, None, w2_bias, *gate)
+    operands = (
+        hidden_states, w1_blocks.flatten(2), w2_blocks.flatten(2), topk_weights, topk_ids, False, None,
+        w1_scales, None, w1_bias, w2_scales, None, w2_bias, *gate,
+    )  # fmt: skip
     tracks = needs_grad(*operands) and not torch.compiler.is_compiling()
     return (_without_backward if tracks else weight_only_experts)(*operands)

@@ -82,7 +82,7 @@ def grouped_linear(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
 
 
 def grouped_linear_backward(grad: Tensor, trains_weights: bool, x: Tensor, w: Tensor, ends: Tensor) -> Any:
-    grad_x, grad_w = gradients(lambda *wide: grouped_linear(*wide, ends), (x, w), grad)
+    grad_x, grad_w = gradients(lambda x, w: grouped_linear(x, w, ends), (x, w), grad)
     return grad_x.to(x.dtype), grad_w.to(w.dtype) if trains_weights else w.new_empty(0)
 
 

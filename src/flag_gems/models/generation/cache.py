@@ -86,7 +86,7 @@ def layout_of(cache: Any, model: Any, batch: int, is_padded: bool) -> Layout:
         streams = {*getattr(layer, "compressed_states", ())}
         is_per_token = streams <= {"indexer"} and not getattr(layer, "compression_tails", None)
         if (indexed := _indexer_keys(layer)) is not None:
-            is_per_token = is_per_token and keys and indexed.shape[1:-1] == (length,)
+            is_per_token = is_per_token and bool(keys) and indexed.shape[1:-1] == (length,)
             shapes.append((indexed.shape[-1], indexed.dtype))
         require(is_per_token, "the cache compresses groups of tokens")
         layers.append((name, *shapes, *[(each.shape, each.dtype) for each in recurrent_states(layer)]))
@@ -211,7 +211,7 @@ class FixedCache(cache_utils.DynamicCache):
                 stock.keys, stock.values = layer.keys, layer.values
                 if (indexed := _indexer_keys(layer)) is not None:
                     indexed[:, length:].zero_()
-                    indexed[:, :length] = _indexer_keys(stock)
+                    indexed[:, :length] = _indexer_keys(stock)  # type: ignore[assignment]  # the layers are alike
                     _set_indexer_keys(stock, indexed)
             self._taken += 1
         self._reset_masks(length, attention_mask)

@@ -83,7 +83,7 @@ def _choose(module: Any, q: Tensor, k: Tensor, v: Tensor, expansion: Expansion |
     if expansion is None:
         fits = is_sparse and queries == 1 and is_ours(k) and is_ours(v) and not needs_grad(k, v)
         pays = fits and is_narrow(v.shape[3], size) and tokens > 2 * chosen
-        return functools.partial(_on_chosen_keys, q, k, v, mask) if pays else None
+        return functools.partial(_on_chosen_keys, q, k, v, mask) if pays and mask is not None else None
     if queries <= _FEW_QUERIES:
         pays = tokens > queries and (queries == 1 or mask is not None)
     else:

@@ -20,7 +20,7 @@ from flag_gems.fused.moe.steps import DTYPES, MOST_EXPERTS
 from flag_gems.models.functions import required_arguments
 from flag_gems.models.origins import is_stock
 from flag_gems.models.patching import original_class
-from flag_gems.models.recognition.calls import Call, Kind, verdict
+from flag_gems.models.recognition.calls import Call, Kind, Matcher, verdict
 from flag_gems.models.recognition.gates import match_gate, possible_gates
 from flag_gems.models.recognition.indexing import Count, Miniature
 from flag_gems.models.recognition.sizes import Unrecognised
@@ -110,8 +110,8 @@ def _declared(module: Any) -> Experts | str:
         return "its activation is no module"
     width = getattr(module, first).shape[2 if module.is_transposed else 1]
     gate = verdict(match_gate, gate_specimen(module), Call((Kind(torch.float32, 2, width),)))
-    biases = (f"{first}_bias", "down_proj_bias") if module.has_bias else (None, None)
-    return gate if isinstance(gate, str) else Experts(gate, first, "down_proj", *biases, module.is_transposed)
+    b1, b2 = (f"{first}_bias", "down_proj_bias") if module.has_bias else (None, None)
+    return gate if isinstance(gate, str) else Experts(gate, first, "down_proj", b1, b2, module.is_transposed)
 
 
 def layouts(specimen: Specimen) -> Iterator[tuple[Experts, int]]:
@@ -222,6 +222,8 @@ def match_grouped_linear(specimen: Specimen, call: Call) -> GroupedLinear:
 
 def _traced(module: nn.Module, stacks: list[Tensor]) -> Experts | GroupedLinear | str:
     specimen, reasons = specimen_of(module), []
+    matcher: Matcher
+    rests: list[tuple[Kind, ...]]
     if len(stacks) == 1:
         matcher, rests, widths = match_grouped_linear, [()], list(stacks[0].shape[:0:-1])
     else:

@@ -38,7 +38,8 @@ def _clamps(found: Trace) -> Clamps:
 
 def _accounts_for(gate: Gate, gate_up: Tensor, clamps: Clamps) -> bool:
     """Whether the gate has these very clamps, in any order of the rows, and the examples lie on both sides of each."""
-    (values, up), limit, expected = gate.split(gate_up), gate.limit, {}
+    (values, up), limit = gate.split(gate_up), gate.limit
+    expected: Clamps = {}
     if limit is not None:
         activated = ACTIVATIONS[gate.activation](values * gate.alpha) / gate.alpha
         expected = {(None, limit): activated if gate.limits_activation else values, (-limit, limit): up}

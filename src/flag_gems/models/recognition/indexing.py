@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,9 +43,9 @@ class Count(FreeSize):
     """Code may also ask whether it is 0."""
 
     __eq__, __gt__ = _against_zero(operator.eq), _against_zero(operator.gt)
-    __hash__ = FreeSize.__hash__
+    __hash__ = FreeSize.__hash__  # type: ignore[assignment]
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # type: ignore[override]
         return self > 0
 
 
@@ -111,7 +112,7 @@ class IndexingRecorder(Recorder):
 class Miniature:
     """A module's stacked weights with all their experts, but with short rows in the same proportions."""
 
-    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         self.experts = {shape[0] for shape in shapes}
         widths = {size for shape in shapes for size in shape[1:]}
         unit = max(math.gcd(*widths) // 4, 1) if math.gcd(*widths) % 4 == 0 else math.gcd(*widths)

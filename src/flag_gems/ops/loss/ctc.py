@@ -36,8 +36,11 @@ def _batch(
     p: PlanBuilder, log_probs: TensorSpec, targets: TensorSpec, lengths: TensorSpec, states: int, blank: int
 ) -> Opaque:
     valid(log_probs.ndim == 3 and lengths.shape == (3 * log_probs.shape[1],), "the lengths do not match the batch")
-    of_targets = targets, *(0, *targets.strides)[-2:], elementwise.contiguous(p, lengths)
-    return Opaque(Batch(log_probs, *log_probs.strides, *of_targets, *log_probs.shape, states, blank))
+    (frames, samples, classes), (frame_stride, sample_stride, class_stride) = log_probs.shape, log_probs.strides
+    target_stride, label_stride = (0, *targets.strides)[-2:]
+    of_log_probs = log_probs, frame_stride, sample_stride, class_stride
+    of_targets = targets, target_stride, label_stride, elementwise.contiguous(p, lengths)
+    return Opaque(Batch(*of_log_probs, *of_targets, frames, samples, classes, states, blank))
 
 
 def _block(states: int) -> int:

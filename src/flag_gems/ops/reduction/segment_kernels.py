@@ -37,7 +37,7 @@ class Segments(NamedTuple):
     outer_stride: Integer
     stride: Integer
     has_start: Integer
-    count: Integer
+    count: Integer  # type: ignore[assignment]  # it hides tuple.count
     rows: Integer  # of the data
 
 

@@ -76,8 +76,9 @@ class _Problem:
             lengths, ends = ends, p.empty(ends.shape, torch.int64)
             with p.without_routing():
                 scan(p, cumulative.SUM, (ends,), lengths, 1, 0)
-        first_end = ends.strides[1] if has_start else 0
-        self.segments = Opaque(Segments(ends, first_end, *ends.strides, int(has_start), self.count, self.rows))
+        outer_stride, stride = ends.strides
+        first_end = stride if has_start else 0
+        self.segments = Opaque(Segments(ends, first_end, outer_stride, stride, int(has_start), self.count, self.rows))
 
     def _view(self, x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
         view = x.view(shape) or elementwise.contiguous(self.p, x).view(shape)

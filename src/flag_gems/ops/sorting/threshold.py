@@ -62,13 +62,14 @@ def select_by_threshold(
     p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, largest: bool
 ) -> None:
     """As `sort_into`, for outputs that are shorter than `x` and at most `MOST_KEPT` long."""
-    k, earlier = length_of(values, dim), None
+    k = length_of(values, dim)
+    earlier: TensorSpec | None = None
     while (length := length_of(x, dim)) > k:
         block = _TILE if length > _TILE // 2 else _TILE // 2
         tiles = cdiv(length, block)
         kept = (tiles - 1) * k + min(length - (tiles - 1) * block, k)
         best, places = empty_lines(p, x, dim, kept, x.dtype), empty_lines(p, x, dim, kept, torch.int64)
-        count, (source, *others) = lines_of(dim, x, best, places, *[earlier] * bool(earlier))
+        count, (source, *others) = lines_of(dim, x, best, places, *([earlier] if earlier else []))
         best_lines, place_lines, *noted = map(loosely, others)
         p.launch(
             gems_topk_filter, count * tiles, best=best_lines, places=place_lines, x=source,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,10 +85,12 @@ class _Sampling:
             name, lanes = f"{name}_wide", 16 if channels <= 16 or self.corners > 4 else 32
             default = dict(default, BLOCK_P=32, LANES=lanes)
         features = dict(dtype=x.dtype, points=count * self.points, channels=channels, corners=self.corners)
+        image_stride, point_stride, coordinate_stride = grid.strides
+        strides = image_stride, point_stride, coordinate_stride
         return dict(
             self.p.config(name, default, **features),
             x=_images(x, is_wide),
-            grid=Opaque(Grid(grid, *grid.strides, count, self.points, x.shape[2:], int(self.aligns))),
+            grid=Opaque(Grid(grid, *strides, count, self.points, x.shape[2:], int(self.aligns))),
             channels=channels if is_wide else Opaque(channels),
             TAPS=self.taps,
             PADDING=self.padding,
@@ -131,8 +133,9 @@ def _forward(
 
 def _backward(
     p: PlanBuilder, rank: int, grad: TensorSpec, x: TensorSpec, grid: TensorSpec, mode: int, padding: int, aligns: bool,
-    wants_x_grad: bool,
+    output_mask: Sequence[bool],
 ) -> tuple[TensorSpec | None, TensorSpec]:  # fmt: skip
+    wants_x_grad = output_mask[0]
     _check(x, grid, rank, mode, padding)
     valid(grad.shape == (*x.shape[:2], *grid.shape[1:-1]), "the gradient has the wrong shape")
     valid(grad.dtype is x.dtype, "the gradient has the wrong dtype")
@@ -186,16 +189,16 @@ def cudnn_grid_sampler(p: PlanBuilder, x: TensorSpec, grid: TensorSpec) -> Tenso
 
 @op("grid_sampler_2d_backward", **_BACKWARD)
 def grid_sampler_2d_backward(p: PlanBuilder, *arguments: Any) -> tuple[TensorSpec | None, TensorSpec]:
-    return _backward(p, 2, *arguments[:-1], wants_x_grad=arguments[-1][0])
+    return _backward(p, 2, *arguments)
 
 
 @op("grid_sampler_3d_backward", **_BACKWARD)
 def grid_sampler_3d_backward(p: PlanBuilder, *arguments: Any) -> tuple[TensorSpec | None, TensorSpec]:
-    return _backward(p, 3, *arguments[:-1], wants_x_grad=arguments[-1][0])
+    return _backward(p, 3, *arguments)
 
 
 @op("cudnn_grid_sampler_backward", **_BACKWARD)
 def cudnn_grid_sampler_backward(
     p: PlanBuilder, x: TensorSpec, grid: TensorSpec, grad: TensorSpec
 ) -> tuple[TensorSpec | None, TensorSpec]:
-    return _backward(p, 2, grad, x, grid, 0, 0, True, wants_x_grad=True)
+    return _backward(p, 2, grad, x, grid, 0, 0, True, output_mask=(True, True))

@@ -85,7 +85,8 @@ def _apply(node: Any, grads: list[Any]) -> list[tuple[tuple[Any, int], Any]]:
     try:
         results = node.apply(*grads)
     except (TypeError, AttributeError, RuntimeError):  # whether it wants zeros for None cannot be read
-        zeros = [torch.zeros(each.shape, dtype=each.dtype) for each in node._input_metadata]
+        inputs = node._input_metadata  # type: ignore[attr-defined]
+        zeros = [torch.zeros(each.shape, dtype=each.dtype) for each in inputs]
         results = node.apply(*(zero if grad is None else grad for grad, zero in zip(grads, zeros)))
     needed = [grad for grad, is_needed in zip(_as_tuple(results), node.needs_input_grad) if is_needed]
     return list(zip((edge for edge in node.next_functions if edge[0] is not None), needed))

@@ -112,7 +112,7 @@ def run(step: Step, machine: Machine, report: Callable[[str, Call], object]) -> 
     torch_rehearsal.ignore_device(state.device_name)
     state.device_name = "cpu"
     vars(state.driver)["hardware"] = machine.hardware  # a model kernel may choose its ops by the number of SMs
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     attention = functools.partial(_attention, state.driver.attention_backend(machine.arch_target))
     composites: dict[str, Any] = dict(scaled_dot_product_attention=attention, dropout=_dropout)
     kept: list[Any] = [torch_private.register_kernel(*each, "CompositeImplicitAutograd") for each in composites.items()]
@@ -166,7 +166,7 @@ def _update(model: nn.Module) -> None:
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[object]) -> Iterator[type]:
     for each in cls.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -7,7 +7,7 @@ from functools import partial
 from flag_gems.engines.layout import cdiv
 from flag_gems.fused.loss import head
 from flag_gems.fused.matmul import gated, merged
-from flag_gems.fused.matmul.fused_gemm import FusedGemm, Launcher
+from flag_gems.fused.matmul.fused_gemm import FusedGemm, Launcher, Matrix
 from flag_gems.ops.matmul.gemm import as_batch
 from flag_gems.runtime.declare import override
 from flag_gems.runtime.declines import supported
@@ -45,7 +45,8 @@ def _launch(p: PlanBuilder, gemm: FusedGemm) -> None:
     widths = [_padded(each, part.block_n) for each in (n, *[b.shape[1] for b, _ in gemm.siblings])]
     steps, tiles = sum(depths) // tiling.block_k, cdiv(m, tiling.block_m) * (sum(widths) // part.block_n)
     supported(steps >= tiling.stages - 1, "K is too short for the pipeline")
-    outs, offsets = ([out for _, out in gemm.siblings], widths) if gemm.siblings else ([False] * len(pairs), depths)
+    outs: list[Matrix | bool] = [out for _, out in gemm.siblings] if gemm.siblings else [False] * len(pairs)
+    offsets = widths if gemm.siblings else depths
     later = [
         Later(*describe_operands(*pair, part), out, pair[1].shape[2], Opaque(offset))
         for pair, out, offset in zip(pairs, outs, offsets)
