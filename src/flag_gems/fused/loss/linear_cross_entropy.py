@@ -5,8 +5,8 @@ the backward only scales the results: three matmuls, as without fusion. Otherwis
 It also does in float16, where gradients underflow until the loss scale has been applied.
 
 The gradients of the weight and the bias add up over the chunks in float32, and are rounded once, after scaling.
-With few tokens, all the logits take at most twice the memory of that sum for the weight. Their gradient is then
-kept instead, and the backward pass multiplies it out.
+With few tokens, all the logits take about the memory of that sum for the weight. Their gradient is then kept
+instead, and the backward pass multiplies it out.
 
 Where it is faster, the output layer's matmul gives the loss and that gradient itself: see `head`.
 """
@@ -35,7 +35,7 @@ _OPERANDS = (
     " float? cap, int? chunk_size, bool[] gradients"
 )
 _DECLARATION: dict[str, Any] = dict(name="fused_linear_cross_entropy", dtypes=FLOATS, opinfos=[], composed=True)
-_KEPT_BYTES = 8  # of logits, for each element of the weight
+_MOST_KEPT_BYTES = 2**31
 
 
 class _Options(NamedTuple):
@@ -152,6 +152,11 @@ linear_cross_entropy = differentiable("linear_cross_entropy", _fake, _save, _bac
 _linear_backward = backward_op("linear_cross_entropy_backward", _fake_backward)
 
 
+def _can_keep_logits(tokens: int, weight: Tensor) -> bool:
+    logits, total = tokens * len(weight) * weight.itemsize, weight.numel() * max(weight.itemsize, 4)
+    return logits <= total or logits <= min(2 * total, _MOST_KEPT_BYTES)
+
+
 def fused_linear_cross_entropy(
     inp: Tensor,
     weight: Tensor,
@@ -178,11 +183,7 @@ def fused_linear_cross_entropy(
     in_forward = sums and inp.dtype is not torch.float16 and not torch_private.is_transforming()
     gradients = [in_forward and needs_grad(each) for each in (inp, weight, bias)]
     keeps = False
-    if (
-        gradients[1]
-        and chunk_size is None
-        and target.numel() * inp.itemsize <= inp.shape[-1] * max(inp.itemsize, _KEPT_BYTES)
-    ):
+    if gradients[1] and chunk_size is None and _can_keep_logits(target.numel(), weight):
         gradients[1], keeps = False, True
     operands = (inp.reshape(target.numel(), inp.shape[-1]), weight, bias, target.reshape(-1))
     options = _Options(ignore_index, label_smoothing, float(logit_scale), softcap, chunk_size, [*gradients, keeps])
