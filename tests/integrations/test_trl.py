@@ -69,11 +69,23 @@ def lora(**options):
     return dict(peft_config=config)
 
 
-@pytest.mark.parametrize("options", [{}, dict(bf16=True, tolerance=0.05)])
-def test_sft_with_lora_packing_and_every_kernel(saved, tokenizer, options):
-    options = dict(options, exclude=(), packing=True, max_length=16)
+def test_sft_with_lora_packing_and_every_kernel(saved, tokenizer):
+    options = dict(exclude=(), packing=True, max_length=16)
     columns = dict(completion=GOOD)
     assert_same_training("lora_weight_gradients", "SFT", saved(), tokenizer, columns, lora(lora_dropout=0.2), **options)
+
+
+def test_sft_with_lora_in_bfloat16_is_as_close_to_float32_as_stock(saved, tokenizer):
+    def run(exclude, bf16):
+        arguments, options = lora(lora_dropout=0.2), dict(packing=True, max_length=16, bf16=bf16)
+        return train("SFT", folder, tokenizer, exclude, dict(completion=GOOD), arguments, **options)
+
+    folder = saved()
+    (_, exact), (expected_metrics, stock), (metrics, ours) = run(None, False), run(None, True), run((), True)
+    assert flag_gems.stats()["flag_gems::lora_weight_gradients"].triton >= 2
+    assert metrics == pytest.approx(expected_metrics, rel=0.05, abs=0.005)
+    errors = [float((each - exact).norm() / exact.norm()) for each in (ours, stock)]
+    assert errors[0] <= 1.5 * errors[1] < 0.15
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO", "Distillation"])

@@ -26,7 +26,7 @@ def mixtures(t: Tensors) -> Cases:
         (2, 5, 20, 7, False, False, Gate("gelu", "up_first", limit=0.75, limits_activation=True)),
         (0, 3, 32, 24, True, False, Gate()),
         (9, 3, 32, 24, True, True, GPT_OSS._replace(limit=1.5)),
-        (3, 3, 32, 24, False, False, Gate("relu", "same")),
+        (19, 3, 32, 24, False, False, Gate("relu", "same")),
     ):
         # With few bits in these, the first matmul is exact, so that every dtype limits the same elements.
         x, w1, b1 = (t(tokens, hidden) * 2).round() / 2, t(count, gate.parts * inner, hidden).round() / 4, None
