@@ -19,6 +19,7 @@ from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 _OPINFOS = ["nn.functional.embedding"]
 _FEW = 1024  # indices, up to which comparing each with all the others costs less than sorting them
+_COST_OF_SORTING = 5000  # in tiles that `gems_embedding_backward_few` loads for a frequent index
 
 
 @op("embedding", opinfos=_OPINFOS, needs=["embedding_dense_backward"])
@@ -76,6 +77,14 @@ def gems_embedding_backward_few(
         _store_sum(target, columns, _load_rows(grad, columns, chosen, wanted <= count, col, COMPUTE), count, col, MEAN)
 
 
+def _is_cheaper_to_sort(count: int, height: int, width: int, cols: int) -> bool:
+    """Without a sort, each block of columns compares the indices anew, and each frequent index scans all the rows."""
+    if count > _FEW:
+        return True
+    frequent = min(max(count - 5 * height, 0) // 8, height)  # about so many of uniform indices occur over 8 times
+    return 2 * count * cdiv(width, cols) + frequent * cdiv(count, 128) * cdiv(width, 32) > _COST_OF_SORTING
+
+
 def sum_into_rows(
     p: PlanBuilder, out: TensorSpec, grad: TensorSpec, indices: TensorSpec, padding: int, mean: bool
 ) -> None:
@@ -83,13 +92,14 @@ def sum_into_rows(
     if not grad.numel:
         return elementwise.fill(p, out, 0)
     access = slice_access(out, 0, indices)
-    if indices.numel > _FEW:
+    height, width = out.shape
+    cols = 512 if width > 256 else 128
+    if _is_cheaper_to_sort(indices.numel, height, width, cols):
         return segment_reduce(p, access, out, grad, "mean" if mean else "sum", padding=padding)
     lowered = lower(access, out, grad, "any", "access")
     elementwise.fill(p, out, 0)
-    cols = 512 if out.shape[1] > 256 else 128
     p.launch(
-        gems_embedding_backward_few, (indices.numel, cdiv(out.shape[1], cols)), out=out, grad=grad,
+        gems_embedding_backward_few, (indices.numel, cdiv(width, cols)), out=out, grad=grad,
         rows=Opaque(lowered.rows), columns=lowered.columns, padding=Opaque(padding), MEAN=mean,
         COMPUTE=compute_type(out.dtype), MOST=256 if indices.numel <= 256 else _FEW, COLS=cols,
         INDEX=lowered.offset_type,
