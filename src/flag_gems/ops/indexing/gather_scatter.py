@@ -172,7 +172,8 @@ def scatter(
     if plain and how is store and plain.dtype is table.dtype:
         table, plain = as_bits(table), as_bits(plain)
     lowered = _lower(access, table, plain, "table")
-    if how is atomic_add and table.dtype in HALVES and not _has_vectors(lowered, table):
+    adds_halves = how is atomic_add and table.dtype in HALVES
+    if adds_halves and not _has_vectors(lowered, table):
         return _add_pairs(p, access, table, values, scale)
     name = "index_write" if how is store else "index_swap" if how is compare_and_swap else "index_atomic"
     config = _config(p, name, lowered, table)
@@ -182,7 +183,7 @@ def scatter(
     p.launch(
         gems_index_scatter,
         grid,
-        table=pointer(table, lowered),
+        table=table if adds_halves else pointer(table, lowered),  # a single half would be added by a slow loop
         values=source,
         scale=scale,
         rows=Opaque(lowered.rows),

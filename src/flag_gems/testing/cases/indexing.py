@@ -135,6 +135,7 @@ def slice_updates(t: Tensors) -> Cases:
     yield call("index_add_", _whole(t, 20, 264), 0, t.indices(20, 70), _whole(t, 70, 264))
     for table in (_whole(t, 21 * 325 + 1)[1:].view(21, 325), _whole(t, 21, 330)[:, 3:-2]):  # rows that split pairs
         yield call("index_add_", table, 0, torch.arange(63, device=t.device) % 21, _whole(t, 63, 325))
+    yield call("index_add_", _whole(t, 20, 12, 24), 0, t.indices(20, 60), _whole(t, 60, 24, 12).transpose(1, 2))
     yield call("index_add", _whole(t, 9, 6).t(), 1, t.indices(9, 11).int(), _whole(t, 6, 11), alpha=2)
     yield call("index_copy_", t(2, 4, 50, 64), 2, _distinct(t, 50, 33), t(2, 33, 4, 64).transpose(1, 2))
     yield call("index_add", t().cpu(), 0, _indices(t, 0), t())  # on a GPU, an error
