@@ -215,7 +215,8 @@ def _numbers_and_constants(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...],
 
 def _launch(p: PlanBuilder, stage: _Stage, targets: list[Target], problem: Problem, tiling: Tiling) -> None:
     layout = _for_any_layout(targets, problem) if tiling.tiny else _for_this_layout(targets, problem)
-    reducer, axis, window = stage.reducer, int(problem.is_inner or tiling.tiny), tiling.windowed * problem.vector
+    reducer, window = stage.reducer, tiling.windowed * problem.vector
+    axis = int(problem.is_inner or tiling.tiny or tiling.transposed)
     unroll, is_compact = 1 if reducer.is_long else tiling.unroll, tiling.tiny or reducer.is_long
     is_scalar = not (problem.is_aligned or tiling.windowed)
     tile = _tile(tiling.out, tiling.red, unroll, axis, window, is_scalar, is_compact, stage.index_type)

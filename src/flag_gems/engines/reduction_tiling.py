@@ -56,6 +56,7 @@ class Tiling(NamedTuple):
     phases: int = 1  # and that many again for each misalignment of the rows
     windowed: bool = False
     tiny: bool = False
+    transposed: bool = False  # lanes lie along the reduced dim first, although memory does not
 
 
 _TINY_SHORT, _TINY_LONG = Tiling(16, 32, 1, 4, tiny=True), Tiling(1, 2048, 1, 8, tiny=True)
@@ -157,6 +158,9 @@ def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     phases = vector if windowed else 1
     rows = cdiv(length, phases)
     is_shallow = may_split and not is_large and _SHORTEST_ROW <= length <= 256
+    if not problem.is_aligned and problem.kept[-1] < _SHORTEST_RUN and length > 64 and problem.outputs >= 256 * sms:
+        # A warp has 8 outputs to itself, so nothing is combined across warps, and a thread has many elements.
+        return _by_elements(p, problem, may_split, 32, 4)._replace(transposed=True)
     if not windowed and (is_shallow or not problem.is_aligned):  # with vectors, a thread would mostly combine states
         return _by_elements(p, problem, may_split, *_column_tile(problem, sms))
     unroll = 4

@@ -49,6 +49,7 @@ def sums(t: Tensors) -> Cases:
         yield call("sum.dim_IntList", x, [dim])
     yield call("sum.dim_IntList", t(6, 5, 18, 16), [0, 2, 3], True)
     yield call("sum.dim_IntList", t(3, 4, 5, 2, 3).permute(4, 2, 0, 1, 3), [0, 2, -1])
+    yield call("sum.dim_IntList", t(701 if t.on_cpu else 12001, 67, 3), [1])  # many short runs of outputs
     yield call("sum.dim_IntList", t(1, 9).expand(5, 9), [0])
     yield call("sum.dim_IntList", with_special_values(t), [1])
     yield call("sum.dim_IntList", t(3, 0), [1])
