@@ -21,6 +21,7 @@ from flag_gems.runtime.planning.variants import constant
 _NARROWEST_RUN = 8  # of adjacent lines, for a tile to be laid across them
 _SHORTEST_ALIGNED = 64
 _FEWEST_TILES_TO_SPLIT = 6  # a shorter line is done before a second launch would start
+_SLACK = 32  # elements by which a misaligned part falls short of whole tiles, so that it needs no further one
 
 
 class Scan(NamedTuple):
@@ -66,15 +67,17 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     depth = config["DEPTH"] if is_serial or (across and rule.paired) else 1
     programs = count // run * cdiv(run, lanes) if across else cdiv(count, lanes)
     tile = block * depth
-    parts = 1
-    if not is_serial and 3 * programs < 2 * p.hardware.sm_count and length > _FEWEST_TILES_TO_SPLIT * tile:
-        parts = cdiv(4 * p.hardware.sm_count, programs)
-    span = cdiv(length, parts * max(tile, 8)) * max(tile, 8)
-    grid = (programs, cdiv(length, span))
     is_small = x.numel <= SMALL and length <= 512 and not across
     align = (
         1 if across or is_serial or is_small or length < _SHORTEST_ALIGNED else _alignment([source, *targets], length)
     )
+    parts, sms = 1, p.hardware.sm_count
+    if not is_serial and 3 * programs < 2 * sms and length > _FEWEST_TILES_TO_SPLIT * tile:
+        # With the stores for ragged ends, an SM has the registers for only two programs of the largest tile.
+        parts = 2 * sms // programs if align > 1 and tile >= 4096 else cdiv(4 * sms, programs)
+    slack = _SLACK if align > 1 and parts > 1 and tile > _SLACK else 0
+    span = cdiv(length + parts * slack, parts * max(tile, 8)) * max(tile, 8) - slack
+    grid = (programs, cdiv(length, span))
     if is_small:
         source, *targets = map(loosely, (source, *targets))
     index = index_type(x, *outs)
@@ -85,16 +88,14 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
         span=Multiple(span, 8),
         identity=float(identity) if dtype.is_floating_point else Int64(int(identity)),
     )
-    shared.update(COMBINE=rule.combine, ROUND=dtype, COMPUTE=compute, ACROSS=across, INDEX=index)
+    shared.update(COMBINE=rule.combine, ROUND=dtype, COMPUTE=compute, ACROSS=across, ALIGN=align, INDEX=index)
     shared.update(label=rule.name, num_warps=config["num_warps"])
     totals: tuple[TensorSpec, ...] = ()
     if grid[1] > 1:
         totals = tuple([p.empty((*grid, lanes), each) for each in (compute, index)[: len(outs)]])
         p.launch(kernels.scan_totals, grid, totals=totals, LANES=lanes, BLOCK=tile, **shared)
     shape = kernels.Tile(constant(lanes), constant(block), constant(depth), LOOP=constant(length + align - 1 > tile))
-    p.launch(
-        kernels.scan, grid, outs=tuple(targets), totals=totals, shape=shape, PAIRED=rule.paired, ALIGN=align, **shared
-    )
+    p.launch(kernels.scan, grid, outs=tuple(targets), totals=totals, shape=shape, PAIRED=rule.paired, **shared)
 
 
 def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[str, int]:

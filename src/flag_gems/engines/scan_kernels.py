@@ -91,6 +91,16 @@ def _item(loaded, position, inside, neutral, ROUND: tl.constexpr):
 
 
 @triton.jit
+def _window(origin, last, ALIGN: tl.constexpr):
+    """How far each line begins after an aligned address, and where, counted from that, the loads up to `last` end."""
+    if ALIGN > 1:
+        shift = origin % ALIGN
+        return shift, (last + shift + ALIGN - 1) // ALIGN * ALIGN
+    else:
+        return 0, last
+
+
+@triton.jit
 def _load(base, step, at, live, end, DEPTH: tl.constexpr):
     loaded = ()
     for i in tl.static_range(DEPTH):
@@ -124,18 +134,23 @@ def scan_totals(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
     ACROSS: tl.constexpr,
+    ALIGN: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     """Reduces each part of `span` elements. totals: [programs, parts, LANES]."""
     coordinates, live = _locate(x.sizes, width, LANES, ACROSS, INDEX)
-    base = x.data + dot(coordinates, x.strides)
+    origin = dot(coordinates, x.strides)
+    base = x.data + origin // ALIGN * ALIGN
     neutral = _neutral(totals, identity, tl.zeros((LANES, BLOCK), INDEX), COMPUTE)
     total = neutral
     first = tl.program_id(1).to(INDEX) * span
-    for start in range(first, tl.minimum(first + span, length), BLOCK):
+    last = tl.minimum(first + span, length)
+    shift, end = _window(origin, last, ALIGN)
+    for start in range(first, last + ALIGN - 1, BLOCK):
         at = tl.cast(start, INDEX) + tl.arange(0, BLOCK)[None, :]
-        inside = live & (at < length)
-        total = _combine(total, _item(tl.load(base + at * x.step, inside), at, inside, neutral, ROUND), COMBINE)
+        loaded, position = tl.load(base + at * x.step, live & (at < end)), at - shift
+        inside = live & (position >= first) & (position < last)
+        total = _combine(total, _item(loaded, position, inside, neutral, ROUND), COMBINE)
     total = _reduce(total, COMBINE)
     for i in tl.static_range(len(totals)):
         tl.store(_totals_of(totals, i, tl.program_id(1), LANES), total[i])
@@ -220,12 +235,7 @@ def scan(
         carry = neutral
     first = tl.program_id(1).to(INDEX) * span
     last = tl.minimum(first + span, length)
-    if ALIGN > 1:
-        shift = origin % ALIGN
-        end = (last + shift + ALIGN - 1) // ALIGN * ALIGN
-    else:
-        shift = 0
-        end = last
+    shift, end = _window(origin, last, ALIGN)
     column = tl.arange(0, BLOCK)[None, :] * DEPTH if DEPTH > 1 else tl.arange(0, BLOCK)[None, :]
     loaded = _load(base, x.step, first + column, live, end, DEPTH)
     for tile in range(tl.cdiv(last - first + ALIGN - 1, BLOCK * DEPTH) if LOOP else 1):
