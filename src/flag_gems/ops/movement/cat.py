@@ -77,7 +77,7 @@ class _Matrix(NamedTuple):
     first_block: int
     data: TensorSpec
     stride: int
-    start: int  # its first column in the result
+    start: int  # the offset of its first element in the result
     numel: int
     width: Divisor
 
@@ -161,10 +161,13 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
         strides = [[*[stride // lanes for stride in each[:-1]], 1] for each in strides]
 
     accesses = out.numel // lanes
-    if lanes == 1 and accesses > SMALL and len(pieces) > 2 and len(sizes) == 2 and along_rows:
-        is_plain = all(each[1] == 1 for each in strides) and index_type(*tensors) is torch.int32
-        if is_plain and sizes[1] >= _SHORTEST_PIECE * len(pieces):
-            return _join_by_piece(p, out, pieces, [each[0] * (sizes[0] > 1) for each in strides], lengths)
+    if lanes == 1 and accesses > SMALL and len(pieces) > 2:
+        is_plain = all(each[-1] == 1 for each in strides) and index_type(*tensors) is torch.int32
+        if is_plain and len(sizes) == 2 and along_rows and sizes[1] >= _SHORTEST_PIECE * len(pieces):
+            return _join_by_piece(p, out, pieces, [each[0] * (sizes[0] > 1) for each in strides], lengths, lengths)
+        if is_plain and len(sizes) == 3 and axis == 1 and sizes[0] == 1:  # matrices, one below the other
+            spans = [length * strides[0][1] for length in lengths]
+            return _join_by_piece(p, out, pieces, [each[1] for each in strides], sizes[2:] * len(pieces), spans)
     # Each access spends three instructions on every piece of its launch, and one more for each stride that differs.
     most = 64 if accesses <= SMALL else 16 if lanes > 1 or accesses <= _MEDIUM else 8
     differing = len(sizes)
@@ -204,17 +207,20 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
 
 
 def _join_by_piece(
-    p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], strides: list[int], widths: list[int]
+    p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], strides: list[int], widths: list[int], spans: list[int]
 ) -> None:
-    """For many inputs without vectors, where selecting the input for each element would take longer than copying it."""
+    """For many inputs without vectors, where selecting the input for each element would take longer than copying it.
+
+    `spans` are the distances in `out` from each piece's first element to the next one's.
+    """
     default = {"BLOCK": 2048 if out.numel > _MEDIUM else 1024, "num_warps": 4}
     config = p.config("cat", default, lanes=1, pieces=len(pieces), row=sum(widths))
     start, most = 0, _MOST_BY_PIECE
     for first in range(0, len(pieces), most):
         group, blocks = [], 0
-        for piece, stride, width in list(zip(pieces, strides[1:], widths))[first : first + most]:
+        for piece, stride, width, span in list(zip(pieces, strides[1:], widths, spans))[first : first + most]:
             group.append(_Matrix(blocks, elementwise.as_bits(piece), stride, start, piece.numel, Divisor.of(width)))
-            blocks, start = blocks + cdiv(piece.numel, config["BLOCK"]), start + width
+            blocks, start = blocks + cdiv(piece.numel, config["BLOCK"]), start + span
         group += group[-1:] * (next(size for size in _GROUPS if size >= min(len(pieces), most)) - len(group))
         target = Opaque(elementwise.as_bits(out))
         p.launch(gems_cat_by_piece, blocks, out=target, stride=Opaque(strides[0]), pieces=Opaque(group), **config)

@@ -24,6 +24,7 @@ def joins(t: Tensors) -> Cases:
     yield call("cat", [t(3, 5), t(3, 1), t(3, 0), t(1, 4).expand(3, 4)], 1)
     yield call("cat", [t(70, 131), t.unaligned(70, 120)], 1)
     yield call("cat", [t(70, 131), t(70, 1), t(70, 90)[:, 3:], t(1, 33).expand(70, 33), t(70, 17)], 1)
+    yield call("cat", [t(300, 39)[:, 1:-1], t(1, 37), t(1, 37).expand(20, 37), t(130, 50)[:, 13:]])
     yield call("cat", [t(1000 + i) for i in range(18)])
     yield call("cat", [t(130, 131).t(), t(2, 130)])
     yield call("cat", [t(12, 2, 8, 62).transpose(2, 3) for _ in range(5)], 1)
