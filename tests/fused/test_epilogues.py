@@ -288,7 +288,7 @@ def test_cross_entropy_is_as_accurate_as_stock(keeps, reduction, tokens, hidden,
         chunk_size = None if keeps else tokens * 3 // 5
         return flag_gems.fused_linear_cross_entropy(*operands, reduction=reduction, chunk_size=chunk_size)
 
-    monkeypatch.setattr(linear_cross_entropy, "_KEPT_BYTES", 100)
+    monkeypatch.setattr(linear_cross_entropy, "_can_keep_logits", lambda *_: True)
     assert_same_loss(fused, plain, *head(device, tokens, hidden, width))
 
 

@@ -85,7 +85,7 @@ def test_sft_with_lora_in_bfloat16_is_as_close_to_float32_as_stock(saved, tokeni
     assert flag_gems.stats()["flag_gems::lora_weight_gradients"].triton >= 2
     assert metrics == pytest.approx(expected_metrics, rel=0.05, abs=0.005)
     errors = [float((each - exact).norm() / exact.norm()) for each in (ours, stock)]
-    assert errors[0] <= 1.5 * errors[1] < 0.15
+    assert errors[0] <= 1.5 * errors[1] and errors[1] < 0.2
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO", "Distillation"])

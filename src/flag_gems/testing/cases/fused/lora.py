@@ -48,6 +48,8 @@ def with_the_base(t: Tensors) -> Cases:
         bases = [t(tokens, each) for each in depths], [t(each, width) for each in depths], None
         adapters = t(2, tokens, 3).float(), [t(3, width), t(3, width)]
         yield own("lora_matmul", t(tokens, width), *bases, *adapters, False, True).but(tolerance=2.0)
+        odd = [t(9, 21)], [t(13, 21)], None, floats(1, 9, 4), [floats(13, 4)]  # TMA cannot read these
+        yield own("lora_matmul", t(9, 13), *odd, True, False).but(tolerance=2.0)
 
 
 comparison("flag_gems::lora_dropout_masks")(same_numbers)
