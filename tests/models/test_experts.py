@@ -159,6 +159,21 @@ def test_llama4_with_a_hook_on_its_experts_or_other_scores():
     assert "experts" not in tiny.ops_run()
 
 
+def test_llama4_keeps_a_call_of_its_experts_own(monkeypatch):
+    block = next(each for each in catalog.make("llama4_text").modules() if hasattr(each, "shared_expert"))
+    ours, x = flag_gems.apply_kernels(copy.deepcopy(block)), randn(1, 3, block.hidden_dim)
+    monkeypatch.setattr(type(block.experts), "__call__", lambda self, x: 2 * nn.Module.__call__(self, x))
+    torch.testing.assert_close(ours(x), block(x))
+
+
+def test_a_gate_at_its_limit_has_stocks_gradient(device):
+    """Releases of PyTorch differ there."""
+    gate, up = (torch.tensor([[2.0, 1, 1, 3]], device=device).roll(shift).requires_grad_() for shift in (0, 1))
+    results = flag_gems.silu_and_mul_with_clamp(gate, up, 2), F.silu(gate.clamp(max=2)) * up.clamp(-2, 2)
+    torch.testing.assert_close(*[torch.autograd.grad(each.sum(), (gate, up)) for each in results])
+    assert flag_gems.stats()["flag_gems::gated_backward"].triton
+
+
 def test_rounded_scores_choose_as_they_did():
     router = next(each for each in catalog.make("deepseek_v4").modules() if hasattr(each, "e_score_correction_bias"))
     router.weight = nn.Parameter(randn(*router.weight.shape, dtype=torch.bfloat16).detach() / 64)

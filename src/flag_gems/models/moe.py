@@ -88,6 +88,7 @@ def _grouped_forward(self: Any, own: Function, *args: Any, **kwargs: Any) -> Any
 
 def _match_child(matcher: Any, specimen: Specimen, child: Any, x: Tensor) -> Any:
     is_same = original_class(child) is type(specimen.blank) and not has_hooks(child)
+    is_same = is_same and type(child).__call__ is nn.Module.__call__
     return match_call(matcher, specimen, child, (x,), {})[0] if is_same else None
 
 

@@ -18,6 +18,7 @@ from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import broadcast_shape
 from flag_gems.fused.activation import reference
+from flag_gems.fused.activation.clamps import is_unclamped
 from flag_gems.fused.binding import backward_op, differentiable, forward_only
 from flag_gems.fused.rows import writes
 from flag_gems.runtime.declare import op
@@ -75,7 +76,8 @@ def _product(gate, up, limit, ACTIVATION: tl.constexpr, CLAMPS: tl.constexpr):
 def _gradients(grad, gate, up, limit, ACTIVATION: tl.constexpr, CLAMPS: tl.constexpr):
     """The gradients of `gate` and `up`, and the forward's result for a caller that did not save it."""
     if CLAMPS:
-        gate_grad, up_grad = tl.where(gate <= limit, grad, 0.0), tl.where(tl.abs(up) <= limit, grad, 0.0)
+        gate_grad = tl.where(is_unclamped(gate, limit), grad, 0.0)
+        up_grad = tl.where(is_unclamped(tl.abs(up), limit), grad, 0.0)
         gate, up = _clamp(gate, up, limit)
     else:
         gate_grad, up_grad = grad, grad

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flag_gems.fused.activation.clamps import is_unclamped
 from flag_gems.fused.activation.gated import activate, activation_code
 from flag_gems.fused.activation.reference import ACTIVATIONS
 from flag_gems.runtime.declines import valid
@@ -96,12 +97,12 @@ def apply_gate(gate, up, code):
     value, slope = activate((tl.where(gate > limit, limit, gate) if code.LIMITS_INPUT else gate) * ALPHA, ACTIVATION)
     value *= 1.0 / ALPHA
     if code.LIMITS_INPUT:
-        slope = tl.where(gate <= limit, slope, 0.0)
+        slope = tl.where(is_unclamped(gate, limit), slope, 0.0)
     if code.LIMITS_ACTIVATION:
-        value, slope = tl.where(value > limit, limit, value), tl.where(value <= limit, slope, 0.0)
+        value, slope = tl.where(value > limit, limit, value), tl.where(is_unclamped(value, limit), slope, 0.0)
     by_up = value
     if code.LIMITS_INPUT or code.LIMITS_ACTIVATION:
-        by_up = tl.where(tl.abs(up) <= limit, value, 0.0)
+        by_up = tl.where(is_unclamped(tl.abs(up), limit), value, 0.0)
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if code.OFFSET != 0:
         up += code.OFFSET
