@@ -16,6 +16,7 @@ from flag_gems.benchmark import (
     cold_start,
     host,
     models,
+    new_shapes,
     shape_files,
     soak,
     timing,
@@ -130,11 +131,18 @@ def test_results_are_saved_as_they_come_and_outlive_a_crash(pretend_device):
 
 
 def test_host(pretend_device, monkeypatch):
-    for name, value in dict(_OPS=["add"], _CALLS=1, _LENGTHS=3, _ROUNDS=2, _SWITCHES=1).items():
+    for name, value in dict(_OPS=["add"], _CALLS=1, _ROUNDS=2, _SWITCHES=1).items():
         monkeypatch.setattr(host, name, value)
     status, found = run("host")
     assert status == 0 and found.results[0].speedup
-    assert [each.suite for each in found.results] == ["replay", "declined", "new shape", "switching", "switching"]
+    assert [each.suite for each in found.results] == ["replay", "declined", "switching", "switching"]
+
+
+def test_new_shapes(pretend_device, monkeypatch):
+    monkeypatch.setattr(new_shapes, "_OPS", {"add": new_shapes._OPS["add"]})
+    monkeypatch.setattr(new_shapes, "_LENGTHS", 15)
+    status, found = run("new-shapes")
+    assert status == 0 and [each.name for each in found.results if each.speedup] == ["add at a new shape"]
 
 
 def test_a_workload_is_checked_against_stock(pretend_device, monkeypatch):
