@@ -82,7 +82,7 @@ class InterpreterDriver(Driver):
         signature = tuple(_lower(named[each.name], each.is_constexpr, flat) for each in declared)
         sizes = (*(grid(named) if callable(grid) else grid), 1, 1)[:3]
         if not warmup:
-            execute(Variant(kernel, kernel.fn.__name__, signature, ()), sizes, None, *flat)
+            execute(Variant(kernel, kernel.fn.__name__, signature, ()), sizes, None, *flat, poisons=False)
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Filled with NaN or -1, so that an element that no kernel writes shows."""

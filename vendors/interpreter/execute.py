@@ -20,14 +20,17 @@ from flag_gems.runtime.adapters import triton_private
 from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.concurrency.locks import fork_safe_lock
 from flag_gems.runtime.planning.variants import Constant, Variant
-from flag_gems.vendors.interpreter import libdevice, patching, repairs, shortcuts
+from flag_gems.vendors.interpreter import libdevice, logic, patching, repairs, shortcuts
 
 _lock = fork_safe_lock()  # the interpreter's state is global
 
 
 @functools.cache
 def _rewritten(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return interpreter.InterpretedFunction(fn).rewrite()
+    rewriter = interpreter.FunctionRewriter(fn)
+    rewriter.ast_transformer = logic.Transformer(rewriter.ast_transformer)
+    fn.__globals__.update(logic.FUNCTIONS)  # as Triton adds its own names
+    return rewriter.rewrite_ast()
 
 
 def _call_device_function(jit: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,15 +75,20 @@ def _argument(entry: Any, parameters: Iterator[Any]) -> Any:
     )
 
 
-def execute(variant: Variant, grid: tuple[int, ...], spans: dict[int, int] | None, *parameters: Any) -> None:
-    """`spans` has the bytes that each pointer parameter may reach, by position. An access outside them raises."""
+def execute(
+    variant: Variant, grid: tuple[int, ...], spans: dict[int, int] | None, *parameters: Any, poisons: bool = True
+) -> None:
+    """`spans` has the bytes that each pointer parameter may reach, by position. An access outside them raises.
+
+    With `poisons`, a masked load without `other` gives NaN or -1. Users' kernels count on the zeros that NVIDIA gives.
+    """
     builder = interpreter.interpreter_builder
     with interrupts.deferred(), _lock, np.errstate(all="ignore"):
         patches = _patches()
         for owner, name, value, _ in patches:
             setattr(owner, name, value)
         try:
-            repairs.allow_memory(None if spans is None else _ranges(spans, parameters))
+            repairs.allow_memory(None if spans is None else _ranges(spans, parameters), poisons)
             repairs.set_debug(bool(triton_private.as_jit(variant.kernel).debug))
             remaining = iter(parameters)
             arguments = [_argument(entry, remaining) for entry in variant.signature]

@@ -53,14 +53,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _number(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
 def _interpreted(compute: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
-        first = args[0]
+        first = next(each for each in args if isinstance(each, tl.tensor))
         assert first.dtype in (tl.float32, tl.float64), f"libdevice takes float32 or float64, not {first.dtype}"
-        data = compute(*(each.handle.data for each in args))
+        data = compute(*(each.handle.data if isinstance(each, tl.tensor) else _number(each) for each in args))
         dtype = tl.int1 if data.dtype == bool else first.dtype
         data = data if data.dtype == bool else data.astype(first.handle.data.dtype)
-        is_block = any(each.type.is_block() for each in args)
+        is_block = any(isinstance(each, tl.tensor) and each.type.is_block() for each in args)
         return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)) if is_block else dtype)
 
     return function

@@ -18,15 +18,16 @@ from flag_gems.vendors.interpreter.patching import FIRST_OPERAND, SEMANTIC
 Patch = Callable[[Any, str, Any], None]
 
 _allowed: list[tuple[int, int]] | None = None
+_poisons = True
 _OPTIONS = {
     debug: dataclasses.replace(interpreter.interpreter_builder.options, debug=debug, sanitize_overflow=False)
     for debug in (False, True)
 }
 
 
-def allow_memory(ranges: list[tuple[int, int]] | None) -> None:
-    global _allowed
-    _allowed = ranges
+def allow_memory(ranges: list[tuple[int, int]] | None, poisons: bool) -> None:
+    global _allowed, _poisons
+    _allowed, _poisons = ranges, poisons
 
 
 def set_debug(debug: bool) -> None:
@@ -64,7 +65,7 @@ def _repair_memory(patch: Patch) -> None:
 
     def checked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         _check_access(pointers, mask, 15)
-        if other is None and not has_other:  # undefined on a GPU, so not zero here
+        if other is None and not has_other and _poisons:  # undefined on a GPU, so not zero here
             dtype = pointers.get_element_ty()
             filler = np.array(-1, np.int64).reshape(1).view(interpreter._get_np_dtype(dtype))[0]
             other = TensorHandle(np.full(pointers.data.shape, filler), dtype)
