@@ -114,6 +114,12 @@ def test_the_implicit_gradient_is_that_of_many_steps(size):
     torch.testing.assert_close(ours, torch.autograd.grad(result, logits, grad)[0], atol=1e-4 * size, rtol=0)
 
 
+def test_the_implicit_gradient_of_a_result_that_has_not_converged():
+    logits, grad = 2 * t(256, 4, 4), t(256, 4, 4)
+    ours = flag_gems.mhc_bwd(flag_gems.sinkhorn_forward(logits, 3)[0], grad)
+    assert max(ours.sum(1).abs().max(), ours.sum(2).abs().max()) < 1e-3  # adding to a row or a column changes nothing
+
+
 def test_experts_in_the_layout_of_gptq_and_awq():
     def quantised(n, k):
         levels, zeros, scales = t.indices(16, 2, n, k), t.indices(16, 2, n, k // 32), t(2, n, k // 32) / 30

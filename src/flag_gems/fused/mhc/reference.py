@@ -54,8 +54,8 @@ def sinkhorn_backward(result: Tensor, grad: Tensor, steps: int) -> Tensor:
     matrix, grad, count = widened(result), widened(grad), result.shape[1]
 
     def times(vector: Tensor) -> Tensor:
-        by_row, by_column = vector.split(count, 1)
-        return vector + torch.cat([(matrix * by_column[:, None]).sum(2), (matrix * by_row[:, :, None]).sum(1)], 1)
+        weighted = matrix * (vector[:, :count, None] + vector[:, None, count:])
+        return torch.cat([weighted.sum(2), weighted.sum(1)], 1)
 
     residual = direction = torch.cat([(matrix * grad).sum(2), (matrix * grad).sum(1)], 1)
     solution, norm = torch.zeros_like(residual), residual.square().sum(1, keepdim=True)

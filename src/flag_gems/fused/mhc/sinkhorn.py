@@ -1,9 +1,8 @@
 """Sinkhorn normalisation of small matrices, R = diag(u) exp(M) diag(v) with unit row and column sums, and its gradient.
 
 The forward divides by the column sums and the row sums in turn. The backward differentiates the fixed point instead of
-the steps: dM = (dR - a[:, None] - b[None, :]) * R, where conjugate gradients solve
-
-    a + R b = row sums of R * dR,    R.T a + b = column sums of R * dR.
+the steps: dM = (dR - a[:, None] - b[None, :]) * R, where conjugate gradients find the a and b that make its rows and
+columns sum to zero. That system is positive semidefinite even if R has not converged, or was rounded.
 
 A program holds a [matrices, S, S] tile in registers.
 """
@@ -70,8 +69,8 @@ def gems_sinkhorn_backward(
     norm = _sums(residual_a * residual_a, 1) + _sums(residual_b * residual_b, 2)
     floor = _CONVERGED * norm
     for _ in range(steps):
-        product_a = direction_a + _sums(matrix * direction_b, 2)
-        product_b = direction_b + _sums(matrix * direction_a, 1)
+        weighted = matrix * (direction_a + direction_b)
+        product_a, product_b = _sums(weighted, 2), _sums(weighted, 1)
         curvature = _sums(direction_a * product_a, 1) + _sums(direction_b * product_b, 2)
         rate = tl.where(norm > floor, norm / curvature, 0.0)
         a, b = a + rate * direction_a, b + rate * direction_b
@@ -131,5 +130,5 @@ def sinkhorn_forward(M: Tensor, iters: int = 20) -> tuple[Tensor, Tensor]:
 
 
 def mhc_bwd(out: Tensor, dout: Tensor, cg_iters: int | None = None) -> Tensor:
-    """The gradient of the logits, in float32, from a converged Sinkhorn result (T, S, S) and its gradient."""
+    """The gradient of the logits, in float32, at the limit, from a Sinkhorn result (T, S, S) and its gradient."""
     return _backward(out, dout, 2 * out.shape[-1] if cg_iters is None else cg_iters)

@@ -29,6 +29,5 @@ def normalisations(t: Tensors) -> Cases:
     for count, size in ((11, 4), (3, 5), (0, 2)):
         logits = t(count, size, size)
         yield own("sinkhorn", logits, 5).but(tolerance=2.0)
-        # A result that is rounded to 16 bits is not doubly stochastic, and the solver's system is then indefinite.
         result = sinkhorn(logits.to(torch.promote_types(t.dtype, torch.float32)), 50)[0]
         yield own("sinkhorn_backward", result, t(count, size, size), 2 * size).but(tolerance=16.0)
