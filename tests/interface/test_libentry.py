@@ -123,6 +123,13 @@ def test_a_folder_of_ones_own_comes_first(tmp_path, monkeypatch):
         runtime.get_tuned_config("mm")
 
 
+def test_an_unknown_name_says_where_its_entries_go(device):
+    with pytest.raises(ValueError, match="GEMS_CONFIG_DIR"):
+        libentry()(triton.heuristics(runtime.get_heuristic_config("unknown"))(add_tanh))
+    with pytest.raises(TypeError, match="BLOCK.*GEMS_CONFIG_DIR"):
+        libtuner(runtime.get_tuned_config("unknown"), ["n"])(add_tanh)[(1,)](torch.ones(4, device=device), 4, 1.0)
+
+
 @pytest.mark.parametrize("options", [dict(strategy="nearest"), dict(strategy=["log"] * 2), dict(policy="random")])
 def test_bad_options_are_errors(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -71,9 +71,13 @@ class PointwiseFunction:
                 raise ValueError(f"{self._name} runs on {device} tensors") from None
             raise
 
+    def instantiate(self, ndim: int) -> PointwiseFunction:
+        """FlagGems has a function for each rank. This one takes any."""
+        return self
+
     def _call_into(self, operator: Any, args: tuple[Any, ...], outs: dict[str, Any]) -> Any:
         for name, value in outs.items():
-            if name not in self._outs:
+            if name not in self._outs and value is not None:
                 raise TypeError(f"{self._name} takes inputs by position and the keywords {self._outs}, not {name!r}")
             if not isinstance(value, torch.Tensor | None):
                 raise TypeError(f"{name} of {self._name} must be a Tensor, not {type(value).__name__}")
@@ -119,6 +123,9 @@ class PointwiseFunction:
                 p.bump_versions([out])
             outs.append(out)
         p.elementwise = True
+        p.interleaved = tuple(
+            each for each in (*outs, *tensors) if not each.is_dense()
+        )  # as in stock: too hard to tell
         is_double = any(each.dtype is torch.float64 for each in (*tensors, *outs))
         casts: list[Casts] = [
             (None, each.dtype if isinstance(each, TensorSpec) else _number_type(each, wanted, is_double))

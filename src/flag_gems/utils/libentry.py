@@ -19,6 +19,8 @@ from flag_gems.runtime.configs.tunable import current_store, milliseconds, scrat
 
 Strategy = str | Callable[[Any], Any] | None
 
+_UNKNOWN_NAME = "a name that it lacks. Set GEMS_CONFIG_DIR to the folder that has the kernel's entries"
+
 
 def _power_of_2(size: float) -> int:
     return triton.next_power_of_2(math.ceil(size))
@@ -63,6 +65,8 @@ def libentry() -> Callable[[Any], Any]:
             return kernel
         if _is_jit(kernel):
             return _OnDevice(kernel)
+        if getattr(kernel, "values", ()) is None:
+            raise ValueError(f"triton.heuristics was given None, as by get_heuristic_config for {_UNKNOWN_NAME}")
         kernel = copy.copy(kernel)
         kernel.fn = decorate(kernel.fn)
         if hasattr(kernel, "configs") and get_backend_state().device_name == "cpu":
@@ -88,6 +92,7 @@ class LibTuner(triton.KernelInterface):
             jit = jit.fn
         self.arg_names, self.keys = jit.arg_names, list(key)
         self.configs = list(configs) or [triton.Config({})]
+        self._has_configs = bool(configs)
         self.best_config: Any = None
         self.cache: dict[tuple[Any, ...], Any] = {}
         self._jit, self._options = jit, options
@@ -106,7 +111,14 @@ class LibTuner(triton.KernelInterface):
         self.best_config = config
         if config.pre_hook:
             config.pre_hook(named | config.all_kwargs())
-        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+        try:
+            return self.fn.run(*args, **kwargs, **config.all_kwargs())
+        except TypeError as error:
+            if self._has_configs:
+                raise
+            raise TypeError(
+                f"{error}. libtuner has no configs, as from get_tuned_config for {_UNKNOWN_NAME}"
+            ) from error
 
     def _choose(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A change to the kernel's source or to its configs starts afresh.
