@@ -63,6 +63,72 @@ def test_a_composite_runs_its_decomposition_on_our_kernels(name, mode, device):
     assert not flag_gems.all_registered_keys()
 
 
+def image(x):
+    return x.view(2, 2, 3, 2)
+
+
+def ctc(function, x):
+    return function(x.view(6, 1, 4).log_softmax(2), x.new_tensor([[1, 2]]).long(), [6], [2], reduction="sum")
+
+
+# The call in FlagGems' style, and in PyTorch's.
+CONVENTIONS = {
+    "addcdiv": (lambda f, x: f(x, x, x + 9, 0.5), lambda x: x.addcdiv(x, x + 9, value=0.5)),
+    "aminmax": (lambda f, x: f(x, None, False), lambda x: x.aminmax()),
+    "argmin": (lambda f, x: f(inp=x, dim=0, dtype=None), lambda x: x.argmin(0)),
+    "div_mode": (lambda f, x: f(x, 0.3, "floor"), lambda x: x.div(0.3, rounding_mode="floor")),
+    "vector_norm": (lambda f, x: f(x, 1, [1], True, torch.float64), lambda x: x.double().abs().sum(1, True)),
+    "clamp": (lambda f, x: f(x, maxi=0.5), lambda x: x.clamp(max=0.5)),
+    "cumsum": (lambda f, x: f(x), lambda x: x.cumsum(1)),
+    "dropout": (lambda f, x: f(x, 0.0)[0], lambda x: x),
+    "nonzero": (lambda f, x: f(x > 0, as_tuple=True), lambda x: torch.where(x > 0)),
+    "soft_margin_loss": (lambda f, x: f(x, x, "sum"), lambda x: F.soft_margin_loss(x, x, reduction="sum")),
+    "tril_out": (lambda f, x: f(x, 1), lambda x: x.tril(1)),
+    "zero_out": (lambda f, x: (f(y := x.clone()), y), lambda x: (x * 0, x * 0)),
+    "scatter_reduce_out": (
+        lambda f, x: f(x, 0, (x > 0).long(), x, "amax", x.clone()),
+        lambda x: x.scatter_reduce(0, (x > 0).long(), x, "amax"),
+    ),
+    "_conv_depthwise2d": (
+        lambda f, x: f(image(x), image(x)[:, :1], [3, 2], bias=None, stride=1, padding=1, dilation=1),
+        lambda x: F.conv2d(image(x), image(x)[:, :1], padding=1, groups=2),
+    ),
+    # These names select other ops than aten's of the same name.
+    "cauchy": (lambda f, x: f(x).shape, lambda x: x.shape),
+    "cdist": (lambda f, x: f(x, x + 1), lambda x: torch.cdist(x, x + 1)),
+    "ctc_loss": (ctc, lambda x: ctc(F.ctc_loss, x)),
+    "grid_sample": (
+        lambda f, x: f(image(x), image(x), padding_mode="border", align_corners=True),
+        lambda x: F.grid_sample(image(x), image(x), "bilinear", "border", True),
+    ),
+    "copy": (lambda f, x: f(x, x + 1), lambda x: x + 1),
+    "uniform": (lambda f, x: (f(y := x.clone(), from_=2, to=2), y)[1], lambda x: x * 0 + 2),
+}
+
+
+@pytest.mark.parametrize("name", CONVENTIONS)
+def test_flaggems_conventions(name, device):
+    x = torch.randn(4, 6, device=device)
+    before, (theirs, torchs) = x.clone(), CONVENTIONS[name]
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        torch.testing.assert_close(theirs(getattr(flag_gems, name), x), torchs(before), atol=1e-4, rtol=1e-4)
+    assert torch.equal(x, before) and counts("triton")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: flag_gems.abs(x, x),
+        lambda x: flag_gems.clamp(x, 0, mini=1),
+        lambda x: flag_gems.cumsum(x, 0, 6),
+        lambda x: flag_gems.sum(x, no_such_keyword=1),
+    ],
+)
+def test_a_call_that_fits_no_convention_raises(call, device):
+    with pytest.raises(TypeError):
+        call(torch.ones(2, 3, device=device))
+
+
 def test_gradients_of_a_composite(device):
     x, w, b = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 4), (5, 4), (5,)))
     grad = torch.randn(2, 3, 5, device=device)

@@ -36,6 +36,18 @@ def alpha_dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
 
 
 @_composite
+def _conv_depthwise2d(
+    input: Tensor, weight: Tensor, kernel_size: Sizes, bias: Maybe, stride: Sizes, padding: Sizes, dilation: Sizes
+) -> Tensor:
+    return torch.conv2d(input, weight, bias, stride, padding, dilation, input.shape[-3])
+
+
+@_composite
+def zero_out(input: Tensor, out: Maybe = None) -> Tensor:
+    return (input if out is None else out).zero_()
+
+
+@_composite
 def linear_backward(
     input: Tensor, grad_output: Tensor, weight: Tensor, output_mask: Sequence[bool]
 ) -> tuple[Maybe, Maybe, Maybe]:

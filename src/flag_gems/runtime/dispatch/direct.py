@@ -21,8 +21,9 @@ from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.declare import DECLARED, is_own, schema_for
 from flag_gems.runtime.declines import Decline
 from flag_gems.runtime.dispatch import external
+from flag_gems.runtime.dispatch.conventions import as_aten
 from flag_gems.runtime.dispatch.launchers import python_kernel
-from flag_gems.runtime.dispatch.names import aten_ops_by_name, keys_by_name
+from flag_gems.runtime.dispatch.names import called_op, keys_by_name
 from flag_gems.runtime.dispatch.overrides import get_overrides
 from flag_gems.runtime.dispatch.registry import Implementation
 from flag_gems.runtime.dispatch.stock import Stock
@@ -151,18 +152,18 @@ def _torch_function(name: str) -> Callable[..., Any] | None:
 def direct_call(name: str) -> Callable[..., Any] | None:
     """The function called `name`, or None.
 
-    It takes the aten op's arguments, with its planner's defaults if it has one, and else also the torch function's.
+    It takes the aten op's arguments, with its planner's defaults if it has one, FlagGems', and the torch function's.
     """
     state = get_backend_state()
     state.load()
-    keys = keys_by_name().get(name)
-    base = keys[0].partition(".")[0] if keys else aten_ops_by_name().get(name)
+    base = called_op(name)
     if base is None:
         function: Any = vars(F).get(name)
         if name.startswith("_") or getattr(function, "__module__", None) != F.__name__:
             return None
         return functools.wraps(function)(functools.partial(on_our_kernels, name, function))
-    packet, other = getattr(torch.ops.aten, base), None if keys else _torch_function(base)
+    packet, other = getattr(torch.ops.aten, base), _torch_function(base)
+    keys = [key for key in keys_by_name().get(name, ()) if key.partition(".")[0] == base]
     defaults = _planner_defaults(keys[0]) if keys else []
     schemas = [torch_private.schema_of(getattr(packet, each)) for each in packet.overloads()]
     is_factory = any(each.name == "device" and each.kwarg_only for schema in schemas for each in schema.arguments)
@@ -170,14 +171,19 @@ def direct_call(name: str) -> Callable[..., Any] | None:
     outs = outs if name.endswith("_out") else []
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if outs and kwargs.keys().isdisjoint(("out", *outs)):  # FlagGems also takes them by position
-            args, kwargs = args[: -len(outs)], kwargs | dict(zip(outs, args[-len(outs) :]))
+        if outs and kwargs.keys().isdisjoint(("out", *outs)) and len(args) > len(outs):
+            if all(isinstance(each, torch.Tensor) for each in args[-len(outs) :]):  # FlagGems takes them by position
+                args, kwargs = args[: -len(outs)], kwargs | dict(zip(outs, args[-len(outs) :]))
         kwargs = {each: value for position, each, value in defaults if position >= len(args)} | kwargs
         if is_factory and kwargs.get("device") is None:
             if not any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values())):
                 kwargs["device"] = torch.device(state.device_name)
-        function = packet if other is None or torch_private.takes_arguments(base, args, kwargs) else other
-        return on_our_kernels(base, function, *args, **kwargs)
+        # `F.nll_loss` and its kin take more ranks than the aten ops of their names.
+        is_functional = other is not None and not outs and isinstance(kwargs.get("reduction"), str)
+        bound = None if is_functional else as_aten(base, schemas, args, kwargs)
+        if bound is None:
+            return on_our_kernels(base, other or packet, *args, **kwargs)
+        return on_our_kernels(base, packet, *bound[0], **bound[1])
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = f"`torch.ops.aten.{base}`, computed by Triton kernels wherever there is one."

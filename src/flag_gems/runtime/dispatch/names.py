@@ -51,6 +51,11 @@ _ALIASES = {
     **dict.fromkeys(("xor_", "xor_scalar_"), "bitwise_xor_"),
 }
 
+# Aten has ops of these names, but the direct calls run the op beneath: one that returns more, or works in place.
+_BENEATH = """batch_norm batch_norm_backward dropout group_norm layer_norm log_softmax nll_loss softmax
+exponential log_normal put random uniform zero _foreach_copy _foreach_zero _fused_adam _fused_sgd _amp_update_scale
+_amp_foreach_non_finite_check_and_unscale""".split()
+
 
 def function_names(key: str) -> list[str]:
     """The function names that stand for `key`, the usual one first. `_softmax.out` is `softmax` and `softmax_out`."""
@@ -99,3 +104,15 @@ def aten_ops_by_name() -> dict[str, str]:
     derived = {name: base for key, base in bases.items() for name in function_names(key)}
     derived |= {f"{base}_out": base for key, base in bases.items() if key.endswith("out")}
     return {**derived, **_ALIASES, **{base: base for base in bases.values()}}
+
+
+def called_op(name: str) -> str | None:
+    """The aten op that the direct call `name` runs.
+
+    As a selector `cdist` is `_cdist_forward` and `cauchy` is `cauchy_`, but a call means the op of that very name.
+    """
+    if name == "grid_sample":  # a function of `torch.nn.functional`, and no aten op
+        return None
+    keys = [key for key, each in _IRREGULAR.items() if each == name] or keys_by_name().get(name)
+    named = aten_ops_by_name().get(name)
+    return keys[0].partition(".")[0] if keys and (named != name or name in _BENEATH) else named
