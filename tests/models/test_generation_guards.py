@@ -272,3 +272,11 @@ def test_a_users_code_finds_the_cache_that_was_passed_in_up_to_date():
     look = lambda tokens, scores: lengths.append(cache.get_seq_length()) or scores  # noqa: E731
     ours.generate(**prompt(), **{CACHE: cache}, max_new_tokens=4, logits_processor=[look])
     assert lengths == [6, 7, 8, 9] and "a cache is passed in" in reason(ours)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_takes_the_ordinary_path():
+    ours, stock = twins()
+    mlp = ours.model.layers[0].mlp
+    mlp.up_proj = torch.jit.script(mlp.up_proj)
+    assert_same(ours, stock, prompt(), because="scripted", max_new_tokens=2)

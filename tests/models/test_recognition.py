@@ -201,6 +201,62 @@ def test_applying_changes_no_weight_and_no_random_state(device):
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
+class HasNoWidth(nn.Linear):
+    """As PEFT's wrapper of a norm."""
+
+    def __init__(self):
+        super().__init__(hand.WIDTH, hand.WIDTH)
+        self.in_features = None
+
+
+class RaisesKeyError(nn.Module):
+    """As the models of diffusers."""
+
+    def __getattr__(self, name):
+        return {}[name] if name == "tanh" else super().__getattr__(name)
+
+    def forward(self, x):
+        return x.tanh()
+
+
+class HasABrokenProperty(nn.Tanh):
+    in_features = property(lambda self: 1 / 0)
+
+
+class HasAFinaliser(nn.Tanh):
+    finalised = []
+
+    def __init__(self):
+        super().__init__()
+        self.is_built = True
+
+    def __del__(self):
+        self.finalised.append(hasattr(self, "is_built"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "make",
+    [
+        HasNoWidth,
+        RaisesKeyError,
+        HasABrokenProperty,
+        HasAFinaliser,
+        pytest.param(lambda: nn.LazyLinear(hand.WIDTH), id="lazy"),
+        pytest.param(lambda: torch.jit.script(nn.LayerNorm(hand.WIDTH)), id="scripted"),
+    ],
+)
+def test_an_unusual_module_keeps_its_own_code(make, device):
+    mlp = hand.mlp(hand.MLPS["up first"])
+    mlp.a, x = make(), randn(3, hand.WIDTH)
+    model = flag_gems.apply_kernels(nn.Sequential(mlp, make(), hand.norm(hand.NORMS["llama"])).to(device))
+    flag_gems.reset_stats()
+    ours, raised = model(x), [each for each in flag_gems.kernel_report(model) if "raised" in str(each.reason)]
+    assert "norm" in ops_run() and bool(raised) == (make is HasABrokenProperty)
+    torch.testing.assert_close(ours, flag_gems.remove_kernels(model)(x))
+    assert all(HasAFinaliser.finalised)
+
+
 def test_the_report_is_a_table(device):
     norms = [hand.norm(hand.NORMS["llama"]) for _ in range(3)]
     model = nn.Sequential(*norms, hand.norm(hand.NOT_NORMS["clamp"])).to(device)

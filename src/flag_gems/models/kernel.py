@@ -97,7 +97,12 @@ class ModuleKernel(MetaKernel):
     @classmethod
     def survey(cls, model: nn.Module) -> Iterator[tuple[str, Any, patching.Patch | str]]:
         for name, module in patching.parts(model):
-            verdict = cls.examine(module) if isinstance(module, nn.Module) else cls.examine_processor(module)
+            if patching.is_opaque(module):
+                continue
+            try:
+                verdict = cls.examine(module) if isinstance(module, nn.Module) else cls.examine_processor(module)
+            except Exception as error:  # the class is anyone's, and its properties may do anything
+                verdict = f"inspecting it raised {error!r}"
             if isinstance(verdict, dict) and patching.has_foreign_forward(module):
                 verdict = "something else has replaced its forward"
             if verdict is not None:

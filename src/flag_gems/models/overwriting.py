@@ -79,7 +79,8 @@ def overwrites_inputs(forward: Any) -> bool:
 
 def exposed_in(model: nn.Module) -> set[int]:
     """The ids of the modules whose input may be overwritten."""
-    overwriting = [each for each in model.modules() if overwrites_inputs(original_class(each).forward)]
+    modules = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+    overwriting = [each for each in modules if overwrites_inputs(original_class(each).forward)]
     return {id(each) for parent in overwriting for each in parent.modules()}
 
 

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from flag_gems.models import old_pickles
 from flag_gems.models.functions import (
@@ -29,7 +31,7 @@ from flag_gems.models.functions import (
 )
 from flag_gems.models.origins import is_stock
 from flag_gems.runtime import device
-from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, is_transforming
+from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, is_transforming, registered_in
 from flag_gems.runtime.configs.unmeasured import UNMEASURED, stays_with_stock
 from flag_gems.runtime.dispatch.slots import load_kernels
 from flag_gems.runtime.observe import record
@@ -68,6 +70,13 @@ def parts(model: nn.Module) -> Iterator[tuple[str, Any]]:
 def original_class(module: Any) -> Any:
     """The class without our patches. A wrapper such as `fully_shard` may have subclassed the class that we made."""
     return getattr(type(module), "gems_base", type(module))
+
+
+def is_opaque(module: Any) -> bool:
+    """Whether we must neither inspect nor copy it: TorchScript, a lazy module without weights yet, or a module whose
+    finaliser would run for the copy."""
+    is_unbuilt = isinstance(module, LazyModuleMixin) and any(map(is_lazy, registered_in(module).values()))
+    return is_unbuilt or isinstance(module, torch.jit.ScriptModule) or hasattr(type(module), "__del__")
 
 
 def _patches(module: Any) -> _Patches:

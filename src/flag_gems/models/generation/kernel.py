@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from flag_gems.models.generation import guards, store
 from flag_gems.models.kernel import KernelType, ModuleKernel
-from flag_gems.models.patching import Patch, is_ours, original_class
+from flag_gems.models.patching import Patch, is_opaque, is_ours, original_class
 from flag_gems.runtime.adapters.torch_private import has_hooks, is_under_dispatch_mode
 from flag_gems.runtime.observe import watch
 
@@ -38,6 +38,9 @@ def _obstacle(model: Any, modules: list[nn.Module], input_ids: Tensor, config: A
         return f"{input_ids.device.type} has no CUDA graphs"
     if is_compiling() or is_under_dispatch_mode() or watch.observers or has_hooks(nn.Module()):
         return "the call is being traced or observed"
+    opaque = next(filter(is_opaque, modules), None)
+    if opaque is not None:
+        return f"a {type(opaque).__name__} is scripted, lazy or has a finaliser"
     hooked = next(filter(guards.runs_other_code, modules), None)
     if hooked is not None:
         return f"a {type(hooked).__name__} has hooks, or is offloaded or compiled"

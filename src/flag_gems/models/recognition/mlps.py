@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from flag_gems.fused.activation.reference import ACTIVATIONS, gated
 from flag_gems.models.functions import required_arguments
-from flag_gems.models.patching import original_class
+from flag_gems.models.patching import is_opaque, original_class
 from flag_gems.models.recognition.calls import Call, Kind, verdict
 from flag_gems.models.recognition.recording import Step
 from flag_gems.models.recognition.sizes import Unrecognised
-from flag_gems.models.recognition.specimen import Specimen, specimen_of
+from flag_gems.models.recognition.specimen import Specimen, specimen_of, widths_of
 from flag_gems.models.recognition.tracing import Trace, agree
 from flag_gems.models.recognition.words import has_effects
 from flag_gems.runtime.adapters.torch_private import registered_in
@@ -139,7 +139,7 @@ def match_activation(specimen: Specimen, call: Call) -> Activation:
 def mlp_of(module: nn.Module) -> GatedMLP | Activation | str | None:
     """What the module computes, why that is no gated MLP, or None if it is not built like one."""
     children = [each for each in registered_in(module).values() if each is not None]
-    if len(children) > 8 or any(isinstance(each, (Tensor, nn.ModuleList)) for each in children):
+    if is_opaque(module) or len(children) > 8 or any(isinstance(each, (Tensor, nn.ModuleList)) for each in children):
         return None
     if isinstance(module, (nn.Sequential, nn.ModuleList)) or required_arguments(original_class(module).forward) != 2:
         return None
@@ -147,7 +147,7 @@ def mlp_of(module: nn.Module) -> GatedMLP | Activation | str | None:
     if not is_named_so and has_effects(original_class(module).forward):
         return None  # as attention has, whose layers would each need a specimen of their own
     specimen = specimen_of(module)
-    width = next((getattr(each, "in_features") for each in children if hasattr(each, "in_features")), 64)  # noqa: B009
+    width = next(filter(None, [widths_of(each)[0] for each in children]), 64)
     call = Call((Kind(torch.float32, 3, width),), training=module.training)
     found = verdict(match_mlp, specimen, call)
     if isinstance(found, str) and not children:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flag_gems.fused.normalization.norm import LONGEST_ROW
 from flag_gems.models.functions import required_arguments
-from flag_gems.models.patching import original_class
+from flag_gems.models.patching import is_opaque, original_class
 from flag_gems.models.recognition.calls import Call, Kind, verdict
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.specimen import Specimen, specimen_of
@@ -121,6 +121,8 @@ def match_norm(specimen: Specimen, call: Call) -> Norm:
 
 def norm_of(module: nn.Module) -> Norm | str | None:
     """What the module computes from float32 input, why that is no norm, or None if it is not built like one."""
+    if is_opaque(module):
+        return None
     registered = [each for each in registered_in(module).values() if each is not None]
     is_small = all(isinstance(each, Tensor) and each.ndim < 3 and each.numel() <= 1 << 16 for each in registered)
     if not is_small or len(registered) > 3 or isinstance(module, (nn.Linear, nn.Embedding, nn.ModuleList)):

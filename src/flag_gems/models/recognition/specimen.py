@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from flag_gems.models.functions import globals_of
-from flag_gems.models.patching import original_class
+from flag_gems.models.patching import is_opaque, original_class
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.words import AUTOCAST, MOST_WORDS, check_pure, strings_of, words_of
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, registered_in
@@ -44,7 +44,8 @@ def _is_comparable(value: Any) -> bool:
 
 def _is_inlined(child: nn.Module) -> bool:
     """An activation is traced with its parent. A child with state of its own, or dropout, is a leaf."""
-    return not registered_in(child) and not isinstance(child, Leaf) and not type(child).__name__.startswith("Dropout")
+    is_leaf = isinstance(child, Leaf) or is_opaque(child) or type(child).__name__.startswith("Dropout")
+    return not (is_leaf or registered_in(child))
 
 
 class Leaf(nn.Module):
@@ -54,7 +55,7 @@ class Leaf(nn.Module):
 
     def __init__(self, child: Any) -> None:
         super().__init__()
-        self.widths = _widths(child)
+        self.widths = widths_of(child)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.answer(*args, **kwargs)
@@ -65,7 +66,7 @@ class Leaf(nn.Module):
         raise Unrecognised(f"it reads {name} of a child")
 
 
-def _widths(child: Any) -> tuple[int | None, int | None]:
+def widths_of(child: Any) -> tuple[int | None, int | None]:
     """The lengths of a row of its input and of its result, where it tells them."""
     if isinstance(child, Leaf):
         return child.widths
@@ -126,7 +127,7 @@ class Specimen:
             self._follow(inner.func)
         elif isinstance(inner, FunctionType):
             self._follow_function(inner)
-        elif isinstance(inner, nn.Module):
+        elif isinstance(inner, nn.Module) and not isinstance(inner, torch.jit.ScriptModule):
             self._follow(type(inner).forward)
         elif isinstance(inner, ModuleType):
             if inner.__name__.partition(".")[0] not in ("torch", "numpy", *sys.stdlib_module_names):
@@ -174,7 +175,7 @@ class Specimen:
             value = own.get(name)
             if inspect.ismethod(value) and value.__self__ is module:  # as some of transformers' activations keep
                 vars(blank)[name] = MethodType(self._copy(value.__func__, f"{path}{name}.__func__"), blank)
-            elif name in own or (not hasattr(cls, name) and hasattr(module, name)):
+            elif name in own or (not hasattr(cls, name) and _has(module, name)):
                 vars(blank)[name] = self._copy(getattr(module, name), path + name)
             elif not hasattr(cls, name):
                 self._absent.append((path, name))
@@ -187,7 +188,7 @@ class Specimen:
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
         if isinstance(value, nn.Module):
             if not _is_inlined(value):
-                self.leaves[path] = _widths(value)
+                self.leaves[path] = widths_of(value)
                 return Leaf(value)
             self.inlined[path] = original_class(value)
             return self._copy_module(value, f"{path}.")
@@ -201,7 +202,7 @@ class Specimen:
             return self._attributes[path]
         if path.count(".") > 3:
             return None
-        names = [name for name in sorted(self.words) if not name.startswith("__") and hasattr(value, name)]
+        names = [name for name in sorted(self.words) if not name.startswith("__") and _has(value, name)]
         self._note_missing(f"{path}.", self.words.difference(names))
         return SimpleNamespace(**{name: self._copy(getattr(value, name), f"{path}.{name}") for name in names})
 
@@ -240,12 +241,20 @@ class Specimen:
             return False
         holders = {"": module, **{f"{path}.": operator.attrgetter(path)(module) for path in self.inlined}}
         present = {path: _own_attributes(each) for path, each in holders.items()}
-        is_alike = all(_widths(each) == self.leaves[path] for path, each in leaves.items())
+        is_alike = all(widths_of(each) == self.leaves[path] for path, each in leaves.items())
         return is_alike and not any(name in present[path] for path, name in self._absent)
 
     def check_pure(self, follows_loops: bool = False) -> None:
         harmless = {"range", *["append"] * (not self._has_containers)} if follows_loops else set()
         check_pure(self.words - harmless, bool(self.leaves), self._has_containers)
+
+
+def _has(holder: Any, name: str) -> bool:
+    """We ask for names that the code may never read. The `__getattr__` of diffusers raises `KeyError` for some."""
+    try:
+        return hasattr(holder, name)
+    except Exception:
+        return False
 
 
 def _read(holder: Any, path: tuple[str, ...]) -> Any:

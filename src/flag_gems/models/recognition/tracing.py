@@ -62,7 +62,7 @@ def isolated(function: Callable[..., T], *args: Any) -> T | str:
             return pool.submit(function, *args).result()
         except Unrecognised as reason:
             return str(reason)
-        except (IndexError, RuntimeError) as error:  # shapes that no matcher expects
+        except Exception as error:  # shapes and attributes that no matcher expects
             return f"comparing it with our formulas raised {type(error).__name__}"
 
 
