@@ -18,7 +18,8 @@ from flag_gems.utils.type_utils import get_accumulator_dtype
 @libentry()
 @triton.jit
 def extremes(ends, places, x, n):
-    at, dtype = tl.arange(0, 8), x.type.element_ty
+    at = tl.arange(0, 8)
+    dtype: tl.constexpr = x.type.element_ty
     low, high = tl.load(x + at, at < n, get_dtype_max(dtype)), tl.load(x + at, at < n, get_dtype_min(dtype))
     low, low_at = tl.reduce((low, at), 0, tle.minimum_with_index_tie_break_right)
     high, high_at = tl.reduce((high, at), 0, tle.maximum_with_index_tie_break_right)

@@ -5,8 +5,6 @@ import triton.language as tl
 
 from flag_gems.engines.maths import libdevice
 
-div_rn, div_rz, fmod, trunc = libdevice.div_rn, libdevice.div_rz, libdevice.fmod, libdevice.trunc
-
 
 @triton.jit
 def program_id(axis: tl.constexpr):
@@ -16,6 +14,27 @@ def program_id(axis: tl.constexpr):
 @triton.jit
 def num_programs(axis: tl.constexpr):
     return tl.num_programs(axis).to(tl.int64)
+
+
+# Not aliases: the compiler finds a target's libdevice only through a kernel's own globals.
+@triton.jit
+def div_rn(x, y):
+    return libdevice.div_rn(x, y)
+
+
+@triton.jit
+def div_rz(x, y):
+    return libdevice.div_rz(x, y)
+
+
+@triton.jit
+def fmod(x, y):
+    return libdevice.fmod(x, y)
+
+
+@triton.jit
+def trunc(x):
+    return libdevice.trunc(x)
 
 
 @triton.jit
