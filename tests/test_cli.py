@@ -24,6 +24,14 @@ def test_demo():
     assert ("times mean nothing" in done.stdout) == (not torch.cuda.is_available())
 
 
+@pytest.mark.parametrize("words", ["a.py -j 2 -- --steps 3", "-j 2 a.py -- --steps 3", "-j 2 -- a.py --steps 3"])
+def test_options_may_come_between_a_script_and_its_arguments(words, monkeypatch):
+    monkeypatch.setattr("flag_gems.cli.warmup.run", lambda arguments: (arguments.what, arguments.jobs))
+    assert main(["warmup", *words.split()]) == (["a.py", "--steps", "3"], 2)
+    with pytest.raises(SystemExit):
+        main(["warmup", "--mistyped", *words.split()])
+
+
 def test_bench_lists_its_names_and_refuses_others(capsys):
     assert main(["bench", "--list"]) == 0
     assert "softmax" in capsys.readouterr().out

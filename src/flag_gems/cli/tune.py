@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compile-only", action="store_true", help="fill Triton's cache for a later run; time nothing")
     parser.add_argument("--measurements", type=Path, metavar="FOLDER", help="keep every timing here, not in the cache")
     parser.add_argument(
-        "--export", type=Path, metavar="FOLDER", help="update heuristics.yaml and routing.yaml there from the timings"
+        "--export", type=Path, metavar="FOLDER", help="update the rule files there from the timings"
     )
 
 
