@@ -83,6 +83,7 @@ CONVENTIONS = {
     "dropout": (lambda f, x: f(x, 0.0)[0], lambda x: x),
     "nonzero": (lambda f, x: f(x > 0, as_tuple=True), lambda x: torch.where(x > 0)),
     "soft_margin_loss": (lambda f, x: f(x, x, "sum"), lambda x: F.soft_margin_loss(x, x, reduction="sum")),
+    "softmax": (lambda f, x: f(x, 1, dtype=torch.float64), lambda x: x.double().softmax(1)),
     "tril_out": (lambda f, x: f(x, 1), lambda x: x.tril(1)),
     "zero_out": (lambda f, x: (f(y := x.clone()), y), lambda x: (x * 0, x * 0)),
     "scatter_reduce_out": (
@@ -92,6 +93,12 @@ CONVENTIONS = {
     "_conv_depthwise2d": (
         lambda f, x: f(image(x), image(x)[:, :1], [3, 2], bias=None, stride=1, padding=1, dilation=1),
         lambda x: F.conv2d(image(x), image(x)[:, :1], padding=1, groups=2),
+    ),
+    "_resize_output": (lambda f, x: f(x.t(), [5], x.device), lambda x: x.t().flatten()[:5]),
+    "_resize_output_": (lambda f, x: f(flag_gems.neg(x), [2, 3], x.device), lambda x: -x[0].view(2, 3)),
+    "_functional_assert_async": (
+        lambda f, x: f(x[0, 0] < 99, "too large", flag_gems._make_dep_token().fill_(1)),
+        lambda x: x.new_ones(()),
     ),
     # These names select other ops than aten's of the same name.
     "cauchy": (lambda f, x: f(x).shape, lambda x: x.shape),

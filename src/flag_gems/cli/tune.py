@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wide", action="store_true", help="search the wider spaces, as USE_FLAGTUNE=1 does")
     parser.add_argument("--compile-only", action="store_true", help="fill Triton's cache for a later run; time nothing")
     parser.add_argument("--measurements", type=Path, metavar="FOLDER", help="keep every timing here, not in the cache")
-    parser.add_argument(
-        "--export", type=Path, metavar="FOLDER", help="update the rule files there from the timings"
-    )
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="update the rule files there from the timings")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flag_gems.runtime.dispatch.left_out import no_such_name
+from flag_gems.runtime.dispatch.left_out import ADVICE, no_such_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +24,7 @@ def direct(name: str) -> Callable[[F], F]:
 def function(name: str) -> Callable[..., Any] | None:
     from flag_gems.runtime.dispatch.direct import direct_call
 
-    if name.startswith("__") and not _OPERATOR.fullmatch(name):
+    if name in ADVICE or (name.startswith("__") and not _OPERATOR.fullmatch(name)):
         return None
     derived = direct_call(name)  # loads the ops
     return _SPELLED_OUT.get(name, derived)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops import direct
+from flag_gems.runtime.backend import get_backend_state
 from flag_gems.runtime.dispatch.direct import on_our_kernels
 
 Maybe = Tensor | None
@@ -40,6 +41,29 @@ def _conv_depthwise2d(
     input: Tensor, weight: Tensor, kernel_size: Sizes, bias: Maybe, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> Tensor:
     return torch.conv2d(input, weight, bias, stride, padding, dilation, input.shape[-3])
+
+
+@_composite
+def _resize_output_(input: Tensor, size: Sequence[int], device: torch.device | str) -> Tensor:
+    if torch.device(device).type != input.device.type:
+        raise RuntimeError(f"expected a tensor on {device}, but it is on {input.device}")
+    return input.resize_(size)
+
+
+@_composite
+def _resize_output(input: Tensor, size: Sequence[int], device: torch.device | str) -> Tensor:
+    return input.to(device, copy=True, memory_format=torch.contiguous_format).resize_(size)
+
+
+@_composite
+def _make_dep_token(*, device: torch.device | str | None = None, **options: Any) -> Tensor:
+    return torch.empty((), device=device or get_backend_state().device_name, **options)
+
+
+@_composite
+def _functional_assert_async(input: Tensor, assert_msg: str, dep_token: Tensor) -> Tensor:
+    torch.ops.aten._assert_async(input, assert_msg)
+    return dep_token.clone()
 
 
 @_composite

@@ -162,7 +162,7 @@ def direct_call(name: str) -> Callable[..., Any] | None:
         if name.startswith("_") or getattr(function, "__module__", None) != F.__name__:
             return None
         return functools.wraps(function)(functools.partial(on_our_kernels, name, function))
-    packet, other = getattr(torch.ops.aten, base), _torch_function(base)
+    packet, other = getattr(torch.ops.aten, base), _torch_function(name) or _torch_function(base)
     keys = [key for key in keys_by_name().get(name, ()) if key.partition(".")[0] == base]
     defaults = _planner_defaults(keys[0]) if keys else []
     schemas = [torch_private.schema_of(getattr(packet, each)) for each in packet.overloads()]
@@ -174,15 +174,15 @@ def direct_call(name: str) -> Callable[..., Any] | None:
         if outs and kwargs.keys().isdisjoint(("out", *outs)) and len(args) > len(outs):
             if all(isinstance(each, torch.Tensor) for each in args[-len(outs) :]):  # FlagGems takes them by position
                 args, kwargs = args[: -len(outs)], kwargs | dict(zip(outs, args[-len(outs) :]))
-        kwargs = {each: value for position, each, value in defaults if position >= len(args)} | kwargs
         if is_factory and kwargs.get("device") is None:
             if not any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values())):
                 kwargs["device"] = torch.device(state.device_name)
         # `F.nll_loss` and its kin take more ranks than the aten ops of their names.
         is_functional = other is not None and not outs and isinstance(kwargs.get("reduction"), str)
-        bound = None if is_functional else as_aten(base, schemas, args, kwargs)
+        left_out = {each: value for position, each, value in defaults if position >= len(args)}
+        bound = None if is_functional else as_aten(base, schemas, args, left_out | kwargs)
         if bound is None:
-            return on_our_kernels(base, other or packet, *args, **kwargs)
+            return on_our_kernels(base, other or packet, *args, **(kwargs if other else left_out | kwargs))
         return on_our_kernels(base, packet, *bound[0], **bound[1])
 
     call.__name__ = call.__qualname__ = name

@@ -12,7 +12,10 @@ _BY_ADVICE = {
         _fused_rms_norm_forward rms_norm_forward te_rmsnorm_fwd te_rmsnorm_bwd fused_q_kv_rmsnorm""",
     "`nll_loss_nd`, which has a gradient": "nll_loss_nd_forward nll_loss_nd_backward",
     "`cumsum`, divided by the sum": "normed_cumsum",
+    "`_convert_weight_to_int4pack` and `_weight_int4pack_mm`, which PyTorch has on CUDA": """
+        _dyn_quant_pack_4bit_weight _weight_int4pack_mm_with_scales_and_zeros""",
     "`addmm`": "matmuladd",
+    "`mhc_pre`, which also projects and merges the streams": "hc_split_sinkhorn",
     "`add`, with the beams' scores as a column": "beam_search_score beam_search_score_",
     "`mm`, with `out_dtype=torch.float32`": "router_gemm",
     "`index_select`, and multiply by the scales": "gather_block_quantized",
