@@ -100,6 +100,10 @@ CONVENTIONS = {
         lambda f, x: f(x[0, 0] < 99, "too large", flag_gems._make_dep_token().fill_(1)),
         lambda x: x.new_ones(()),
     ),
+    "_batch_norm_no_update": (
+        lambda f, x: f(x, x[0], x[1], x[2], x[3].abs(), 0.1, 0.5)[0],
+        lambda x: (x - x[2]) * (x[3].abs() + 0.5).rsqrt() * x[0] + x[1],
+    ),
     # These names select other ops than aten's of the same name.
     "cauchy": (lambda f, x: f(x).shape, lambda x: x.shape),
     "cdist": (lambda f, x: f(x, x + 1), lambda x: torch.cdist(x, x + 1)),

@@ -32,6 +32,15 @@ def instance_norm(
 
 
 @_composite
+def _batch_norm_no_update(
+    input: Tensor, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    """Aten's calls the CPU's kernel on any device. The last result is cuDNN's reserve, which is empty."""
+    results = torch.native_batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
+    return *results, input.new_empty(0, dtype=torch.uint8)
+
+
+@_composite
 def alpha_dropout(input: Tensor, p: float = 0.5, train: bool = True) -> Tensor:
     return torch.alpha_dropout(input, p, train)
 

@@ -6,7 +6,8 @@ _BY_ADVICE = {
     "the op without the last underscore, and `copy_`": """
         amin_ expand_ special_erfinv_ special_shifted_chebyshev_polynomial_u_""",
     "`scaled_dot_product_attention`, which has a gradient": """
-        ScaleDotProductAttention scaled_dot_product_attention_forward scaled_dot_product_attention_backward""",
+        ScaleDotProductAttention scaled_dot_product_attention_forward scaled_dot_product_attention_backward
+        _scaled_dot_product_fused_attention_overrideable""",
     "`flash_attn_varlen_func`, which needs no scheduler metadata": "flash_attn_varlen_opt_func get_scheduler_metadata",
     "`rms_norm`, which has a gradient": """
         _fused_rms_norm_forward rms_norm_forward te_rmsnorm_fwd te_rmsnorm_bwd fused_q_kv_rmsnorm""",
