@@ -36,6 +36,12 @@ def test_a_strided_tensor_has_no_wide_loads(target):
 
 
 @TARGETS
+def test_a_tile_compiles_with_an_operand_that_is_the_same_all_over_it(target):
+    x, mask = torch.empty(24, 1536, 384).permute(2, 0, 1), torch.empty(24, 1, dtype=torch.bool)
+    assert compiled(target, call("masked_fill.Scalar", x, mask, -1.0)).metadata.name.endswith("_tiled")
+
+
+@TARGETS
 def test_an_exact_float32_matmul_has_no_matrix_instructions(target):
     a = torch.empty(4, 4)
     half, exact = (compiled(target, call("mm", each, each)) for each in (a.half(), a))

@@ -41,11 +41,11 @@ def _locate(access, coordinates):
 
 
 @triton.jit
-def _read(source, index, coordinates, mask):
+def _read(source, index, coordinates, mask, PADDING: tl.constexpr):
     if source.MODE == DENSE:
         value = tl.load(source.data + index, mask)
     elif source.MODE == STRIDED or source.MODE >= DOWN:
-        value = tl.load(_locate(source, coordinates), mask)
+        value = tl.load(_locate(source, coordinates), mask, PADDING)
     elif source.MODE == SINGLE:
         value = tl.load(source.data)
     elif source.MODE == POSITION:
@@ -65,14 +65,14 @@ def _write(target, value, index, coordinates, mask):
 
 
 @triton.jit
-def _apply(outs, ins, index, coordinates, mask, FN: tl.constexpr):
+def _apply(outs, ins, index, at, mask, FN: tl.constexpr, PADDING: tl.constexpr = None):
     # In one expression: an assignment or a return would make run-time values of the constants.
-    results = FN(*[each.data if each.MODE == CONSTANT else _read(each, index, coordinates, mask) for each in ins])
+    results = FN(*[each.data if each.MODE == CONSTANT else _read(each, index, at, mask, PADDING) for each in ins])
     if len(outs) == 1:
-        _write(outs[0], results, index, coordinates, mask)
+        _write(outs[0], results, index, at, mask)
     else:
         for i in tl.static_range(len(outs)):
-            _write(outs[i], results[i], index, coordinates, mask)
+            _write(outs[i], results[i], index, at, mask)
 
 
 @triton.jit
@@ -129,4 +129,5 @@ def tiled(
     for dim in tl.static_range(len(batch)):
         coordinates = coordinates + (tile[dim],)
     coordinates = coordinates + _along_side(row, row_divisors) + _along_side(col, col_divisors)
-    _apply(outs, ins, row + col, coordinates, (row < rows) & (col < cols), FN)
+    # Much of a tile may be padding, and zeros there would send a division down its slow path.
+    _apply(outs, ins, row + col, coordinates, (row < rows) & (col < cols), FN, 1)

@@ -55,6 +55,8 @@ class Transposition(NamedTuple):
         sides = self.row_dims, self.col_dims
         if any(self._along(dims, walk)[-1] == 1 for dims in sides):
             return None
+        if not any(walk[dim] for dims in sides for dim in dims):  # Triton 3.6 aborts on a hint about a single address
+            return None
         down, across = (walk[dims[-1]] for dims in sides)
         return 0 if down and (down < across or not across) else 1
 
