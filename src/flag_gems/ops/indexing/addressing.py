@@ -22,6 +22,7 @@ from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.dtypes import INDICES
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 from flag_gems.runtime.planning.symbolic import gcd
+from flag_gems.runtime.planning.variants import constant
 
 _WIDTHS = (2048, 1024, 256, 64, 16, 8, 4)
 
@@ -100,9 +101,18 @@ class Columns(NamedTuple):
     plain_unit: int
 
 
+class ColumnDims(NamedTuple):
+    """The dims that the columns span, the innermost last. The size of the outermost is left zero."""
+
+    sizes: Sequence[Any]
+    table_strides: Sequence[int]
+    plain_strides: Sequence[int]
+
+
 class Lowered(NamedTuple):
     rows: Rows
     columns: Columns
+    column_dims: ColumnDims
     offset_type: torch.dtype
 
     @property
@@ -131,7 +141,8 @@ def lower(access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, co
 
     Args:
         plain: None if the source is a scalar.
-        columns: which dim may become the columns: "none", the "innermost", or "any". It must be a dim of the table.
+        columns: which dims become the columns, of those of the table along which no index varies: "none", the
+            "innermost" dim if it is such a one, or "all". With several, a kernel has to use `column_dims`.
         order: rows are numbered by the dims of the "access", or along the memory of the "table" or the "plain" tensor.
     """
     shape = access.shape
@@ -145,15 +156,20 @@ def lower(access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, co
         dims.sort(key=lambda d: min(steps) if access.dims[d] is None else table_strides[d], reverse=True)
     walks = [[each[d] for d in dims] for each in (plain_strides, table_strides, *[each.strides for each in indices])]
     sizes, strides = coalesce([shape[d] for d in dims], walks, order == "plain")
-    candidates = range(len(sizes))[::-1][: {"none": 0, "innermost": 1, "any": None}[columns]]
+    candidates = range(len(sizes))[::-1][: {"none": 0, "innermost": 1, "all": None}[columns]]
     free = [d for d in candidates if sizes[d] > 1 and not any(each[d] for each in strides[2:])]
-    across = next((d for d in free if strides[1][d]), None)
-    layout = Columns(1, 1, 1, 1, 1)
-    if across is not None:
-        total, plain_step, table_step = sizes[across], strides[0][across], strides[1][across]
-        sizes = sizes[:across] + sizes[across + 1 :] or (1,)
-        strides = [each[:across] + each[across + 1 :] or (0,) for each in strides]
-        layout = Columns(total, table_step, plain_step, gcd(*strides[1], *steps) or 8, gcd(*strides[0]) or 8)
+    across = [d for d in free if strides[1][d]]
+    layout, column_dims = Columns(1, 1, 1, 1, 1), ColumnDims((constant(0),), (1,), (1,))
+    if across:
+        spanned, walked = coalesce([sizes[d] for d in across], [[strides[i][d] for d in across] for i in (1, 0)])
+        column_dims, down = (
+            ColumnDims((constant(0), *spanned[1:]), *walked),
+            [d for d in range(len(sizes)) if d not in across],
+        )
+        sizes = tuple([sizes[d] for d in down]) or (1,)
+        strides = [tuple([each[d] for d in down]) or (0,) for each in strides]
+        units = gcd(*strides[1], *steps) or 8, gcd(*strides[0]) or 8
+        layout = Columns(math.prod(spanned), walked[0][-1], walked[1][-1], *units)
     lowered = []
     for lookup, index, index_strides, step in zip(access.lookups, indices, strides[2:], steps):
         size = table.shape[lookup.dim]
@@ -161,7 +177,7 @@ def lower(access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, co
     table_rows = [stride // layout.table_unit for stride in strides[1]]
     plain_rows = [stride // layout.plain_unit for stride in strides[0]]
     rows = Rows(math.prod(sizes), divisors(sizes), table_rows, plain_rows, lowered)
-    return Lowered(rows, layout, index_type(table, *indices, *([plain] if plain else [])))
+    return Lowered(rows, layout, column_dims, index_type(table, *indices, *([plain] if plain else [])))
 
 
 def pointer(x: TensorSpec, lowered: Lowered) -> TensorSpec | Opaque:

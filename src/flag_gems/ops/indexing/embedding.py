@@ -96,7 +96,7 @@ def sum_into_rows(
     cols = 512 if width > 256 else 128
     if _is_cheaper_to_sort(indices.numel, height, width, cols):
         return segment_reduce(p, access, out, grad, "mean" if mean else "sum", padding=padding)
-    lowered = lower(access, out, grad, "any", "access")
+    lowered = lower(access, out, grad, "all", "access")
     elementwise.fill(p, out, 0)
     p.launch(
         gems_embedding_backward_few, (indices.numel, cdiv(width, cols)), out=out, grad=grad,

@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import maths
-from flag_gems.engines.layout import cdiv
+from flag_gems.engines.indexing import coalesced, offsets
+from flag_gems.engines.layout import cdiv, index_type
 from flag_gems.ops.indexing.addressing import IndexedAccess, lower, tile
 from flag_gems.ops.indexing.index_sort import lower_bound, sort_rows
 from flag_gems.ops.indexing.reductions import COMBINERS, average, identity_of
@@ -35,16 +36,22 @@ class _Level(NamedTuple):
     data: TensorSpec
     sources: TensorSpec | Constant  # the sorted offsets, if SORTED
     unit: int  # between rows
-    step: int  # between columns
     SORTED: bool
+    SCALAR: bool  # the columns span several dims, and have no vectors
 
 
 class _Task(NamedTuple):
     """What stays the same while a program reduces."""
 
     col: tl.tensor
+    in_values: tl.tensor  # the columns' offsets
     in_row: tl.tensor
     initial: tl.tensor
+
+
+@triton.jit
+def _task(col, columns, dims, initial):
+    return _Task(col, offsets(col, dims.sizes, dims.plain_strides), col < columns.total, initial)
 
 
 @triton.jit
@@ -59,7 +66,8 @@ def _reduce_rows(total, level, task, span, first, COMBINE: tl.constexpr, COUNT: 
         rows = rows + (row,)
     initial = maths.convert(task.initial, level.data.dtype.element_ty)
     for i in tl.static_range(COUNT):
-        addresses = level.data + rows[i][:, None] * level.unit + task.col * level.step
+        origin, column = level.data + rows[i][:, None] * level.unit, task.in_values if level.SORTED else task.col
+        addresses = coalesced(origin, column, 1 if level.SCALAR else None)
         blocks = blocks + (tl.load(addresses, (first + i < count)[:, None] & task.in_row, initial),)
     for i in tl.static_range(COUNT):
         total = COMBINE(total, maths.convert(blocks[i], total.dtype))
@@ -89,6 +97,7 @@ def gems_segment_reduce_chunks(
     level,
     keys,
     columns,
+    dims,
     n,
     span,
     sentinel,
@@ -103,10 +112,11 @@ def gems_segment_reduce_chunks(
     key = tl.load(keys + row * span, row < n, sentinel)
     alike = (key < sentinel) & (key == tl.load(keys + row * span + span - 1, row < n, 0))
     if tl.max(alike.to(tl.int32)) > 0:
-        task = _Task(col, col < columns.total, initial.to(partials.dtype.element_ty))
+        task = _task(col, columns, dims, initial.to(partials.dtype.element_ty))
         total = tl.broadcast_to(task.initial, (ROWS, COLS))
         total = _reduce_rows(total, level, task, (row * FAN, tl.where(alike, FAN, 0), FAN, 0), 0, COMBINE, FAN)
-        tl.store(partials + row[:, None] * columns.total + col, total, alike[:, None] & task.in_row)
+        targets = coalesced(partials + row[:, None] * columns.total, col, 1 if level.SCALAR else None)
+        tl.store(targets, total, alike[:, None] & task.in_row)
 
 
 @triton.jit(do_not_specialize=["n", "segment_count", "sentinel", "step"])
@@ -144,6 +154,7 @@ def gems_segment_reduce(
     partials,
     segments,
     columns,
+    dims,
     initial,
     scale,
     options,
@@ -156,7 +167,8 @@ def gems_segment_reduce(
     keys, ends, n, segment_count, levels = segments
     # The longest segments should start early, and a vocabulary has its most frequent tokens at either end.
     segment, col = tile(columns, ROWS, COLS, INDEX, options.EVERY_ROW)
-    task = _Task(col, col < columns.total, initial.to(partials.data.dtype.element_ty))
+    task = _task(col, columns, dims, initial.to(partials.data.dtype.element_ty))
+    in_table = offsets(col, dims.sizes, dims.table_strides)
     end = tl.load(ends + segment, segment < segment_count, 0)
     if options.EVERY_ROW:
         key, start, stored = (
@@ -185,7 +197,7 @@ def gems_segment_reduce(
             base += n
 
     dtype: tl.constexpr = table.dtype.element_ty
-    targets = table + key[:, None] * columns.table_unit + col * columns.table_step
+    targets = coalesced(table + key[:, None] * columns.table_unit, in_table, 1 if values.SCALAR else None)
     mask = stored[:, None] & task.in_row
     if scale is not None:
         total *= maths.convert(maths.convert(scale, dtype), total.dtype)
@@ -218,7 +230,7 @@ def segment_reduce(
             value goes. The values for this row are dropped, and so are those whose index is out of range.
     """
     every_row = padding is not None
-    lowered = lower(access, table, values, "any", "access")
+    lowered = lower(access, table, values, "all", "access")
     columns, n = lowered.columns, lowered.rows.total
     sentinel = (table.extent - 1) // columns.table_unit + 1
     keys, sources = sort_rows(p, lowered, sentinel, padding)
@@ -245,16 +257,24 @@ def segment_reduce(
     while lengths[-1] > _LONGEST_LOOP and reduction != "last":
         lengths.append(lengths[-1] // FAN.value)
     partials = p.empty((max(sum(lengths[1:]), 1), columns.total), accumulator)
+    if index_type(partials) is torch.int64:  # as they can be when the values are broadcast
+        lowered = lowered._replace(offset_type=torch.int64)
+
+    _, *inner = lowered.column_dims.sizes
+    is_scalar = bool(inner) and (inner[-1] % 8 != 0 or columns.table_step != 1 or columns.plain_step > 1)
 
     def level_at(row: int) -> _Level:
-        return _Level(partials.narrow(0, row, partials.shape[0] - row), constant(0), columns.total, 1, False)
+        return _Level(partials.narrow(0, row, partials.shape[0] - row), constant(0), columns.total, False, is_scalar)
 
-    default = {"TILE": 8192 // accumulator.itemsize if columns.total > 4 else 256, "UNROLL": 4, "num_warps": 4}
+    elements = 256 if columns.total <= 4 else (4096 if is_scalar else 8192) // accumulator.itemsize
+    default = {"TILE": elements, "UNROLL": 4, "num_warps": 4}
+    if n > 4 * segment_count and segment_count * columns.total < 2048 * p.hardware.sm_count:
+        default.update(TILE=256, UNROLL=8, num_warps=2)  # few and long segments are bound by latency
     config = p.config("index_segments", default, rows=n, columns=columns.total, slots=segment_count, dtype=table.dtype)
-    level = sorted_values = _Level(values, sources, columns.plain_unit, columns.plain_step, True)
+    level = sorted_values = _Level(values, sources, columns.plain_unit, True, is_scalar)
     for height, length in enumerate(lengths[1:], 1):
         above = level_at(sum(lengths[1:height]))
-        grid, constants = lowered.tiles(length, default["TILE"] // 2)
+        grid, constants = lowered.tiles(length, elements // 2)
         span = FAN.value**height
         p.launch(
             gems_segment_reduce_chunks,
@@ -263,6 +283,7 @@ def segment_reduce(
             level=level,
             keys=keys,
             columns=columns,
+            dims=lowered.column_dims,
             n=length,
             span=span,
             sentinel=sentinel,
@@ -282,6 +303,7 @@ def segment_reduce(
         partials=level_at(0),
         segments=segments,
         columns=columns,
+        dims=lowered.column_dims,
         initial=initial,
         scale=scale,
         options=options,
