@@ -54,3 +54,65 @@ def test_columns_without_vectors(device, enough):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
 def test_a_long_sort_transposes_strided_lines(dtype, device, enough):
     check(call("sort", Tensors(device, dtype)(4099, enough // 4099), 0, True))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 3])
+def test_accumulating_by_index_with_several_other_dims(dim, device):
+    t, shape = Tensors(device, torch.float32), [5, 6, 3, 8]
+    index = t.indices(shape[dim], 150)  # enough for a level of partial sums
+    taken = [*shape[:dim], 150, *shape[dim + 1 :]]
+    permuted = [strided(each, t.dtype, strides_in_order(each, (1, 3, 0, 2))).make(t) for each in (shape, taken)]
+    for x, values in ((t(*shape), t(*taken)), (t(*shape), permuted[1]), (permuted[0], t(*taken)), (t(*shape), t(1))):
+        check(call("index_put", x, [*[None] * dim, index], values, True))
+
+
+def test_a_loss_of_transposed_inputs(device, enough):
+    t, rows = Tensors(device, torch.float16), 4 * enough // 70
+    x = t(70, rows).t()
+    check(call("mse_loss", x, t(rows, 70), 1), call("huber_loss", t(rows, 70), x, 1, 0.5))
+
+
+def test_reducing_beside_an_expanded_dim(device, enough):
+    x = Tensors(device, torch.float32)(7, 13, 1).expand(7, 13, enough // 91 + 1)
+    check(call("sum.dim_IntList", x, [1]), call("max.dim", x, 0, True), call("var_mean.correction", x, [0, 1]))
+
+
+@pytest.mark.parametrize("length", [3, 17, 74, 127])
+def test_softmax_of_many_short_rows(length, device):
+    x = Tensors(device, torch.float32)(2, 2050 if length < 17 else 33000 // length, length).transpose(0, 1)
+    x[0, 0], x[1, 0, 1:], x[2, 0, -1], x[3, 0, 0] = -torch.inf, -torch.inf, torch.nan, torch.inf
+    y = x[4:].log_softmax(2)
+    check(call("_log_softmax", x, 2, False), call("_safe_softmax", x, 2))
+    check(call("_log_softmax_backward_data", torch.randn_like(y), y, 2, x.dtype))
+
+
+@pytest.mark.parametrize("length", [3, 45, 204])
+def test_norms_of_short_rows(length, device):
+    t = Tensors(device, torch.float32)
+    x, weight = t(70, length), t(length)
+    saved = torch.native_layer_norm(x, [length], weight, weight, 1e-5)[1:]
+    check(
+        call("native_layer_norm", x, [length], weight, weight, 1e-5),
+        call("native_layer_norm_backward", t(70, length), x, [length], *saved, weight, weight, [True] * 3),
+        call("native_group_norm", x.view(7, 30, -1), t(30), t(30), 7, 30, length // 3, 10, 1e-5),
+    )
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 16, 9), (3, 9, 5, 7), (1, 7, 11, 13)])
+def test_batch_norm_of_few_channels_that_come_last(shape, device):
+    t = Tensors(device, torch.float32)
+    x, grad = (t(*shape).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    weight, mean, variance = t(shape[1]), t(shape[1]), t(shape[1]).abs() + 0.5
+    saved = torch.native_batch_norm(x, weight, weight, None, None, True, 0.1, 1e-5)[1:]
+    for training in (True, False):
+        check(call("_native_batch_norm_legit", x, weight, weight, mean, variance, training, 0.1, 1e-5))
+    check(call("native_batch_norm_backward", grad, x, weight, None, None, *saved, True, 1e-5, [True] * 3))
+
+
+def test_pooling_windows_too_large_to_unroll(device):
+    t = Tensors(device, torch.float32)
+    check(
+        call("_adaptive_avg_pool2d", t(2, 3, 181, 8), [7, 7]),
+        call("adaptive_max_pool2d", t(2, 3, 9, 219), [7, 7]),
+        call("max_pool2d_with_indices", t(2, 3, 40, 40), [7, 7], [4, 4], [3, 3]),
+    )

@@ -49,6 +49,16 @@ def empty_lines(p: PlanBuilder, like: TensorSpec, dim: int, length: int, dtype: 
     return p.empty(shape, dtype, strides_in_order(shape, [dim, *others]))
 
 
+def in_pieces(length: int) -> tuple[int, int]:
+    """For short rows that have no vector loads: how many lanes share a row, and how many elements each takes.
+
+    Every lane of a row repeats the work that is done once for it: its address, the shuffles, and a division or a
+    logarithm. With a warp for each row that would be most of the instructions.
+    """
+    lanes = 4 if length <= 16 else 8 if length <= 64 else 16 if length <= 128 else 32
+    return lanes, next(each for each in (1, 2, 3, 4, 6, 8, 12, 16) if each * lanes >= length)
+
+
 def loosely(lines: Lines) -> Lines:
     """The same lines without hints of alignment, so that calls that differ only in that share a compiled kernel."""
     return Lines._make((Opaque(lines.data), lines.sizes, Opaque(lines.strides), lines.step))

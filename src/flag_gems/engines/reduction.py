@@ -131,6 +131,18 @@ def reduce(
     if not outs[0].numel:
         return
     kept = [dim for dim in range(len(shape)) if dim not in dims]
+    distinct = tuple(
+        [size if dim in dims or any(each.strides[dim] for each in ins) else 1 for dim, size in enumerate(shape)]
+    )
+    if distinct != shape and is_worth_tiling(p, ins[0].numel):  # the outputs along an expanded dim are all the same
+        once = [p.empty(reduced_shape(distinct, dims, each.ndim == len(shape)), each.dtype) for each in outs]
+        options: dict[str, Any] = dict(dtype=dtype, accumulator=accumulator, map_args=map_args, finish_args=finish_args)
+        reduce(
+            p, reducer, once, [each.as_strided(distinct, each.strides) for each in ins], dims, label=label, **options
+        )
+        for out, result in zip(outs, once):
+            elementwise.copy(p, out, result)
+        return
     kept_shape, kept_walks = _merged(shape, kept, (*ins, *outs), True)
     reduced, reduced_walks = _merged(shape, dims, ins, Start.NOWHERE not in reducer.start)
     accumulator = accumulator or accumulator_type(dtype or ins[0].dtype)

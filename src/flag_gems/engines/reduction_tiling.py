@@ -130,7 +130,8 @@ def _along_rows(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
         return _by_elements(p, problem, may_split, 128 // lanes, lanes)
     vectors = cdiv(problem.length, problem.vector)
     # A second launch costs about as much as four more trips to memory in the first.
-    splits = may_split and outputs < 6 * sms and vectors > (8192 if outputs < 2 * sms else 4096)
+    loads = vectors if problem.is_aligned or windowed else problem.length
+    splits = may_split and outputs < 6 * sms and loads > (8192 if outputs < 2 * sms else 4096)
     # Given enough rows, few lanes are best: each thread then has more elements to set against the final combining.
     if vectors <= 16 or (vectors <= 64 and outputs >= 256 * sms):
         lanes = 4
@@ -157,7 +158,7 @@ def _down_columns(p: PlanBuilder, problem: Problem, may_split: bool) -> Tiling:
     windowed = windowed and may_split and is_large and length >= _SHORTEST_PHASED and vectors >= 8
     phases = vector if windowed else 1
     rows = cdiv(length, phases)
-    is_shallow = may_split and not is_large and _SHORTEST_ROW <= length <= 256
+    is_shallow = may_split and not is_large and length <= 256 and (length >= _SHORTEST_ROW or vectors < 128 * sms)
     if not problem.is_aligned and problem.kept[-1] < _SHORTEST_RUN and length > 64 and problem.outputs >= 256 * sms:
         # A warp has 8 outputs to itself, so nothing is combined across warps, and a thread has many elements.
         return _by_elements(p, problem, may_split, 32, 4)._replace(transposed=True)

@@ -73,8 +73,9 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     )
     parts, sms = 1, p.hardware.sm_count
     if not is_serial and 3 * programs < 2 * sms and length > _FEWEST_TILES_TO_SPLIT * tile:
-        # With the stores for ragged ends, an SM has the registers for only two programs of the largest tile.
-        parts = 2 * sms // programs if align > 1 and tile >= 4096 else cdiv(4 * sms, programs)
+        # With ragged ends or narrow accesses, an SM has the registers for only two programs of the largest tile.
+        is_heavy = tile >= 4096 and (align > 1 or not (across or x.aligned and source.step == 1 and length % 8 == 0))
+        parts = 2 * sms // programs if is_heavy else cdiv(4 * sms, programs)
     slack = _SLACK if align > 1 and parts > 1 and tile > _SLACK else 0
     span = cdiv(length + parts * slack, parts * max(tile, 8)) * max(tile, 8) - slack
     grid = (programs, cdiv(length, span))
@@ -108,7 +109,7 @@ def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[s
         return dict(LANES=max(256 // block, 1), BLOCK=block, num_warps=4 if block <= 32 else 1)
     if length <= 128:
         block = 4 if length <= 4 else 16 if length <= 16 else 32 if length <= 32 else 128
-        return dict(LANES=1024 // block, BLOCK=block, num_warps=4)
+        return dict(LANES=max((1024 if count * block >= 2**19 else 256) // block, 4), BLOCK=block, num_warps=4)
     if length <= 256:
         return dict(LANES=4, BLOCK=64, num_warps=1)
     if length <= 512:
@@ -120,7 +121,7 @@ def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[s
 
 def _across_default(p: PlanBuilder, rule: Scan, count: int, run: int, length: int, itemsize: int) -> dict[str, int]:
     """The widest tile that still gives every SM a program, down to 64 bytes."""
-    lanes = 128 if length > 32 else 512
+    lanes = 128 if length > 32 else 512 if itemsize < 8 else 256
     while lanes * itemsize > 64 and count < 1.8 * lanes * p.hardware.sm_count:
         lanes //= 2
     lanes = min(lanes, next_power_of_2(run))

@@ -64,6 +64,10 @@ softmax_rows:
   - gen: true
     param_map: {META: {THREAD_BYTES: [32, 64, 128]}, num_warps: [1, 2, 4]}
 
+softmax_short_rows:
+  - gen: true
+    param_map: {META: {PER_THREAD: [4, 8, 16, 32]}, num_warps: [2, 4]}
+
 softmax_columns:
   - gen: true
     param_map: {META: {PER_THREAD: [16, 32, 64]}, num_warps: [2, 4]}

@@ -9,13 +9,21 @@ import torch
 
 from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
+from flag_gems.engines.layout import coalesce
 from flag_gems.engines.reduction import Reducer, add, reduce
+from flag_gems.engines.transposing import find_transposition, is_worth_tiling
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.runtime.planning.operands import Shape, TensorSpec
 
 NONE, MEAN, SUM = range(3)
+
+
+def _is_transposed(p: PlanBuilder, ins: Sequence[TensorSpec]) -> bool:
+    """Whether the inputs' memory runs along different dims. A tiled pass then saves more than its scratch costs."""
+    sizes, walks = coalesce(ins[0].shape, [each.strides for each in ins])
+    return find_transposition(sizes, walks) is not None and is_worth_tiling(p, ins[0].numel // 4)
 
 
 def elementwise_loss(
@@ -41,6 +49,10 @@ def elementwise_loss(
     reducer = Reducer(
         add, (0,), map=fn, finish=maths.divide if reduction == MEAN else None, asserts=asserts, is_long=asserts
     )
+    if not asserts and _is_transposed(p, ins):
+        losses, operands = p.empty(x.shape, accumulator, strides), (*ins, *arguments)
+        map_elements(p, fn, (losses,), operands, label=label, casts=[(None, accumulator)] * len(operands))
+        reducer, ins, arguments = reducer._replace(map=None), (losses,), ()
     dims = () if reduction == NONE else tuple(range(x.ndim))
     count = (1.0 * x.numel,) if reduction == MEAN else ()
     options: dict[str, Any] = dict(accumulator=accumulator, map_args=arguments, finish_args=count)

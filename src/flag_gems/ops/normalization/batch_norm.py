@@ -28,6 +28,7 @@ _INFOS = ["native_batch_norm", "_native_batch_norm_legit", "nn.functional.batch_
 _EMPTY = "empty inputs"
 STRIDED = "a strided `out=`, and strided operands of `_batch_norm_with_update`: stock's GPU kernels reject most"
 _SMALL_IMAGE = 256  # pixels. Up to here it is faster to reduce across images first, as for channels-last.
+_JOINED = (64, 32, 16, 8, 12, 4, 10, 6, 15, 9, 7, 5, 3, 2, 1)  # rows. Multiples of 8 allow vector loads.
 
 
 def _check(x: TensorSpec, *parameters: Parameter) -> torch.dtype:
@@ -44,8 +45,10 @@ def _lines(dense: TensorSpec) -> split_reduction.Lines:
     inner = dense.strides[1] if channels > 1 else dense.numel
     outer = dense.numel // (channels * inner)
     if inner == 1 or (inner <= _SMALL_IMAGE and outer >= 32):
-        owners = split_reduction.Grouping(inner, channels)
-        return split_reduction.Lines(channels * inner, outer, True, owners, owners)
+        owners, width = split_reduction.Grouping(inner, channels), channels * inner
+        # Narrow rows would leave most of a tile empty, so several count as one.
+        joined = next(each for each in _JOINED if outer % each == 0) if width < 32 and width % 16 else 1
+        return split_reduction.Lines(width * joined, outer // joined, True, owners, owners)
     owners = split_reduction.Grouping(1, channels)
     return split_reduction.Lines(outer * channels, inner, False, owners, owners)
 

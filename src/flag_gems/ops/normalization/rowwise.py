@@ -18,12 +18,14 @@ import triton.language as tl
 from flag_gems.engines import elementwise, indexing, maths
 from flag_gems.engines.arguments import Integer, Integers
 from flag_gems.engines.layout import cdiv, coalesce, next_power_of_2
+from flag_gems.engines.lines import in_pieces
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_pivot, load_wide, sums_exactly
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
 from flag_gems.runtime.planning.variants import Constant
 
 LONGEST_FORWARD = 65536  # bytes of a row
+_LONGEST_SHORT = 256
 
 
 class Rows(NamedTuple):
@@ -54,6 +56,11 @@ def as_rows(p: PlanBuilder, x: TensorSpec, dims: int) -> Rows:
 
 def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_warps: int) -> dict[str, int]:
     """ROWS, BLOCK, PIECES and num_warps that give a thread about `per_thread` elements."""
+    warp = p.hardware.warp_size
+    if length % 8 and length <= _LONGEST_SHORT:
+        block, pieces = in_pieces(length)
+        each = min(next_power_of_2(per_thread // (2 * pieces) + 1) // 2 or 1, 4)
+        return {"ROWS": each * least_warps * warp // block, "BLOCK": block, "PIECES": pieces, "num_warps": least_warps}
     padded, vector = max(next_power_of_2(length), 32), 1 if length % 8 else 16 // itemsize
     block, pieces = padded, 1
     if length > 2048 or (length > 256 and length % 128 == 0):  # other lengths share few variants
@@ -63,7 +70,6 @@ def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_wa
     if vector > 1 and pieces * vector > 3 * per_thread:
         vector //= 2
     each = max(vector, next_power_of_2(per_thread // pieces + 1) // 2)  # of one piece
-    warp = p.hardware.warp_size
     warps = min(max(block // (each * warp), least_warps), 1024 // warp)
     return {"ROWS": max(warps * warp * each // block, 1), "BLOCK": block, "PIECES": pieces, "num_warps": warps}
 
@@ -133,8 +139,11 @@ def _parameter(values, channels, row, start, length, BLOCK: tl.constexpr):
         RUNS: tl.constexpr = BLOCK // channels.run
         column = start + tl.arange(0, RUNS)[None, :] * channels.run
         channel = (row % channels.groups).to(tl.int32) * channels.per_row + column // channels.span
-        shared = tl.reshape(load_wide(values + channel, column < length), (ROWS, RUNS, 1))
-        return tl.reshape(tl.broadcast_to(shared, (ROWS, RUNS, channels.run)), (ROWS, BLOCK))
+        if channels.run == 1:
+            return load_wide(indexing.coalesced(values, channel, 1), column < length)
+        else:
+            shared = tl.reshape(load_wide(values + channel, column < length), (ROWS, RUNS, 1))
+            return tl.reshape(tl.broadcast_to(shared, (ROWS, RUNS, channels.run)), (ROWS, BLOCK))
 
 
 @triton.jit(do_not_specialize=["count", "mean", "rstd"])

@@ -141,7 +141,11 @@ def load_members(partials, split, groups, group, start, members, BLOCK: tl.const
 def combining(p: PlanBuilder, lines: Lines, parts: int, groups: Grouping) -> tuple[int, int, dict[str, Any]]:
     """For the second launch: the number of partials in each group, the grid, and the constants."""
     members = lines.number // groups.number * parts
-    block = 16 if members <= 32 else 128 if members <= 256 else 512
+    block = 16 if members <= 32 else 128 if members <= 256 else 512 if members <= 2048 else 2048
     each = max(256 // block, 1)
     index = torch.int32 if lines.number * lines.length < 2**29 else torch.int64
-    return members, cdiv(groups.number, each), {"GROUPS": each, "BLOCK": block, "INDEX": index}
+    return (
+        members,
+        cdiv(groups.number, each),
+        {"GROUPS": each, "BLOCK": block, "INDEX": index, "num_warps": max(block // 128, 4)},
+    )

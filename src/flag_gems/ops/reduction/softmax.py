@@ -6,6 +6,7 @@ formula.
 | Rows                               | Strategy       | One program                                                    |
 |------------------------------------|----------------|----------------------------------------------------------------|
 | of a small tensor                  | `_small`       | holds whole rows; all layouts share a few compiled variants    |
+| short, and without vector loads    | `_short`       | holds many rows, each in a few lanes of a warp                 |
 | contiguous, fit in registers       | `_inner_dim`   | holds one or more whole rows, and reads each once              |
 | along an outer dim, and short      | `_outer_dim`   | holds many adjacent rows, so that its loads are coalesced      |
 | contiguous, longer (a vocabulary)  | `_split_rows`  | holds part of a row, and exchanges its max and sum: `lookback` |
@@ -23,6 +24,7 @@ import triton.language as tl
 
 from flag_gems.engines import elementwise, lookback
 from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
+from flag_gems.engines.lines import in_pieces
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.reduction import SUM, Reducer, add, reduce, reduced_shape
 from flag_gems.engines.transposing import is_worth_tiling
@@ -42,8 +44,9 @@ _SOFTMAX_BACKWARD, _LOG_BACKWARD = kernels.SOFTMAX_BACKWARD.value, kernels.LOG_B
 _LABELS = ("softmax", "safe_softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
 
 _SMALL = 65536  # elements, up to which every layout shares a few variants
-_LONGEST_SMALL = 4096
+_LONGEST_SMALL = 4096  # and as many rows
 _LONGEST_NARROW = 1024
+_LONGEST_SHORT = 127
 _REGISTER_BUDGET = 16384  # float32 values in one program, such that two programs still fit on an SM
 _SHORTEST_WITH_EDGES = 128
 _LARGE = 1 << 19  # elements, from which short programs would be bound by the rate at which they start
@@ -84,12 +87,14 @@ class _Rows:
     def plan(self) -> None:
         out, *ins = self.tensors
         budget = _REGISTER_BUDGET * 4 // (len(ins) * self.compute.itemsize)
-        if out.numel <= _SMALL and self.length <= _LONGEST_SMALL and not self._is_long_and_plain():
+        if out.numel <= _SMALL and max(self.count, self.length) <= _LONGEST_SMALL and not self._is_long_and_plain():
             self._small()
         elif self.steps[0] > 1 and self.length * 2 * self.vector <= budget and self._is_coalesced():
             self._outer_dim()
         elif self.steps[0] > 1 or max(self.steps) > 1:
             self._two_passes()
+        elif self.length <= _LONGEST_SHORT and not self._has_vectors_along():
+            self._short()
         elif self.length <= budget or self._fills_an_sm():
             self._inner_dim()
         else:
@@ -123,6 +128,10 @@ class _Rows:
             for strides, step in zip(self.strides, self.steps)
         )
 
+    def _has_vectors_along(self) -> bool:
+        strides = [stride for each in self.strides for stride in each]
+        return gcd(self.length, *strides) % self.vector == 0 and all(each.aligned for each in self.tensors)
+
     def _has_vectors_across(self, i: int) -> bool:
         *outer, last = self.strides[i]
         is_whole = gcd(self.steps[i], self.batch[-1], *outer) % self.vector == 0
@@ -154,10 +163,26 @@ class _Rows:
             options=self._options(), ROWS=rows, BLOCK=block, AXIS=1, num_warps=warps, label=self.label,
         )  # fmt: skip
 
+    def _short(self) -> None:
+        lanes, pieces = in_pieces(self.length)
+        default = dict(PER_THREAD=16 if self.tensors[0].numel >= _LARGE else 4, num_warps=4)
+        config = self.p.config("softmax_short_rows", default, **self.features)
+        each = min(next_power_of_2(config["PER_THREAD"] // pieces + 1) // 2 or 1, 4)
+        rows = each * config["num_warps"] * self.p.hardware.warp_size // lanes
+        out, *ins = (
+            Operand(Opaque(each), Opaque(strides), 1 if step == 1 else Opaque(step))
+            for each, strides, step in zip(self.tensors, self.strides, self.steps)
+        )
+        self.p.launch(
+            kernels.short_rows, cdiv(self.count, rows), out=out, ins=tuple(ins), batch=Opaque(self.batch),
+            rows=Opaque(self.count), length=Opaque(self.length), options=self._options(), ROWS=rows, LANES=lanes,
+            PIECES=pieces, num_warps=config["num_warps"], label=self.label,
+        )  # fmt: skip
+
     def _inner_dim(self) -> None:
         """A thread loads THREAD_BYTES, and a program has at least `num_warps`."""
         default = dict(THREAD_BYTES=64 if self.length > 2048 else 32, num_warps=4)
-        if self.length % self.vector and 32 < self.length <= _LONGEST_NARROW:  # one warp exchanges less about a row
+        if self.length % self.vector and self.length <= _LONGEST_NARROW:  # one warp exchanges less about a row
             is_wide = self.tensors[1].itemsize > 2 and (self.length > 128 or len(self.tensors) > 2)
             loaded = 32 if self.tensors[0].numel < _LARGE else 128 if is_wide else 64
             default = dict(THREAD_BYTES=loaded, num_warps=1)
@@ -201,7 +226,9 @@ class _Rows:
         for times in (1, 2) if self.compute is torch.float32 else ():
             block, warps, lags = config["HELD"] * times // len(ins), config["num_warps"] * times, bool(config["LAGS"])
             parts, size = cdiv(self.length, block), block * len(ins) * ins[0].itemsize
-            if lookback.fits(self.p, self.count, parts, warps) and (lags or parts <= 2 * self.p.hardware.sm_count):
+            # Without a lag, all of a row's programs must be resident at once. Two of the smaller size fit on an SM.
+            is_resident = lags or parts * times <= 2 * self.p.hardware.sm_count
+            if is_resident and lookback.fits(self.p, self.count, parts, warps):
                 programs, exchange, words = lookback.prepare(self.p, self.count, parts, size, warps, lags)
                 out, sources, batch = self._hinted()
                 return self.p.launch(

@@ -9,8 +9,8 @@ Every mode reduces a row to one `total`, and then maps the row with it. With m =
 | softmax backward     | sum(dy * y)     | y * (dy - total)      |
 | log_softmax backward | sum(dy)         | dy - exp(y) * total   |
 
-In `whole_rows` a program holds whole rows in registers. In `split_rows` it holds one part of a long row, and the
-parts' (max, total) pairs are merged as in online softmax (Milakov and Gimelshein, 2018).
+In `whole_rows` and `short_rows` a program holds whole rows in registers. In `split_rows` it holds one part of a long
+row, and the parts' (max, total) pairs are merged as in online softmax (Milakov and Gimelshein, 2018).
 
 Loaded values travel as a pair `(a, b)`: `(x, x)` forward, and `(dy, y)` backward. A row that is not aligned to 16
 bytes has a `body` of whole vectors, and an `edge` of the few elements before and after it.
@@ -181,6 +181,29 @@ def whole_rows(out, ins, batch, rows, length, options, ROWS: tl.constexpr, BLOCK
     _write(out, body, shift, factor, row, batch, index, mask, options, True)
     if options.EDGE:
         _write(out, edge, shift, factor, row, batch, column, (row < rows) & at_edge, options, False)
+
+
+@triton.jit
+def short_rows(out, ins, batch, rows, length, options, ROWS: tl.constexpr, LANES: tl.constexpr, PIECES: tl.constexpr):
+    """A program holds ROWS rows as PIECES tiles of [ROWS, LANES], which are combined within each thread first."""
+    row = tl.program_id(0).to(options.INDEX) * ROWS + tl.arange(0, ROWS)[:, None]
+    pieces = ()
+    for i in tl.static_range(PIECES):
+        index = i * LANES + tl.arange(0, LANES)[None, :]
+        pieces += (_read(ins, row, batch, index, (row < rows) & (index < length), options, False),)
+    shift = tl.zeros((), options.COMPUTE)
+    if options.MODE <= LOG:
+        largest = pieces[0][0]
+        for i in tl.static_range(1, PIECES):
+            largest = tl.maximum(largest, pieces[i][0])
+        shift = shift_of(tl.max(largest, 1, keep_dims=True))
+    total = _term(pieces[0], shift, options)
+    for i in tl.static_range(1, PIECES):
+        total += _term(pieces[i], shift, options)
+    factor = factor_of(tl.sum(total, 1, keep_dims=True), options.MODE)
+    for i in tl.static_range(PIECES):
+        index = i * LANES + tl.arange(0, LANES)[None, :]
+        _write(out, pieces[i], shift, factor, row, batch, index, (row < rows) & (index < length), options, False)
 
 
 @triton.jit
