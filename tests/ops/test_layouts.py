@@ -51,6 +51,17 @@ def test_columns_without_vectors(device, enough):
         check(call("sum.dim_IntList", x, [1]), call("argmax", x, 1), call("_softmax", x, 1, False))
 
 
+@pytest.mark.parametrize("shape", [(40, 58, 4), (3, 300, 28), (2, 3, 9004)])
+def test_columns_of_bytes_in_runs_of_four(shape, device):
+    x = torch.rand(shape, device=device) < 1 / shape[1]
+    check(call("any.dim", x, 1), call("all.dim", ~x, 1), call("sum.dim_IntList", x, [1]), call("argmax", x.byte(), 1))
+
+
+def test_comparing_wide_operands_that_have_no_vectors(device, enough):
+    t = Tensors(device, torch.float32)
+    check(call("gt.Tensor", t(enough // 64, 66)[:, 1:-1], t(128)[::2]), call("lt.Scalar", t(enough + 1)[1:], 0.5))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
 def test_a_long_sort_transposes_strided_lines(dtype, device, enough):
     check(call("sort", Tensors(device, dtype)(4099, enough // 4099), 0, True))
@@ -86,8 +97,8 @@ def test_softmax_of_many_short_rows(length, device):
     check(call("_log_softmax_backward_data", torch.randn_like(y), y, 2, x.dtype))
 
 
-@pytest.mark.parametrize("length", [3, 45, 204])
-def test_norms_of_short_rows(length, device):
+@pytest.mark.parametrize("length", [3, 45, 204, 300, 525])
+def test_norms_of_rows_without_whole_vectors(length, device):
     t = Tensors(device, torch.float32)
     x, weight = t(70, length), t(length)
     saved = torch.native_layer_norm(x, [length], weight, weight, 1e-5)[1:]

@@ -84,6 +84,9 @@ def map_elements(
     across = None if is_small else across
     axes = {i: across.axis_of(each) for i, each in strides.items()} if across else {}
     is_scattered = not (is_flat or is_small or across) and any(_is_scattered(each, sizes, dense) for each in walks)
+    if first.itemsize == 1 and not (is_small or across or is_scattered):  # a vector of results spans 32 bytes or more
+        wide = [i for i in strides if type(operands[i]) is TensorSpec and operands[i].itemsize >= 4]
+        is_scattered = not all(_has_vectors(operands[i], strides[i], sizes) for i in wide)
     if is_small:
         padding = (0,) * (_SMALL_RANK - len(sizes))
         sizes = (1,) * len(padding) + sizes
@@ -155,6 +158,12 @@ def _uniform(operand: Any) -> tuple[Any, Constant]:
     return operand, _CONSTANT
 
 
+def _has_vectors(tensor: TensorSpec, walk: Shape, sizes: Shape) -> bool:
+    """Or else a row of it is a single element."""
+    is_whole = walk == contiguous_strides(sizes) or not any(each % 8 for each in (*walk[:-1], sizes[-1]))
+    return not walk[-1] or (walk[-1] == 1 and tensor.aligned and is_whole)
+
+
 def _is_scattered(walk: Shape, sizes: Shape, dense: Shape) -> bool:
     """Whether each load of a warp would touch dozens of cache lines, if every thread took a vector of the output."""
     if walk[-1] <= 1 and sizes[-1] % 8 == 0:
@@ -174,7 +183,8 @@ def _launch_tiled(
 ) -> None:
     batch, rows, cols, (height, width) = dims.sizes_of(dims.batch_dims), dims.rows, dims.cols, dims.tile
     features = dict(rows=rows, cols=cols, itemsize=widest, inputs=len(sources), ragged=cols % 8 != 0)
-    config = p.config("elementwise_tiled", dict(ROWS=height, COLS=width, num_warps=8), **features)
+    warps = 16 if cols % 8 and len(sources) > 2 else 8  # without vectors, each element takes an address
+    config = p.config("elementwise_tiled", dict(ROWS=height, COLS=width, num_warps=warps), **features)
     programs = math.prod(batch) * cdiv(rows, config["ROWS"]) * cdiv(cols, config["COLS"])
     p.launch(
         tiled, programs, outs=targets, ins=sources, batch=Opaque(batch),

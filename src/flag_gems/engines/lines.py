@@ -50,13 +50,25 @@ def empty_lines(p: PlanBuilder, like: TensorSpec, dim: int, length: int, dtype: 
 
 
 def in_pieces(length: int) -> tuple[int, int]:
-    """For short rows that have no vector loads: how many lanes share a row, and how many elements each takes.
+    """How many lanes share a row of up to 256 elements that has no vector loads, and how many elements each takes.
 
     Every lane of a row repeats the work that is done once for it: its address, the shuffles, and a division or a
     logarithm. With a warp for each row that would be most of the instructions.
     """
-    lanes = 4 if length <= 16 else 8 if length <= 64 else 16 if length <= 128 else 32
-    return lanes, next(each for each in (1, 2, 3, 4, 6, 8, 12, 16) if each * lanes >= length)
+    lanes = (
+        1
+        if length <= 4
+        else 2
+        if length <= 8
+        else 4
+        if length <= 16
+        else 8
+        if length <= 64
+        else 16
+        if length <= 128
+        else 32
+    )
+    return lanes, next(each for each in (2, 3, 4, 6, 8) if each * lanes >= length)
 
 
 def loosely(lines: Lines) -> Lines:

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     reduced: Shape
     outputs: int
     length: int
-    vector: int  # elements in 16 bytes of the widest input
+    vector: int  # elements of a wide load: mostly 16 bytes of the widest input
     is_inner: bool  # memory runs along a reduced dim
     is_aligned: bool  # and every such run begins on a vector
 
@@ -40,11 +40,19 @@ class Problem(NamedTuple):
         first = sources[0]
         runs_across = 0 < first.kept[-1] < (first.reduced[-1] or 2)
         is_inner = outputs == 1 or (length >= _SHORTEST_ROW and not runs_across)
-        is_aligned = (len(reduced) == 1 or reduced[-1] % vector == 0) if is_inner else kept[-1] % vector == 0
+        unit = (vector if len(reduced) == 1 else reduced[-1]) if is_inner else kept[-1]  # what divides every offset
         for each in sources:
             *across, along = (*each.kept, *each.reduced) if is_inner else (*each.reduced, *each.kept)
-            is_aligned = is_aligned and each.data.aligned and along <= 1 and gcd(*across) % vector == 0
-        return Problem(sources, kept, reduced, outputs, length, vector, is_inner, is_aligned)
+            unit = gcd(unit, *across) if each.data.aligned and along <= 1 else 1
+        if (
+            vector == 16
+            and unit % 16
+            and unit % 4 == 0
+            and not is_inner
+            and (len(kept) > 1 or length < _SHORTEST_PHASED)
+        ):
+            vector = 4  # single bytes are bound by the number of loads
+        return Problem(sources, kept, reduced, outputs, length, vector, is_inner, unit % vector == 0)
 
 
 class Tiling(NamedTuple):
@@ -92,7 +100,7 @@ def _by_elements(p: PlanBuilder, problem: Problem, may_split: bool, out: int, re
     default = dict(
         OUT=out,
         RED=red,
-        UNROLL=4 if problem.length <= 4 or (out > 256 and problem.length < 64) else 8,
+        UNROLL=4 if problem.length <= 4 or (out * red > 256 and problem.length < 64) else 8,
         FILL=8,
         num_warps=num_warps,
     )
@@ -110,6 +118,8 @@ def _column_tile(problem: Problem, sms: int) -> tuple[int, int, int]:
     enough = (256 if length <= 32 else 1024 if length <= 128 else 2048) * sms  # for a thread to take whole columns
     if length < _SHORTEST_ROW or (outputs >= enough and not is_short_run):
         return 512 if outputs >= 2048 * sms else 256, 1, 4
+    if length <= 64 and is_short_run and outputs >= 384 * sms:
+        return 128, 4, 4
     if length <= 64:
         return 64 if outputs >= 256 * sms and not is_short_run else 32, 4, 4
     if outputs <= 4:

@@ -44,7 +44,8 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     dtype, length = outs[0].dtype, length_of(x, dim)
     compute = compute_type(dtype) if dtype.is_floating_point or dtype is torch.int64 else torch.int32
     sizes, (_, written) = coalesce(x.shape, [x.strides, outs[0].strides])
-    if is_scattered(sizes, written) and is_worth_tiling(p, x.numel):  # transpose first, and then scan in place
+    stores = x.numel * (1 if len(outs) == 1 else 4)  # scattered positions cost several times as much
+    if is_scattered(sizes, written) and is_worth_tiling(p, stores):  # transpose first, and then scan in place
         elementwise.copy(p, outs[0], x)
         x = outs[0]
     count, (source, *targets) = lines_of(dim, x, *outs)
@@ -73,9 +74,8 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     )
     parts, sms = 1, p.hardware.sm_count
     if not is_serial and 3 * programs < 2 * sms and length > _FEWEST_TILES_TO_SPLIT * tile:
-        # With ragged ends or narrow accesses, an SM has the registers for only two programs of the largest tile.
-        is_heavy = tile >= 4096 and (align > 1 or not (across or x.aligned and source.step == 1 and length % 8 == 0))
-        parts = 2 * sms // programs if is_heavy else cdiv(4 * sms, programs)
+        # With the stores for ragged ends, an SM has the registers for only two programs of the largest tile.
+        parts = 2 * sms // programs if align > 1 and tile >= 4096 else cdiv(4 * sms, programs)
     slack = _SLACK if align > 1 and parts > 1 and tile > _SLACK else 0
     span = cdiv(length + parts * slack, parts * max(tile, 8)) * max(tile, 8) - slack
     grid = (programs, cdiv(length, span))
@@ -114,7 +114,7 @@ def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[s
         return dict(LANES=4, BLOCK=64, num_warps=1)
     if length <= 512:
         return dict(LANES=4, BLOCK=512, num_warps=4)
-    if length <= 2048 or width > 4 or (count >= 1024 and length > 4096):
+    if length <= 2048 or width > 4 or (count >= 1024 and length > 4096) or length > 2**19:
         return dict(LANES=1, BLOCK=2048, num_warps=4 if width <= 4 else 8)
     return dict(LANES=1, BLOCK=4096, num_warps=8)
 
@@ -128,7 +128,8 @@ def _across_default(p: PlanBuilder, rule: Scan, count: int, run: int, length: in
     if not rule.paired:
         return dict(LANES=lanes, BLOCK=max(1024 // lanes, 8), DEPTH=1, num_warps=4)
     block = max(512 // lanes, 1) if length > 32 else 1 if lanes >= 128 else 4
-    return dict(LANES=lanes, BLOCK=block, DEPTH=8, num_warps=max(lanes * block // 128, 1))
+    depth = 4 if length <= 4 and block == 1 else 8
+    return dict(LANES=lanes, BLOCK=block, DEPTH=depth, num_warps=max(lanes * block // 128, 1))
 
 
 def _alignment(operands: Sequence[Lines], length: int) -> int:

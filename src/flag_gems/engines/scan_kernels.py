@@ -146,11 +146,13 @@ def scan_totals(
     first = tl.program_id(1).to(INDEX) * span
     last = tl.minimum(first + span, length)
     shift, end = _window(origin, last, ALIGN)
+    loaded = _load(base, x.step, first + tl.arange(0, BLOCK)[None, :], live, end, 1)
     for start in range(first, last + ALIGN - 1, BLOCK):
         at = tl.cast(start, INDEX) + tl.arange(0, BLOCK)[None, :]
-        loaded, position = tl.load(base + at * x.step, live & (at < end)), at - shift
+        position = at - shift
         inside = live & (position >= first) & (position < last)
-        total = _combine(total, _item(loaded, position, inside, neutral, ROUND), COMBINE)
+        total = _combine(total, _item(loaded[0], position, inside, neutral, ROUND), COMBINE)
+        loaded = _load(base, x.step, at + BLOCK, live, end, 1)  # a step ahead, or ptxas waits for each scalar load
     total = _reduce(total, COMBINE)
     for i in tl.static_range(len(totals)):
         tl.store(_totals_of(totals, i, tl.program_id(1), LANES), total[i])

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flag_gems.engines.layout import cdiv
+from flag_gems.engines.layout import cdiv, next_power_of_2
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Shape
 from flag_gems.runtime.planning.variants import constant
@@ -41,7 +41,7 @@ class Transposition(NamedTuple):
     @property
     def tile(self) -> tuple[int, int]:
         rows, cols = self.rows, self.cols
-        height = 4 if rows <= 4 else 8 if rows <= 8 else 16 if rows <= 16 else 256 if cols <= 16 else 64
+        height = next_power_of_2(rows) if rows <= 16 else 256 if cols <= 16 else 64
         height = 32 if 16 < rows <= 32 and cols > 64 else 128 if 16 < cols <= 32 and rows > 64 else height
         return height, _ELEMENTS // height
 
@@ -79,7 +79,11 @@ def is_scattered(shape: Shape, strides: Shape) -> bool:
 
 def find_transposition(sizes: Shape, walks: Sequence[Shape]) -> Transposition | None:
     """None if no input is contiguous along another dim than the output's innermost, or a tile would be mostly empty."""
-    walk = next((each for each in walks if each[-1] > 1 and 1 in each), None)
+
+    def distinct(walk: Shape) -> int:
+        return math.prod([size for size, stride in zip(sizes, walk) if stride])
+
+    walk = max((each for each in walks if each[-1] > 1 and 1 in each), key=distinct, default=None)
     if walk is None:
         return None
     row_dims, col_dims = [walk.index(1)], [len(sizes) - 1]
@@ -90,6 +94,9 @@ def find_transposition(sizes: Shape, walks: Sequence[Shape]) -> Transposition | 
     while rows < _FULL_SIDE and rows in walk and walk.index(rows) not in col_dims:
         row_dims.insert(0, walk.index(rows))
         rows *= sizes[row_dims[0]]
+    while rows <= 16 and rows * cols < _ELEMENTS // 2 and col_dims[0] - 1 not in (*row_dims, -1):  # a flat tile is wide
+        col_dims.insert(0, col_dims[0] - 1)
+        cols *= sizes[col_dims[0]]
     batch_dims = [dim for dim in range(len(sizes)) if dim not in row_dims and dim not in col_dims]
     found = Transposition(sizes, batch_dims, row_dims, col_dims)
     height, width = found.tile

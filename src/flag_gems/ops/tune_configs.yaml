@@ -66,7 +66,7 @@ softmax_rows:
 
 softmax_short_rows:
   - gen: true
-    param_map: {META: {PER_THREAD: [4, 8, 16, 32]}, num_warps: [2, 4]}
+    param_map: {META: {ROWS_EACH: [1, 2]}, num_warps: [2, 4, 8]}
 
 softmax_columns:
   - gen: true

@@ -130,7 +130,8 @@ def _config(p: PlanBuilder, name: str, lowered: Lowered, table: TensorSpec) -> d
     numel, width = lowered.rows.total * lowered.columns.total, lowered.columns.total
     if numel <= _SMALL:
         return {"TILE": 256, "num_warps": 4}
-    default = {"TILE": 4096 // table.itemsize if width > 4 else 512, "num_warps": 4}
+    is_gathered = name == "index_read" and lowered.columns.table_step > 8  # every element has a sector of its own
+    default = {"TILE": 4096 // table.itemsize if width > 4 and not is_gathered else 512, "num_warps": 4}
     if name == "index_read" and width == 1 and numel >= _LARGE:  # more of a program's reads then share cache lines
         default = {"TILE": 2048, "num_warps": 8}
     return p.config(name, default, numel=numel, columns=width, itemsize=table.itemsize)

@@ -269,7 +269,7 @@ def segment_reduce(
     elements = 256 if columns.total <= 4 else (4096 if is_scalar else 8192) // accumulator.itemsize
     default = {"TILE": elements, "UNROLL": 4, "num_warps": 4}
     if n > 4 * segment_count and segment_count * columns.total < 2048 * p.hardware.sm_count:
-        default.update(TILE=256, UNROLL=8, num_warps=2)  # few and long segments are bound by latency
+        default.update(TILE=128, UNROLL=8, num_warps=1)  # few and long segments are bound by latency
     config = p.config("index_segments", default, rows=n, columns=columns.total, slots=segment_count, dtype=table.dtype)
     level = sorted_values = _Level(values, sources, columns.plain_unit, True, is_scalar)
     for height, length in enumerate(lengths[1:], 1):

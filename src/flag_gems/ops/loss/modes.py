@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from flag_gems.engines import maths
 from flag_gems.engines.elementwise import map_elements
 from flag_gems.engines.layout import coalesce
 from flag_gems.engines.reduction import Reducer, add, reduce
-from flag_gems.engines.transposing import find_transposition, is_worth_tiling
+from flag_gems.engines.transposing import is_worth_tiling
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
@@ -21,9 +22,10 @@ NONE, MEAN, SUM = range(3)
 
 
 def _is_transposed(p: PlanBuilder, ins: Sequence[TensorSpec]) -> bool:
-    """Whether the inputs' memory runs along different dims. A tiled pass then saves more than its scratch costs."""
+    """Whether one pass would load a sector for each element of an input. A tiled pass is then worth its scratch."""
     sizes, walks = coalesce(ins[0].shape, [each.strides for each in ins])
-    return find_transposition(sizes, walks) is not None and is_worth_tiling(p, ins[0].numel // 4)
+    is_apart = any(walk[-1] >= 16 and 1 in walk and math.prod(sizes[walk.index(1) + 1 :]) >= 256 for walk in walks)
+    return is_apart and is_worth_tiling(p, ins[0].numel // 4)
 
 
 def elementwise_loss(

@@ -22,6 +22,7 @@ from flag_gems.runtime.planning.symbolic import gcd
 
 _SHORTEST_IMAGE = 64  # bytes of one channel. Below that, most of each sector belongs to other programs.
 _ONE_TILE = 4096  # elements
+_LARGE_IMAGE = 1024  # pixels
 
 
 class _Channel(NamedTuple):
@@ -113,6 +114,8 @@ def suits(p: PlanBuilder, dense: TensorSpec) -> bool:
     channels, size = dense.shape[1], dense.numel // dense.shape[1]
     if channels == 1 or dense.strides[1] * dense.itemsize < _SHORTEST_IMAGE:
         return False
+    if size > _ONE_TILE and dense.strides[1] >= _LARGE_IMAGE and dense.strides[1] * dense.itemsize % 8:
+        return False  # `single_pass` has vector loads for these
     return size <= _ONE_TILE or (3 * channels >= 2 * p.hardware.sm_count and size * dense.itemsize <= 131072)
 
 
@@ -121,7 +124,8 @@ def _tiling(p: PlanBuilder, name: str, dense: TensorSpec) -> dict[str, Any]:
     channels, pixels = dense.shape[1], dense.strides[1]
     size, lanes = dense.numel // channels, gcd(pixels, 16 // dense.itemsize)
     is_roomy = size > 4 * _ONE_TILE or (size > _ONE_TILE and channels < 3 * p.hardware.sm_count)
-    default = {"per_thread": 16 if lanes > 2 else 8, "num_warps": (1024 if is_roomy else 256) // p.hardware.warp_size}
+    threads = 256 if not is_roomy else 1024 if lanes > 1 else 512
+    default = {"per_thread": 16 if lanes > 2 else 8, "num_warps": threads // p.hardware.warp_size}
     config = p.config(name, default, size=size, channels=channels, lanes=lanes, dtype=dense.dtype)
     vectors = config["per_thread"] * config["num_warps"] * p.hardware.warp_size // lanes
     channel = _Channel(size // lanes, pixels // lanes, channels * pixels // lanes)

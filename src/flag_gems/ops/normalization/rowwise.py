@@ -21,7 +21,8 @@ from flag_gems.engines.layout import cdiv, coalesce, next_power_of_2
 from flag_gems.engines.lines import in_pieces
 from flag_gems.ops.normalization.parameters import Parameter, inverse_deviation, load_pivot, load_wide, sums_exactly
 from flag_gems.runtime.planning.builder import PlanBuilder
-from flag_gems.runtime.planning.operands import Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.operands import Multiple, Number, Opaque, TensorSpec
+from flag_gems.runtime.planning.symbolic import gcd
 from flag_gems.runtime.planning.variants import Constant
 
 LONGEST_FORWARD = 65536  # bytes of a row
@@ -54,16 +55,16 @@ def as_rows(p: PlanBuilder, x: TensorSpec, dims: int) -> Rows:
     return Rows(x, Opaque(shape), strides)
 
 
-def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_warps: int) -> dict[str, int]:
-    """ROWS, BLOCK, PIECES and num_warps that give a thread about `per_thread` elements."""
+def tiling(p: PlanBuilder, length: int, vector: int, per_thread: int, least_warps: int) -> dict[str, int]:
+    """ROWS, BLOCK, PIECES and num_warps that give a thread about `per_thread` elements, in loads of `vector`."""
     warp = p.hardware.warp_size
     if length % 8 and length <= _LONGEST_SHORT:
         block, pieces = in_pieces(length)
-        each = min(next_power_of_2(per_thread // (2 * pieces) + 1) // 2 or 1, 4)
+        each = 2 if per_thread >= 4 * pieces else 1
         return {"ROWS": each * least_warps * warp // block, "BLOCK": block, "PIECES": pieces, "num_warps": least_warps}
-    padded, vector = max(next_power_of_2(length), 32), 1 if length % 8 else 16 // itemsize
+    padded = max(next_power_of_2(length), 32)
     block, pieces = padded, 1
-    if length > 2048 or (length > 256 and length % 128 == 0):  # other lengths share few variants
+    if length > 2048 or (length > 256 and (length % 128 == 0 or length % 8)):  # other lengths share few variants
         eighths = cdiv(length, padded // 8)
         pieces = {6: 3, 8: 1}.get(eighths, eighths)
         block = padded // next_power_of_2(pieces)
@@ -74,9 +75,9 @@ def tiling(p: PlanBuilder, length: int, itemsize: int, per_thread: int, least_wa
     return {"ROWS": max(warps * warp * each // block, 1), "BLOCK": block, "PIECES": pieces, "num_warps": warps}
 
 
-def aligned_like_rows(parameters: tuple[Parameter, ...], length: int) -> tuple[Any, ...]:
+def aligned_like_rows(parameters: tuple[Parameter, ...], vector: int) -> tuple[Any, ...]:
     """Hides the parameters' alignment if the rows have none, so that the compiler gives both the same layout."""
-    return tuple(map(Opaque, parameters)) if length % 8 else parameters
+    return tuple(map(Opaque, parameters)) if vector == 1 else parameters
 
 
 @triton.jit
@@ -189,14 +190,22 @@ def normalize(
     """Fill the contiguous `results`: y, mean and rstd. Without a mean, this is RMS norm."""
     y, mean, rstd = results
     count, length = rstd.numel, y.numel // rstd.numel
-    default = {"per_thread": 32 if length * y.itemsize <= 32768 else 64, "least_warps": 4}
+    hinted: Integer
+    vector, hinted = 1 if length % 8 else 16 // y.itemsize, length
+    if length % 8 == 4 and length > _LONGEST_SHORT and channels is None and gcd(*x.strides) % 4 == 0:
+        vector, hinted = min(4, 16 // y.itemsize), Multiple(length, 4)
+        x = x._replace(strides=tuple([Multiple(each, 4) for each in x.strides]))
+    per_thread = 32 if length * y.itemsize <= 32768 else 64
+    if vector == 1 and length <= 4096:  # without vectors, an element takes several times the instructions
+        per_thread = 16 if y.numel >= 2**19 or length > 1024 else 8
+    default = {"per_thread": per_thread, "least_warps": 4}
     config = p.config("norm_rows", default, length=length, rows=count, dtype=y.dtype, ragged=length % 8 != 0)
-    tile = tiling(p, length, y.itemsize, config["per_thread"], config["least_warps"])
+    tile = tiling(p, length, vector, config["per_thread"], config["least_warps"])
     tile |= {"maxnreg": config["maxnreg"]} if "maxnreg" in config else {}
-    weight, bias = aligned_like_rows(affine, length)
+    weight, bias = aligned_like_rows(affine, vector)
     p.launch(
         rows, cdiv(count, tile["ROWS"]), y=y, mean=mean, rstd=rstd, x=x, weight=weight, bias=bias, channels=channels,
-        count=count, length=length, eps=eps, label=label, **tile,
+        count=count, length=hinted, eps=eps, label=label, **tile,
     )  # fmt: skip
 
 

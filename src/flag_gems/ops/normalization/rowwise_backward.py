@@ -207,7 +207,7 @@ def differentiate(
     if length % 8 and length > 512 and count >= 2 * vector and fits(length + vector, dtype.itemsize):
         if all(each.aligned and each.is_contiguous() for each in (x.data, dy.data, dx) if each):
             phases, held = vector, cdiv(length + vector - 1, 8) * 8
-    tile = tiling(p, held, dtype.itemsize, config["per_thread"], config["least_warps"])
+    tile = tiling(p, held, 1 if held % 8 else vector, config["per_thread"], config["least_warps"])
     tiles, cuts = cdiv(count, tile["ROWS"] * phases) * phases, cdiv(length, held)
     elements = tile["ROWS"] * tile["BLOCK"] * tile["PIECES"]
     # All programs must be resident at once, and each element of a tile takes six or seven registers.
@@ -219,9 +219,10 @@ def differentiate(
     stages = min(config["stages"], 1 + p.hardware.shared_memory * 7 // 8 // buffer) if wanted else 1
     weight_sums, bias_sums = (each and p.empty((programs, length), compute_type(dtype)) for each in totals)
     shape = _Tile(constant(tile["ROWS"]), constant(tile["BLOCK"]), constant(tile["PIECES"]))
+    (hinted,) = aligned_like_rows((weight,), 1 if length % 8 else vector)
     p.launch(
         rows_backward, (programs, cuts), dx=dx, weight_sums=weight_sums, bias_sums=bias_sums, dy=dy, x=x, mean=mean,
-        rstd=rstd, weight=aligned_like_rows((weight,), length)[0], row_sums=row_sums, count=count, length=length,
+        rstd=rstd, weight=hinted, row_sums=row_sums, count=count, length=length,
         shape=shape, STAGES=stages, PHASES=phases, label=label, num_warps=tile["num_warps"],
     )  # fmt: skip
     sum_parameter_gradients(p, dweight, dbias, weight_sums, bias_sums)

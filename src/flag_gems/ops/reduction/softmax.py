@@ -165,10 +165,9 @@ class _Rows:
 
     def _short(self) -> None:
         lanes, pieces = in_pieces(self.length)
-        default = dict(PER_THREAD=16 if self.tensors[0].numel >= _LARGE else 4, num_warps=4)
+        default = dict(ROWS_EACH=2 if pieces == 2 and self.tensors[0].numel >= _LARGE else 1, num_warps=4)
         config = self.p.config("softmax_short_rows", default, **self.features)
-        each = min(next_power_of_2(config["PER_THREAD"] // pieces + 1) // 2 or 1, 4)
-        rows = each * config["num_warps"] * self.p.hardware.warp_size // lanes
+        rows = config["ROWS_EACH"] * config["num_warps"] * self.p.hardware.warp_size // lanes
         out, *ins = (
             Operand(Opaque(each), Opaque(strides), 1 if step == 1 else Opaque(step))
             for each, strides, step in zip(self.tensors, self.strides, self.steps)

@@ -94,7 +94,7 @@ def adaptive_avg_pool(p: PlanBuilder, x: TensorSpec, lengths: Ints) -> TensorSpe
     y = stencil.output(p, shape, x.dtype, result_strides(shape, x, len(lengths)))
     dims = len(lengths)
     *slow, last = (each.most for each in _adaptive_taps(x, y, dims))
-    if y.numel and min(math.prod(slow), last) >= 4 and math.prod(slow) * last > _MOST_TAPS:
+    if y.numel and math.prod(slow) >= 4 and last > 1 and math.prod(slow) * last > _MOST_TAPS:
         wide = (*shape[:-1], x.shape[-1])
         columns = _average(p, p.empty(wide, compute_type(x.dtype), result_strides(wide, x, dims)), x, dims)
         with p.without_routing():

@@ -15,13 +15,12 @@ from flag_gems.runtime.declines import supported
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import compute_type
 from flag_gems.runtime.planning.operands import Int64, Multiple, Opaque, Shape, TensorSpec
-from flag_gems.runtime.planning.variants import Constant, constant
+from flag_gems.runtime.planning.variants import constant
 
 STRIDED_RESULT = "an `out=` or indices with other strides than the result"
 
 _SMALL = 8192  # elements. Up to here a launch takes as long whatever the kernel, so all calls share a variant.
 _MOST_UNROLLED = 36  # taps
-_UNROLLED_OF_MANY = 16
 
 
 class Taps(NamedTuple):
@@ -44,22 +43,6 @@ def _as_planes(tensor: TensorSpec, dims: int, channels_last: bool) -> TensorSpec
         batched = tensor if tensor.ndim == dims + 2 else tensor.unsqueeze(0)
         return batched.permute((0, *range(2, dims + 2), 1))
     return tensor.view((math.prod(tensor.shape[:-dims]), *tensor.shape[-dims:], 1))
-
-
-def _loops(taps: Sequence[Taps], may_unroll: bool) -> list[tuple[Any, Constant]]:
-    """Each axis's trips and unrolling. In a loop that is not unrolled, every load waits for the one before."""
-    if may_unroll and math.prod(each.most for each in taps) <= _MOST_UNROLLED:
-        return [(constant(each.most), constant(each.most)) for each in taps]
-    loops: list[tuple[Any, Constant]] = []
-    room = _UNROLLED_OF_MANY if may_unroll else 0
-    for each in reversed(taps):
-        if 0 < each.most <= room:
-            loops.append((constant(each.most), constant(each.most)))
-            room //= each.most
-        else:
-            loops.append((Opaque(each.most), constant(min(room, 8) or 1)))
-            room = 0
-    return loops[::-1]
 
 
 def launch(
@@ -88,7 +71,7 @@ def launch(
     count, *sizes, lanes = view.shape
     pixels, total_taps = math.prod(out.shape[-dims:]), math.prod(each.most for each in taps)
     is_small = max(out.numel, source.numel) <= _SMALL
-    loops = _loops(taps, not is_small and "NEEDED" not in arguments)
+    may_unroll = not is_small and "NEEDED" not in arguments
 
     if is_small:
         config = p.config("stencil_small", {"per_thread": 1, "REPEAT": 1, "num_warps": 4})
@@ -117,6 +100,11 @@ def launch(
         each = config["per_thread"]
         return Multiple(value, each) if each > 1 and pixels % each == 0 else Opaque(value)
 
+    loops: list[tuple[Any, Any]] = [(Opaque(each.most), constant(1)) for each in taps]  # trips, and unrolling
+    if may_unroll and total_taps <= _MOST_UNROLLED:
+        loops = [(constant(each.most), constant(each.most)) for each in taps]
+    elif may_unroll and config["REPEAT"] == 1 and taps[-1].most >= 8:  # or each load would wait for the one before
+        loops[-1] = (Opaque(taps[-1].most), constant(8))
     axes = tuple(
         Axis(Opaque(size), stride(step), Opaque(length), *loop, Opaque(each.arguments))
         for size, step, length, loop, each in zip(sizes, view.strides[1:], out.shape[-dims:], loops, taps)
