@@ -190,13 +190,14 @@ def normalize(
     """Fill the contiguous `results`: y, mean and rstd. Without a mean, this is RMS norm."""
     y, mean, rstd = results
     count, length = rstd.numel, y.numel // rstd.numel
+    strides: Any = x.strides
     hinted: Integer
     vector, hinted = 1 if length % 8 else 16 // y.itemsize, length
-    if length % 8 == 4 and length > _LONGEST_SHORT and channels is None and gcd(*x.strides) % 4 == 0:
+    if length % 8 == 4 and length > _LONGEST_SHORT and channels is None and gcd(*strides) % 4 == 0:
         vector, hinted = min(4, 16 // y.itemsize), Multiple(length, 4)
-        x = x._replace(strides=tuple([Multiple(each, 4) for each in x.strides]))
+        x = x._replace(strides=tuple([Multiple(each, 4) for each in strides]))
     per_thread = 32 if length * y.itemsize <= 32768 else 64
-    if vector == 1 and length <= 4096:  # without vectors, an element takes several times the instructions
+    if length % 8 and length <= 4096 * vector:  # with narrow loads, an element takes more instructions
         per_thread = 16 if y.numel >= 2**19 or length > 1024 else 8
     default = {"per_thread": per_thread, "least_warps": 4}
     config = p.config("norm_rows", default, length=length, rows=count, dtype=y.dtype, ragged=length % 8 != 0)

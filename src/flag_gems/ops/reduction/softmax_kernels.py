@@ -22,9 +22,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines import lookback, maths
-from flag_gems.engines.arguments import Integer, Integers
+from flag_gems.engines.arguments import Integer, Integers, Pointer
 from flag_gems.engines.indexing import coalesced, offsets
-from flag_gems.runtime.planning.operands import TensorSpec
 from flag_gems.runtime.planning.variants import Constant
 
 SOFTMAX = tl.constexpr(0)
@@ -37,7 +36,7 @@ INF = tl.constexpr(float("inf"))
 
 
 class Operand(NamedTuple):
-    data: TensorSpec
+    data: Pointer
     strides: Integers  # over the batch of rows
     step: Integer  # along a row
 
