@@ -115,7 +115,8 @@ def _forward(
     # Scattered points need the L1 cache for one channel at a time.
     is_scattered = work.points != work.pixels
     unroll = 1 if is_wide or is_scattered or channels < 3 or work.corners > 8 else 4 if work.corners <= 4 else 2
-    default = dict(BLOCK_P=128, LANES=1, UNROLL=unroll, num_warps=4)
+    spread = work.taps if is_scattered and not is_wide else 1
+    default = dict(BLOCK_P=min(256 // spread, 128), LANES=1, SPREAD=spread, UNROLL=unroll, num_warps=4)
     for first, count in _batches(x, is_wide and x.strides[1] != 1):
         arguments = work.arguments("grid_sample_points", default, is_wide, first, count)
         programs, steps = work.programs(count, arguments), cdiv(channels, arguments["UNROLL"] * arguments["LANES"])
@@ -146,6 +147,9 @@ def _backward(
     is_free = x.strides[1] == 1 and not x_grad  # of copies
     is_wide = work.may_be_wide and (is_free or (work.points * work.corners >= 2 * work.pixels and wants_x_grad))
     stages, scratch = bool(x_grad) and (is_wide or summed_as is not x.dtype), None
+    # With many points to a pixel, spreading would put more atomics on one address into one instruction.
+    spread = 1 if is_wide or work.points > 2 * work.pixels else work.taps
+    default = dict(BLOCK_P=128 // spread, LANES=1, SPREAD=spread, num_warps=4)
     for first, count in _batches(x, stages):
         result = sums = x_grad and x_grad.narrow(0, first, count)
         if stages:
@@ -153,9 +157,7 @@ def _backward(
             sums = scratch.narrow(0, 0, count)
         if sums:
             elementwise.fill(p, sums, 0.0)
-        arguments = work.arguments(
-            "grid_sample_scatter", dict(BLOCK_P=128, LANES=1, num_warps=4), is_wide, first, count
-        )
+        arguments = work.arguments("grid_sample_scatter", default, is_wide, first, count)
         upstream = grad.narrow(0, first, count)
         p.launch(
             gems_grid_sample_backward,

@@ -5,8 +5,10 @@ axis: of 1 tap for nearest, 2 for linear and 4 for cubic interpolation. A progra
 once, and then walks over the channels. The backward pass scatters to the same corners with atomics, and sums
 grad * x[corner] over the channels, from which the derivatives of the weights give the grid's gradient.
 
-With LANES = 1 a thread has one point and takes its channels in turn. Otherwise the images are channels-last, and tiles
-are [BLOCK_P, LANES channels], so that each corner is one coalesced access however scattered the points are.
+With LANES = 1 a thread has one point and takes its channels in turn. With SPREAD = TAPS, neighbouring threads share a
+point, and each takes one tap of the last axis: those lie side by side, so one access reaches them all. With more LANES
+the images are channels-last, and tiles are [BLOCK_P, LANES channels], so that each corner is one coalesced access
+however scattered the points are.
 """
 
 from __future__ import annotations
@@ -104,11 +106,12 @@ def _taps(coordinate, size, aligned, TAPS: tl.constexpr, PADDING: tl.constexpr, 
 
 
 @triton.jit
-def _points(grid, INDEX: tl.constexpr, BLOCK_P: tl.constexpr, LANES: tl.constexpr):
+def _points(grid, INDEX: tl.constexpr, BLOCK_P: tl.constexpr, LANES: tl.constexpr, SPREAD: tl.constexpr):
     """This program's images and points, which of them exist, and its first channels."""
     program = tl.program_id(0).to(INDEX)
     if LANES == 1:
-        image, point = unravel(program * BLOCK_P + tl.arange(0, BLOCK_P), (grid.images, grid.points))
+        index = program * BLOCK_P + tl.arange(0, BLOCK_P * SPREAD) // SPREAD
+        image, point = unravel(index, (grid.images, grid.points))
         return image, point, image < grid.images, tl.cast(0, INDEX)
     else:
         image, block = unravel(program, (grid.images, tl.cdiv(grid.points, BLOCK_P)))
@@ -117,8 +120,28 @@ def _points(grid, INDEX: tl.constexpr, BLOCK_P: tl.constexpr, LANES: tl.constexp
 
 
 @triton.jit
+def _own_tap(taps):
+    """This thread's, of a point that is spread."""
+    own = taps[0]
+    for tap in tl.static_range(1, len(taps)):
+        own = tl.where(tl.arange(0, own.numel) % len(taps) == tap, taps[tap], own)
+    return (own,)
+
+
+@triton.jit
+def _sum_of_spread(share, exists, SPREAD: tl.constexpr):
+    """Each point's sum, and the threads that store it."""
+    if SPREAD > 1:
+        shares = share.reshape(share.numel // SPREAD, SPREAD)
+        share = tl.broadcast_to(tl.sum(shares, 1, keep_dims=True), shares.shape).reshape(share.numel)
+        exists &= tl.arange(0, share.numel) % SPREAD == 0
+    return share, exists
+
+
+@triton.jit
 def _locate(
-    grid, image, point, exists, COMPUTE: tl.constexpr, TAPS: tl.constexpr, PADDING: tl.constexpr, BACKWARD: tl.constexpr
+    grid, image, point, exists,
+    COMPUTE: tl.constexpr, TAPS: tl.constexpr, PADDING: tl.constexpr, SPREAD: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     """`_taps` of every axis, one after another."""
     coordinates = grid.data + (image * grid.image_stride + point * grid.point_stride)
@@ -127,19 +150,21 @@ def _locate(
         at = tl.cast(len(grid.sizes) - 1 - axis, point.dtype) * grid.coordinate_stride
         coordinate = convert(tl.load(coordinates + at, exists, 0.0), COMPUTE)
         taps = _taps(coordinate, grid.sizes[axis], grid.aligns_corners != 0, TAPS, PADDING, BACKWARD)
+        if SPREAD > 1 and axis == len(grid.sizes) - 1:
+            taps = _own_tap(taps[0]), _own_tap(taps[1]), _own_tap(taps[2])
         pixels, weights, slopes = pixels + taps[0], weights + taps[1], slopes + taps[2]
     return pixels, weights, slopes
 
 
 @triton.jit
 def _corners(images, grid, image, exists, pixels, TAPS: tl.constexpr):
-    """The offset of each corner, and whether it lies inside. The first axis changes fastest."""
+    """The offset of each corner, and whether it lies inside. The last axis changes fastest."""
     places, inside = (image * images.image_stride,), (exists,)
     for axis in tl.static_range(len(grid.sizes)):
         more_places, more_inside = (), ()
-        for tap in tl.static_range(TAPS):
-            pixel = pixels[axis * TAPS + tap]
-            for corner in tl.static_range(TAPS**axis):
+        for corner in tl.static_range(TAPS**axis):
+            for tap in tl.static_range(axis * TAPS, min(axis * TAPS + TAPS, len(pixels))):
+                pixel = pixels[tap]
                 more_places = more_places + (places[corner] + pixel.to(image.dtype) * images.strides[axis],)
                 more_inside = more_inside + (inside[corner] & (pixel >= 0) & (pixel < grid.sizes[axis]),)
         places, inside = more_places, more_inside
@@ -150,10 +175,10 @@ def _corners(images, grid, image, exists, pixels, TAPS: tl.constexpr):
 def _corner_weights(weights, slopes, TAPS: tl.constexpr, BY_AXIS: tl.constexpr):
     """The weight of each corner, or its derivative by the coordinate BY_AXIS."""
     products = (tl.zeros_like(weights[0]) + 1,)
-    for axis in tl.static_range(len(weights) // TAPS):
+    for axis in tl.static_range((len(weights) + TAPS - 1) // TAPS):
         more = ()
-        for tap in tl.static_range(axis * TAPS, axis * TAPS + TAPS):
-            for corner in tl.static_range(TAPS**axis):
+        for corner in tl.static_range(TAPS**axis):
+            for tap in tl.static_range(axis * TAPS, min(axis * TAPS + TAPS, len(weights))):
                 more = more + (products[corner] * (slopes[tap] if axis == BY_AXIS else weights[tap]),)
         products = more
     return products
@@ -163,11 +188,11 @@ def _corner_weights(weights, slopes, TAPS: tl.constexpr, BY_AXIS: tl.constexpr):
 def gems_grid_sample(
     out, x, grid, channels, chunk,
     TAPS: tl.constexpr, PADDING: tl.constexpr, COMPUTE: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_P: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_P: tl.constexpr, LANES: tl.constexpr, SPREAD: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """`out` is contiguous. A program takes `chunk` steps of UNROLL * LANES channels."""
-    image, point, exists, lanes = _points(grid, INDEX, BLOCK_P, LANES)
-    pixels, weights, slopes = _locate(grid, image, point, exists, COMPUTE, TAPS, PADDING, False)
+    image, point, exists, lanes = _points(grid, INDEX, BLOCK_P, LANES, SPREAD)
+    pixels, weights, slopes = _locate(grid, image, point, exists, COMPUTE, TAPS, PADDING, SPREAD, False)
     places, inside = _corners(x, grid, image, exists, pixels, TAPS)
     products = _corner_weights(weights, slopes, TAPS, -1)
     out += image * channels * grid.points + point
@@ -181,21 +206,22 @@ def gems_grid_sample(
             for corner in tl.static_range(len(places)):
                 wanted = inside[corner] if LANES == 1 else inside[corner] & (channel < channels)
                 total = total + convert(tl.load(plane + places[corner], wanted, 0.0), COMPUTE) * products[corner]
-            totals = totals + (convert(total, out.dtype.element_ty),)
+            totals = totals + (total,)
         for k in tl.static_range(UNROLL):
             channel = (step * UNROLL + k) * LANES + lanes
-            tl.store(out + channel * grid.points, totals[k], exists & (channel < channels))
+            result, stores = _sum_of_spread(totals[k], exists, SPREAD)
+            tl.store(out + channel * grid.points, convert(result, out.dtype.element_ty), stores & (channel < channels))
 
 
 @triton.jit
 def gems_grid_sample_backward(
     x_grad, grid_grad, grad, x, grid, channels,
     TAPS: tl.constexpr, PADDING: tl.constexpr, COMPUTE: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_P: tl.constexpr, LANES: tl.constexpr,
+    BLOCK_P: tl.constexpr, LANES: tl.constexpr, SPREAD: tl.constexpr,
 ):  # fmt: skip
     """`x_grad` is zeroed, or None. `grid_grad` is contiguous. `grad` has one spatial dim, of the points."""
-    image, point, exists, lanes = _points(grid, INDEX, BLOCK_P, LANES)
-    pixels, weights, slopes = _locate(grid, image, point, exists, COMPUTE, TAPS, PADDING, True)
+    image, point, exists, lanes = _points(grid, INDEX, BLOCK_P, LANES, SPREAD)
+    pixels, weights, slopes = _locate(grid, image, point, exists, COMPUTE, TAPS, PADDING, SPREAD, True)
     places, inside = _corners(x, grid, image, exists, pixels, TAPS)
     if x_grad is not None:
         targets = _corners(x_grad, grid, image, exists, pixels, TAPS)[0]
@@ -216,9 +242,10 @@ def gems_grid_sample_backward(
             sums = added
         if x_grad is not None:
             target = x_grad.data + channel * x_grad.channel_stride
-            for corner in tl.static_range(len(places)):
-                share = upstream * products[corner]
-                tl.atomic_add(target + targets[corner], share, inside[corner] & wanted, sem="relaxed")
+            for tap in tl.static_range(TAPS // SPREAD):  # so that successive atomics go to different rows
+                for corner in tl.static_range(tap, len(places), TAPS // SPREAD):
+                    share = upstream * products[corner]
+                    tl.atomic_add(target + targets[corner], share, inside[corner] & wanted, sem="relaxed")
     rank: tl.constexpr = len(grid.sizes)
     for axis in tl.static_range(rank):
         derivatives, total = _corner_weights(weights, slopes, TAPS, axis), zero
@@ -226,5 +253,6 @@ def gems_grid_sample_backward(
             total += tl.where(inside[corner], sums[corner], 0.0) * derivatives[corner]
         if LANES > 1:
             total = tl.sum(total, 1, keep_dims=True)
+        total, stores = _sum_of_spread(total, exists, SPREAD)
         at = (image * grid.points + point) * rank + (rank - 1 - axis)
-        tl.store(grid_grad + at, convert(total, grid_grad.dtype.element_ty), exists)
+        tl.store(grid_grad + at, convert(total, grid_grad.dtype.element_ty), stores)
