@@ -85,8 +85,10 @@ def gems_triangular_solve(
 def _tile(p: PlanBuilder, count: int, n: int, k: int, dtype: torch.dtype) -> dict[str, Any]:
     """A program's steps depend on one another, so wide tiles are only for more columns than fill the device."""
     rows = 4 if n <= 4 else 8 if n <= 8 else 16
-    is_wide = rows == 16 and k > 8 and count * k >= 128 * p.hardware.sm_count
-    columns = 1 if k == 1 else 4 if not is_wide else 32 if dtype is torch.float32 else 8
+    columns = 1 if k == 1 else 4
+    widest = 4 if rows < 16 or k <= 8 else 8 if dtype is torch.float64 else 16 if k <= 16 else 32
+    while columns < min(widest, k) and count * k > 8 * columns * p.hardware.sm_count:
+        columns *= 2
     matrices = max(128 // (rows * columns), 1) if rows < 16 else 1
     return dict(MATRICES=matrices, ROWS=rows, COLUMNS=columns, num_warps=1, num_stages=1)
 
