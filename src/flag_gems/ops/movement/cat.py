@@ -1,7 +1,7 @@
-"""`cat` and `stack`, with up to 64 inputs per launch.
+"""`cat` and `stack`.
 
-A program writes one block of the output, and selects for each element the input that it comes from. Stores are
-therefore coalesced however short the inputs' rows are. For longer rows of odd lengths, a program keeps to one input.
+For a few inputs, or narrow ones, a program writes one block of the output, and selects for each element the input that
+it comes from. Stores are therefore coalesced however short the inputs' rows are. The rest go to `cat_by_piece`.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from flag_gems.engines import elementwise
-from flag_gems.engines.indexing import Divisor, divisors, dot, quotient, unravel_by
+from flag_gems.engines.indexing import divisors, dot, unravel_by
 from flag_gems.engines.layout import cdiv, channels_last_strides, coalesce, index_type, looks_channels_last
 from flag_gems.engines.promotion import promote_types
 from flag_gems.engines.transposing import find_transposition
+from flag_gems.ops.movement.cat_by_piece import Joining, join_by_piece
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import NotOurs, valid
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -31,8 +31,9 @@ SMALL = 1 << 14  # accesses, below which a launch takes as long whatever the ker
 _MEDIUM = 1 << 21
 _LONG_COPY = 1 << 20  # elements, from which a copy takes several times as long as its launch
 _SHORTEST_RUN = 128  # bytes of one piece in the result. Separate copies of less would each write parts of its sectors
-_SHORTEST_PIECE, _MOST_BY_PIECE = 16, 8  # for programs that keep to one input: its row's elements; inputs per launch
-_GROUPS = (2, 4, 8, 16, 64)  # inputs per launch. A shorter group repeats its last piece.
+_FEW = 8  # inputs, among which it is cheap to select for each vector
+_SECTOR, _SHORTEST_PIECE = 32, 16  # bytes and elements of a run, below which `cat_by_piece` writes parts of sectors
+_GROUPS = (2, 4, 8, 16)  # inputs per launch. A shorter group repeats its last piece.
 
 
 class _Piece(NamedTuple):
@@ -69,32 +70,6 @@ def gems_cat(
         own_strides = chosen
     source += dot(coordinates, own_strides + common_strides) * LANES
     tl.store(out + dot(coordinates, strides) * LANES + lane, tl.load(source + lane, index < n), index < n)
-
-
-class _Matrix(NamedTuple):
-    """An input of `gems_cat_by_piece`."""
-
-    first_block: int
-    data: TensorSpec
-    stride: int
-    start: int  # the offset of its first element in the result
-    numel: int
-    width: Divisor
-
-
-@triton.jit
-def gems_cat_by_piece(out, stride, pieces, BLOCK: tl.constexpr):
-    """A program copies one block of one input, which it selects once. Rows are contiguous, and offsets fit in int32."""
-    first_block, data, own_stride, start, numel, width = pieces[0]
-    size, multiplier, shift = width
-    for i in tl.static_range(1, len(pieces)):
-        if tl.program_id(0) >= pieces[i].first_block:
-            first_block, data, own_stride, start, numel, width = pieces[i]
-            size, multiplier, shift = width
-    index = (tl.program_id(0) - first_block) * BLOCK + tl.arange(0, BLOCK)
-    row = quotient(index, Divisor(size, multiplier, shift))
-    values = tl.load(data + (index + row * (own_stride - size)), index < numel)
-    tl.store(out + (start + index + row * (stride - size)), values, index < numel)
 
 
 def _merge_dims(tensors: Sequence[TensorSpec], dim: int) -> tuple[list[int], list[list[int]], int, int]:
@@ -161,20 +136,20 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
         strides = [[*[stride // lanes for stride in each[:-1]], 1] for each in strides]
 
     accesses = out.numel // lanes
-    if lanes == 1 and accesses > SMALL and len(pieces) > 2:
-        is_plain = all(each[-1] == 1 for each in strides) and index_type(*tensors) is torch.int32
-        if is_plain and len(sizes) == 2 and along_rows and sizes[1] >= _SHORTEST_PIECE * len(pieces):
-            return _join_by_piece(p, out, pieces, [each[0] * (sizes[0] > 1) for each in strides], lengths, lengths)
-        if is_plain and len(sizes) == 3 and axis == 1 and sizes[0] == 1:  # matrices, one below the other
-            spans = [length * strides[0][1] for length in lengths]
-            return _join_by_piece(p, out, pieces, [each[1] for each in strides], sizes[2:] * len(pieces), spans)
+    run = math.prod(sizes[axis:]) * lanes // len(pieces)  # the elements of a piece that lie together in the result
+    if len(pieces) > _FEW:
+        by_piece = run * out.itemsize >= _SECTOR or accesses <= SMALL * len(pieces)  # else launches are long anyway
+    else:
+        by_piece = len(pieces) > 2 and lanes == 1 and accesses > SMALL and run >= _SHORTEST_PIECE
+    if by_piece:
+        return join_by_piece(p, Joining(out, pieces, sizes, strides, axis, lengths, lanes))
     # Each access spends three instructions on every piece of its launch, and one more for each stride that differs.
-    most = 64 if accesses <= SMALL else 16 if lanes > 1 or accesses <= _MEDIUM else 8
+    most = 16 if lanes > 1 or accesses <= _MEDIUM else 8
     differing = len(sizes)
     if accesses > SMALL and all(each[1:] == strides[1][1:] for each in strides[2:]):
         differing = 1
     config = {"BLOCK": 128, "num_warps": 4}
-    if accesses > SMALL or len(pieces) > most:
+    if accesses > SMALL:
         default = {"BLOCK": 256 if lanes > 1 else 1024, "num_warps": 4}
         config = p.config("cat", default, lanes=lanes, pieces=len(pieces), row=sizes[-1])
     index, group_size = index_type(*tensors), next(size for size in _GROUPS if size >= min(len(pieces), most))
@@ -204,26 +179,6 @@ def _join_alike(p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], dim: 
             **config,
         )
         done += span
-
-
-def _join_by_piece(
-    p: PlanBuilder, out: TensorSpec, pieces: list[TensorSpec], strides: list[int], widths: list[int], spans: list[int]
-) -> None:
-    """For many inputs without vectors, where selecting the input for each element would take longer than copying it.
-
-    `spans` are the distances in `out` from each piece's first element to the next one's.
-    """
-    default = {"BLOCK": 2048 if out.numel > _MEDIUM else 1024, "num_warps": 4}
-    config = p.config("cat", default, lanes=1, pieces=len(pieces), row=sum(widths))
-    start, most = 0, _MOST_BY_PIECE
-    for first in range(0, len(pieces), most):
-        group, blocks = [], 0
-        for piece, stride, width, span in list(zip(pieces, strides[1:], widths, spans))[first : first + most]:
-            group.append(_Matrix(blocks, elementwise.as_bits(piece), stride, start, piece.numel, Divisor.of(width)))
-            blocks, start = blocks + cdiv(piece.numel, config["BLOCK"]), start + span
-        group += group[-1:] * (next(size for size in _GROUPS if size >= min(len(pieces), most)) - len(group))
-        target = Opaque(elementwise.as_bits(out))
-        p.launch(gems_cat_by_piece, blocks, out=target, stride=Opaque(strides[0]), pieces=Opaque(group), **config)
 
 
 def _joined_strides(shape: Shape, tensors: Sequence[TensorSpec]) -> Shape:

@@ -29,6 +29,7 @@ def joins(t: Tensors) -> Cases:
     yield call("cat", [t(130, 131).t(), t(2, 130)])
     yield call("cat", [t(12, 2, 8, 62).transpose(2, 3) for _ in range(5)], 1)
     yield call("cat", [t(i % 3 + 1) for i in range(70)])
+    yield call("cat", [t(2, i % 2 + 1, 3, 16).transpose(0, 2) for i in range(9)], 1)
     yield call("cat", [_channels_last(t(2, 3, 4, 16)), _channels_last(t(2, 3, 4, 32))], 1)
     yield call("cat", [_channels_last(t(2, 3, 4, 5)), t(2, 5, 3, 4)])
     yield call("cat", [t(0), t(0)])
@@ -46,6 +47,11 @@ def stacks(t: Tensors) -> Cases:
     for dim in (0, 1, -1):
         yield call("stack", [t(5, 16), t(16, 5).t()], dim)
     yield call("stack", [_channels_last(t(2, 3, 4, 5)) for _ in range(2)], 2)
+    yield call("stack", [t(3, 16) for _ in range(9)], 1)
+    yield call("stack", [t(3) for _ in range(9)])
+    if not t.on_cpu:
+        yield call("stack", list(t(300, 1001)))
+        yield call("stack", list(t(20, 10001)), 1)
     yield call("stack", [t(0), t(0)])
     yield call("stack", [t(2), t(3)])
 
