@@ -56,7 +56,9 @@ _kind(
     other=[(1, 128256), (32, 50257), (1024, 8192), (1, 800000), (16, 900000), (1, 2000000), (1, 16000000)],
 )
 _kind("sort, short rows (fp32)", torch.sort, check=_same_values, other=[(100000, 30), (20000, 256), (2000, 4096)])
-_kind("sort, bf16", torch.sort, dtype=torch.bfloat16, check=_same_values, other=[(4096, 2048), (32, 50257)])
+_kind(
+    "sort, bf16", torch.sort, dtype=torch.bfloat16, check=_same_values, other=[(4096, 2048), (32, 50257), (8, 600000)]
+)
 _kind(
     "sort, int64",
     torch.sort,
@@ -65,7 +67,10 @@ _kind(
     other=[(1, 512), (1, 65536), (2048, 1024), (1, 4000000)],
 )
 _kind(
-    "median", lambda x: x.median(-1), check=_same_values, other=[(50000, 49), (4096, 4096), (512, 20000), (4, 1000000)]
+    "median",
+    lambda x: x.median(-1),
+    check=_same_values,
+    other=[(11884, 4), (50000, 49), (4096, 4096), (512, 20000), (4, 1000000)],
 )
 _kind("median, all", torch.median, other=[(1000,), (60000,), (16000000,)])
 _kind("mode", _mode, dtype=torch.int64, check=_as_frequent, other=[(4096, 100), (1024, 2048), (4, 100000)])

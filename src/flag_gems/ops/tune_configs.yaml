@@ -145,6 +145,8 @@ cat: &moves
   - gen: true
     param_map: {META: {BLOCK: [256, 512, 1024, 2048]}, num_warps: [4, 8]}
 
+cat_by_piece: *moves
+
 shift: *moves
 
 index_read: &walks
@@ -194,7 +196,7 @@ topk_short:
   - gen: true
     param_map: {META: {PER_THREAD: [8, 16, 32]}}
 
-sort_long:
+sort_merge:
   - {META: {BLOCK: 1024}, num_warps: 4}
   - {META: {BLOCK: 2048}, num_warps: 4}
   - {META: {BLOCK: 4096}, num_warps: 8}

@@ -108,14 +108,6 @@ stencil_channels_last:
 
 # --- movement and indexing ---
 
-cat:
-  - when: {pieces: {min: 17}}
-    why: several launches to stock's one
-    measured: '3 cases, 0.20x to 0.89x stock'
-  - when: {pieces: {min: 9}, lanes: [1], row: {min: 2048}}
-    why: two launches for long pieces of odd lengths
-    measured: '2 cases, 0.78x to 0.87x stock'
-
 index_segments:
   - when: {dtype: [bool, uint8, int8]}
     why: stock has atomics on bytes
@@ -163,21 +155,17 @@ scan_along:
   - when: {op: [cumsum, cumprod], lines: 1, length: {min: 6000000}}
     measured: '1 case, 0.88x stock'
 
-# a radix sort needs no more passes as a row grows
+# Stock sorts lines of a million or more one by one, with a radix sort that counts all digits in one pass.
 sort_long:
-  - when: {length: {min: 500000}, numel: {min: 800000}}
-    measured: '7 cases, 0.38x to 0.90x stock'
-  - when: {dtype: [float16, bfloat16], length: {min: 131073}}
-    why: stock needs half the passes for 16-bit keys
-    measured: '5 cases, 0.51x to 1.04x stock'
-
-topk_by_sorting:
-  - when: {numel: {min: 1500000}}
-    measured: '1 case, 0.38x stock'
-
-select_long:
-  - when: {lines: {min: 128}}
-    measured: '1 case, 0.79x stock'
+  - when: {length: {min: 6000000}}
+    measured: '6 cases, 0.92x to 0.98x stock'
+  - when: {dtype: [int32, uint8, int8, bool], length: {min: 1000000}}
+    measured: '2 cases, 0.67x to 0.90x stock'
+  - when: {dtype: [int64, float64], length: {min: 1000000}}
+    why: 64-bit keys are merged
+    measured: '2 cases, 0.78x to 0.92x stock'
+  - when: {dtype: [int64, float64], length: {min: 500000}, lines: [1]}
+    measured: '1 case, 0.82x stock'
 
 # Several launches from Python against one call of CUB
 unique:

@@ -16,7 +16,7 @@ import triton.language as tl
 from flag_gems.engines.indexing import dot, unravel_by
 from flag_gems.engines.layout import cdiv
 from flag_gems.ops.indexing.addressing import Lowered, check, locate
-from flag_gems.ops.sorting.sort import sort_by_merging
+from flag_gems.ops.sorting.sort import sort_long_lines
 from flag_gems.runtime.declines import supported
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Opaque, TensorSpec
@@ -131,7 +131,7 @@ def sort_rows(p: PlanBuilder, lowered: Lowered, sentinel: int, skipped: int | No
             BLOCK=512,
             INDEX=index,
         )
-        sort_by_merging(p, keys, places, sources, 0, Opaque(0), "index_sort")
+        sort_long_lines(p, keys, places, sources, 0, Opaque(0), "index_sort")
         p.launch(
             gems_index_sort_sources, cdiv(n, 512), sources=sources, places=places, rows=rows, BLOCK=512, INDEX=index
         )

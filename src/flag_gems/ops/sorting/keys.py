@@ -18,8 +18,12 @@ from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
 
-def word_types(p: PlanBuilder, x: TensorSpec, length: int) -> tuple[torch.dtype, ...]:
+def check_length(length: int) -> None:
     supported(length <= 2**30, "a dim of more than 2**30 elements")
+
+
+def word_types(p: PlanBuilder, x: TensorSpec, length: int) -> tuple[torch.dtype, ...]:
+    check_length(length)
     if x.itemsize == 8:
         return torch.int64, torch.int32
     if x.itemsize <= 2 and length <= 2**15:
@@ -93,6 +97,12 @@ def pack(key, tag, inside, WORD: tl.constexpr):
         return ((key.to(tl.int64) << 32) | tag.to(tl.uint32).to(tl.int64),)
     else:
         return ((key << 16) | tag,)
+
+
+@triton.jit
+def load(x, line, position, inside, flip, WORD: tl.constexpr):
+    element = tl.load(start_of(x, line) + position * x.step, inside)
+    return pack(key_of(element) ^ flip, tag_of(element, position), inside, WORD)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """`kthvalue`, `median` and `nanmedian`, by radix select: each pass over a line finds one digit of the result's key.
 
-A line that fits in registers takes one program, and one bit per pass. A longer line is split among programs, which
-each make a histogram of a 4-bit digit, with a launch per pass. Of equal elements the first is reported.
+A line that fits in registers takes one program, and one bit per pass; the keys of a short one are sorted instead. A
+longer line takes a launch per pass (see `counting`). Of equal elements the first is reported.
 """
 
 from __future__ import annotations
@@ -16,20 +16,14 @@ from flag_gems.engines import elementwise
 from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, start_of
 from flag_gems.ops.indexing.determinism import decline_if_deterministic
-from flag_gems.ops.sorting import keys
+from flag_gems.ops.sorting import bitonic, counting, keys
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
 from flag_gems.runtime.planning.dtypes import NUMERIC
-from flag_gems.runtime.planning.operands import Multiple, Opaque, TensorSpec
+from flag_gems.runtime.planning.operands import Opaque, TensorSpec
 
-# Ranks that depend on the data. NaN is the greatest value.
-_MEDIAN = tl.constexpr(-1)
-_NAN_MEDIAN = tl.constexpr(-2)
-
-_BINS = tl.constexpr(32)  # 16 digits, a bin for NaN in the first pass, and a last bin for keys with another prefix
-_NANS = tl.constexpr(16)
-_MOST_PARTS = tl.constexpr(512)
+_LONGEST_SORTED = tl.constexpr(512)
 _LONGEST_TILE = 16384
 _MOST_DIMS = 24  # that stock's GPU kernels take
 
@@ -38,46 +32,6 @@ _MOST_DIMS = 24  # that stock's GPU kernels take
 def _unsigned_keys(source, step, position, end, BITS: tl.constexpr):
     x = tl.load(source + position * step, position < end)
     return keys.unsigned(keys.key_of(x), BITS), x != x
-
-
-@triton.jit
-def _digit_histogram(source, step, first, end, prefix, shift, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    """Counts the digit at `shift` among the keys whose higher bits equal `prefix`."""
-    counts = tl.zeros((_BINS,), first.dtype)
-    for start in range(first, end, BLOCK):
-        position = start + tl.arange(0, BLOCK)
-        key, is_nan = _unsigned_keys(source, step, position, end, BITS)
-        key = key >> tl.cast(shift, key.dtype)
-        digit = tl.where(is_nan & (shift == BITS - 4), _NANS, (key & 15).to(tl.int32))
-        counts += tl.histogram(tl.where((position < end) & (key >> 4 == prefix), digit, _BINS - 1), _BINS)
-    return counts
-
-
-@triton.jit
-def _rank_given(nans, rank, length):
-    rank = tl.where(rank == _MEDIAN, tl.where(nans > 0, length - 1, (length - 1) // 2), rank)
-    return tl.where(rank == _NAN_MEDIAN, tl.maximum(length - nans - 1, 0) // 2, rank)
-
-
-@triton.jit
-def _next_digit(counts, prefix, rank, length):
-    """The longer prefix, and the answer's rank among the keys that have it."""
-    digit = tl.arange(0, _BINS)
-    rank = _rank_given(tl.sum(tl.where(digit == _NANS, counts, 0)), rank, length)
-    is_below = (tl.cumsum(counts, 0) <= rank) & (digit < 15)
-    return prefix * 16 + tl.sum(is_below.to(tl.int32)).to(prefix.dtype), rank - tl.sum(tl.where(is_below, counts, 0))
-
-
-@triton.jit
-def _store_first_match(value, index, source, step, first, end, answer, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    found = end
-    while (first < end) & (found == end):
-        position = first + tl.arange(0, BLOCK)
-        key, _ = _unsigned_keys(source, step, position, end, BITS)
-        found = tl.min(tl.where((position < end) & (key == answer), position, end))
-        first += BLOCK
-    tl.store(value, tl.load(source + found * step))
-    tl.store(index, found.to(tl.int64))
 
 
 @triton.jit
@@ -91,68 +45,48 @@ def gems_radix_select(
     BITS: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """For lines that fit in registers: the answer is the greatest key that has at most `rank` keys below it."""
+    """For lines that fit in registers."""
     line = tl.program_id(0).to(INDEX) * LINES + tl.arange(0, LINES)[:, None]
     position = tl.arange(0, BLOCK)[None, :].to(INDEX)
     value, index, source = start_of(values, line), start_of(indices, line), start_of(x, line)
     end = tl.where(line < count, length, 0)
     key, is_nan = _unsigned_keys(source, x.step, position, end, BITS)
     key = tl.where(position < end, key, 2**BITS - 1)
-    rank = _rank_given(tl.sum((is_nan & (position < end)).to(tl.int32), 1, keep_dims=True), rank, length)
-    answer, bit = tl.zeros((LINES, 1), key.dtype), tl.full((), 2 ** (BITS - 1), key.dtype)
-    for _ in range(BITS):
-        below = tl.sum((key < (answer | bit)).to(tl.int32), 1, keep_dims=True)
-        answer, bit = tl.where(below <= rank, answer | bit, answer), bit >> 1
+    nans = tl.sum((is_nan & (position < end)).to(tl.int32), 1, keep_dims=True)
+    rank = counting.rank_given(nans, rank, length)
+    if BLOCK <= _LONGEST_SORTED:
+        width: tl.constexpr = key.dtype.primitive_bitwidth
+        key = (key + 2 ** (width - 1)).to(keys.signed_type(width), bitcast=True)
+        answer = tl.sum(tl.where(position == rank, bitonic.sort((key,), BLOCK, THREADS)[0], 0), 1, keep_dims=True)
+    else:  # the greatest key that has at most `rank` keys below it
+        answer, bit = tl.zeros((LINES, 1), key.dtype), tl.full((), 2 ** (BITS - 1), key.dtype)
+        for _ in range(BITS):
+            below = tl.sum((key < (answer | bit)).to(tl.int32), 1, keep_dims=True)
+            answer, bit = tl.where(below <= rank, answer | bit, answer), bit >> 1
     found = tl.min(tl.where(key == answer, position, BLOCK), 1, keep_dims=True)
     tl.store(value, tl.load(source + found * x.step, line < count), line < count)
     tl.store(index, found.to(tl.int64), line < count)
 
 
 @triton.jit
-def gems_radix_select_pass(
-    values,
-    indices,
-    x,
-    counts,
-    states,
-    length,
-    span,
-    parts,
-    rank,
-    done,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    INDEX: tl.constexpr,
-):
-    """Pass number `done`. One more launch after the last pass stores the result.
-
-    counts: [passes, lines, parts, _BINS]. states: [passes, lines, 2], the prefix and the rank that a pass began with.
-    """
-    line, part = tl.program_id(0).to(INDEX), tl.program_id(1).to(INDEX)
+def gems_radix_select_find(values, indices, tally, x, BITS: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    """Searches the first part that has counted the answer."""
+    line = tl.program_id(0).to(INDEX)
     value, index, source = start_of(values, line), start_of(indices, line), start_of(x, line)
-    record = done * tl.num_programs(0) + line
-    before = record - tl.num_programs(0)
-    prefix, rank, length = tl.zeros((), tl.uint64 if BITS == 64 else tl.uint32), rank.to(INDEX), tl.cast(length, INDEX)
-    if done > 0:
-        total = tl.zeros((64, _BINS), INDEX)
-        for start in range(0, parts, 64):
-            each = start + tl.arange(0, 64)[:, None]
-            total += tl.load(counts + (before * parts + each) * _BINS + tl.arange(0, _BINS)[None, :], each < parts, 0)
-        prefix, rank = tl.load(states + 2 * before).to(prefix.dtype), tl.load(states + 2 * before + 1).to(INDEX)
-        prefix, rank = _next_digit(tl.sum(total, 0), prefix, rank, length)
-    if done < BITS // 4:
-        tl.store(states + 2 * record, prefix.to(tl.int64), part == 0)
-        tl.store(states + 2 * record + 1, rank.to(tl.int64), part == 0)
-        end = tl.minimum(part * span + span, length)
-        found = _digit_histogram(source, x.step, part * span, end, prefix, BITS - 4 - 4 * done, BITS, BLOCK)
-        tl.store(counts + (record * parts + part) * _BINS + tl.arange(0, _BINS), found)
-    else:
-        other = tl.arange(0, _MOST_PARTS)
-        matches = tl.load(counts + (before * parts + other) * _BINS + (prefix & 15).to(tl.int32), other < parts, 0)
-        first = tl.min(tl.where(matches > 0, other, parts)).to(INDEX) * span
-        _store_first_match(value, index, source, x.step, first, length, prefix, BITS, BLOCK)
+    last, part = BITS // 4 - 1, tl.arange(0, counting.MOST_PARTS)
+    answer, end = counting.state_after(tally, last, BITS)[0], tl.cast(tally.length, INDEX)
+    matches = tl.load(counting.histogram_at(tally, last, part) + (answer & 15).to(tl.int32), part < tally.parts, 0)
+    first, found = tl.min(tl.where(matches > 0, part, tally.parts)).to(INDEX) * tally.span, end
+    while (first < end) & (found == end):
+        position = first + tl.arange(0, BLOCK)
+        key, _ = _unsigned_keys(source, x.step, position, end, BITS)
+        found = tl.min(tl.where((position < end) & (key == answer), position, end))
+        first += BLOCK
+    tl.store(value, tl.load(source + found * x.step))
+    tl.store(index, found.to(tl.int64))
 
 
 def reduced_outputs(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, ...]:
@@ -171,8 +105,13 @@ def _select(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSp
     length, bits, index = length_of(x, dim), max(8 * x.itemsize, 16), index_type(x, values, indices)
     features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
     if length <= _LONGEST_TILE:
-        block = max(next_power_of_2(length), 16)
-        config = p.config("select", dict(LINES=max(512 // block, 1), num_warps=max(block // 1024, 1)), **features)
+        block, warp_size = max(next_power_of_2(length), 4), p.hardware.warp_size
+        per_thread = 16 if block <= _LONGEST_SORTED.value else 32
+        if x.numel <= 2**18:  # too few lines to hide a thread's latency
+            per_thread = max(per_thread // 4, block // 1024)
+        tile = max(per_thread * warp_size, block)
+        default = dict(LINES=tile // block, num_warps=tile // (per_thread * warp_size))
+        config = p.config("select", default, **features)
         p.launch(
             gems_radix_select,
             cdiv(count, config["LINES"]),
@@ -184,34 +123,14 @@ def _select(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSp
             rank=Opaque(rank),
             BITS=bits,
             BLOCK=block,
+            THREADS=config["num_warps"] * warp_size,
             INDEX=index,
             **config,
         )
         return
-    config = p.config("select_long", dict(BLOCK=1024, num_warps=4), **features)
-    sm_count = p.hardware.sm_count
-    span = cdiv(length, min(cdiv(8 * sm_count, count), _MOST_PARTS.value) * config["BLOCK"]) * config["BLOCK"]
-    parts, passes = cdiv(length, span), bits // 4
-    counts, states = p.empty((passes, count, parts, _BINS.value), index), p.empty((passes, count, 2), torch.int64)
-    for done in range(passes + 1):
-        grid = (count, parts if done < passes else 1)
-        p.launch(
-            gems_radix_select_pass,
-            grid,
-            values=value_lines,
-            indices=index_lines,
-            x=source,
-            counts=counts,
-            states=states,
-            length=length,
-            span=Multiple(span, 16),
-            parts=Opaque(parts),
-            rank=Opaque(rank),
-            done=Opaque(done),
-            BITS=bits,
-            INDEX=index,
-            **config,
-        )
+    tally, _, options = counting.count_digits(p, source, count, length, rank, keys.flip_for(False), index)
+    options.update(BLOCK=4096, num_warps=8)
+    p.launch(gems_radix_select_find, count, values=value_lines, indices=index_lines, tally=tally, x=source, **options)
 
 
 def _along(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool, rank: int) -> tuple[TensorSpec, TensorSpec]:
@@ -241,20 +160,20 @@ def kthvalue(p: PlanBuilder, x: TensorSpec, k: int, dim: int, keepdim: bool) -> 
 @op("median.dim", "median.dim_values", dtypes=NUMERIC)
 def median(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, TensorSpec]:
     decline_if_deterministic(p)
-    return _along(p, x, dim, keepdim, _MEDIAN.value)
+    return _along(p, x, dim, keepdim, counting.MEDIAN.value)
 
 
 @op("nanmedian.dim", "nanmedian.dim_values", dtypes=NUMERIC)
 def nanmedian(p: PlanBuilder, x: TensorSpec, dim: int, keepdim: bool) -> tuple[TensorSpec, TensorSpec]:
     decline_if_deterministic(p)
-    return _along(p, x, dim, keepdim, _NAN_MEDIAN.value)
+    return _along(p, x, dim, keepdim, counting.NAN_MEDIAN.value)
 
 
 @op("median", name="median", dtypes=NUMERIC)
 def median_of_all(p: PlanBuilder, x: TensorSpec) -> TensorSpec:
-    return _overall(p, x, _MEDIAN.value)
+    return _overall(p, x, counting.MEDIAN.value)
 
 
 @op("nanmedian", name="nanmedian", dtypes=NUMERIC)
 def nanmedian_of_all(p: PlanBuilder, x: TensorSpec) -> TensorSpec:
-    return _overall(p, x, _NAN_MEDIAN.value)
+    return _overall(p, x, counting.NAN_MEDIAN.value)

@@ -20,7 +20,7 @@ from flag_gems.engines.layout import cdiv, index_type, next_power_of_2
 from flag_gems.engines.lines import length_of, lines_of, loosely, start_of
 from flag_gems.ops.sorting import bitonic, keys
 from flag_gems.ops.sorting.sort import LONGEST_TILE, sort_into
-from flag_gems.ops.sorting.threshold import MOST_KEPT, select_by_threshold
+from flag_gems.ops.sorting.threshold import MOST_KEPT, select_by_counting, select_by_threshold
 from flag_gems.runtime.declare import op
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.builder import PlanBuilder
@@ -30,6 +30,7 @@ from flag_gems.runtime.planning.operands import Int64, Opaque, Shape, TensorSpec
 _SHORTEST_FOR_TREE = 2049
 _MOST_FOR_TREE = LONGEST_TILE // 4
 _WIDEST_FAN = 16
+_MOST_TO_SORT = 2**20  # elements, which take less time to sort than the launches of a radix select
 
 
 @triton.jit
@@ -203,17 +204,20 @@ def _select_without_tree(
     p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSpec, dim: int, largest: bool
 ) -> None:
     length, k = length_of(x, dim), length_of(values, dim)
-    if values.numel and length > LONGEST_TILE:
-        if k <= MOST_KEPT and 4 * k <= 3 * length:
+    if values.numel and length > LONGEST_TILE and 4 * k <= 3 * length:
+        if k <= MOST_KEPT // 4 or (k <= MOST_KEPT and length <= 2 * MOST_KEPT):  # few launches of the filter will do
             return select_by_threshold(p, values, indices, x, dim, largest)
-        p.config("topk_by_sorting", {}, numel=x.numel, length=length, k=k)
+        if x.numel > _MOST_TO_SORT and 4 * k <= length:
+            return select_by_counting(p, values, indices, x, dim, largest)
     sort_into(p, values, indices, x, dim, largest)
 
 
 def _fan_for(length: int, keep: int) -> int:
-    """The widest fan that fits a tile, or half of it if that needs no more levels."""
+    """A narrow fan has less to sort at each level, and a wide one a smaller tree, which counts for long lines."""
     fan = min(_WIDEST_FAN, LONGEST_TILE // keep)
-    return fan // 2 if fan == _WIDEST_FAN and keep * fan**2 < length <= keep * (fan // 2) ** 3 - 8 else fan
+    if length <= 1024 * keep:
+        return 4 if keep >= 128 and length <= 256 * keep else min(fan, 8)
+    return fan
 
 
 def _worst(dtype: torch.dtype, largest: bool) -> float | Int64:

@@ -56,6 +56,8 @@ def sorts(t: Tensors) -> Cases:
     yield call("sort", t(3, 30, 5), 1)
     if not t.on_cpu:
         yield call("sort", t(3, 150001))
+        yield call("sort", t(3, 600001), 1, True)
+        yield call("sort", t(60, 30001))
         yield call("sort", awkward(t, 3, 9001, 13), 1, True)
     for x in (t(), t(0, 3), t(3, 0)):
         yield call("sort", x)
@@ -74,6 +76,7 @@ def choices(t: Tensors) -> Cases:
     yield call("topk", awkward(t, 17001, 2), 1025, 0, False)
     if not t.on_cpu:
         yield call("topk", t(5, 300001), 50)
+        yield call("topk", awkward(t, 5, 300001), 20001)
     for x, k in ((t(), 1), (t(0, 3), 2), (t(2, 3), 0), (t(2, 3), 4)):
         yield call("topk", x, k)
 
@@ -101,6 +104,7 @@ def order_statistics(t: Tensors) -> Cases:
     for x, dim in ((t(5, 300), 1), (awkward(t, 2, 30, 3), 1), (awkward(t, 9, 2), 1), (long, 0), (t(), 0), (t(3, 0), 1)):
         yield call("kthvalue", x, max(x.shape[dim] // 3, 1) if x.ndim else 1, dim, True)
         yield from (call(key, x, dim) for key in ("median.dim", "nanmedian.dim"))
+    yield call("median.dim", t(2, 700), 1)
     for x in (t(9, 40)[:, :30], awkward(t, 100), t(1).expand(3)):
         yield from (call(key, x) for key in ("median", "nanmedian"))
 
