@@ -140,6 +140,13 @@ def test_a_call_that_fits_no_convention_raises(call, device):
         call(torch.ones(2, 3, device=device))
 
 
+def test_an_op_that_aten_computes_on_the_host(device):
+    x = torch.randn(32, device=device)
+    expected = [each.to(device) for each in torch.choose_qparams_optimized(x.cpu(), 32, 10, 0.1, 4)]
+    torch.testing.assert_close(flag_gems.choose_qparams_optimized(x, 32, 10, 0.1, 4), expected)
+    assert counts("stock") and not counts("triton")
+
+
 def test_gradients_of_a_composite(device):
     x, w, b = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 4), (5, 4), (5,)))
     grad = torch.randn(2, 3, 5, device=device)

@@ -76,6 +76,15 @@ def _functional_assert_async(input: Tensor, assert_msg: str, dep_token: Tensor) 
 
 
 @_composite
+def choose_qparams_optimized(
+    input: Tensor, numel: int, n_bins: int, ratio: float, bit_width: int
+) -> tuple[Tensor, ...]:
+    """On a copy on the host: aten reads the input there whatever its device, which would crash the process."""
+    ends = torch.choose_qparams_optimized(input.cpu(), numel, n_bins, ratio, bit_width)
+    return tuple(each.to(input.device) for each in ends)
+
+
+@_composite
 def zero_out(input: Tensor, out: Maybe = None) -> Tensor:
     return (input if out is None else out).zero_()
 
