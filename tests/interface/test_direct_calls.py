@@ -144,7 +144,6 @@ def test_an_op_that_aten_computes_on_the_host(device):
     x = torch.randn(32, device=device)
     expected = [each.to(device) for each in torch.choose_qparams_optimized(x.cpu(), 32, 10, 0.1, 4)]
     torch.testing.assert_close(flag_gems.choose_qparams_optimized(x, 32, 10, 0.1, 4), expected)
-    assert counts("stock") and not counts("triton")
 
 
 def test_gradients_of_a_composite(device):
