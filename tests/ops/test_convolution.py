@@ -46,3 +46,19 @@ def test_small_integers_give_exact_results(kind, seed, device):
     with flag_gems.only_enable(include=["convolution", "convolution_backward"], policy="strict"):
         ours = with_gradients(function, x, weight, bias)
     torch.testing.assert_close([each.cpu().double() for each in ours], list(expected), rtol=0, atol=0)
+
+
+@pytest.mark.conv
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups, taps", [(8, 3), (1, 2)])
+def test_strides_follow_the_switch_of_cudnn(groups, taps, device):
+    x = torch.randint(-2, 3, (2, 8, 8, 8), device=device).half().movedim(-1, 1)
+    weight = torch.randint(-2, 3, (8, 8 // groups, taps, taps), device=device).half()
+    function = functools.partial(F.conv2d, stride=2, groups=groups)
+    for enabled in (True, False, True):
+        with torch.backends.cudnn.flags(enabled=enabled):
+            expected = with_gradients(function, x, weight)
+            with flag_gems.only_enable(include=["convolution", "convolution_backward"], policy="strict"):
+                ours = with_gradients(function, x, weight)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+        assert [each.is_contiguous() for each in ours] == [each.is_contiguous() for each in expected]

@@ -148,6 +148,7 @@ _WRITERS: dict[str, Callable[[str], None]] = {
     "deterministic": lambda value: torch.set_deterministic_debug_mode(int(value == "True")),
     "matmul_tf32": lambda value: _set_precision(torch.backends.cuda.matmul, value),
     "conv_tf32": lambda value: _set_precision(torch.backends.cudnn.conv, value),  # type: ignore[attr-defined]
+    "cudnn": lambda value: setattr(torch.backends.cudnn, "enabled", value == "True"),
 }
 
 

@@ -63,6 +63,7 @@ def _settings() -> list[str]:
         "torch.use_deterministic_algorithms(True, warn_only=True)": ambient.READERS["deterministic"](),
         "torch.backends.cuda.matmul.fp32_precision = 'tf32'": ambient.READERS["matmul_tf32"](),
         "torch.backends.cudnn.conv.fp32_precision = 'ieee'": not ambient.READERS["conv_tf32"](),
+        "torch.backends.cudnn.enabled = False": not ambient.READERS["cudnn"](),
     }
     return [line for line, applies in changed.items() if applies]
 

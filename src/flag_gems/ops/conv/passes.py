@@ -102,7 +102,8 @@ def _try_as_matmul(
 
 def _options(p: PlanBuilder, conv: Convolution, name: str, m: int, n: int, k: int) -> dict[str, Any]:
     dtype = conv.x.dtype
-    precision = "ieee" if conv.is_tiny and dtype is torch.float32 else precision_of(p, dtype, "conv_tf32")
+    setting = "conv_tf32" if p.setting("cudnn") else "matmul_tf32"  # without cuDNN, stock's convolution is a matmul
+    precision = "ieee" if conv.is_tiny and dtype is torch.float32 else precision_of(p, dtype, setting)
     config = _TINY_TILE
     if not conv.is_tiny:
         most = 128 if precision != "ieee" else 64

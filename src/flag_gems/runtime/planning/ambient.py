@@ -20,4 +20,5 @@ READERS: dict[str, Callable[[], Any]] = {
     "deterministic": torch.are_deterministic_algorithms_enabled,
     "matmul_tf32": lambda: torch_private.float32_precision("matmul") == "tf32",
     "conv_tf32": lambda: torch_private.float32_precision("conv") == "tf32",
+    "cudnn": lambda: torch.backends.cudnn.enabled,
 }

@@ -15,6 +15,7 @@ int64_t read_ambient(int64_t mask, bool routes) {
   if (mask & 4) packed |= context.deterministicAlgorithms() << 2;
   if (mask & 8) packed |= allows_tf32(at::Float32Op::MATMUL) << 3;
   if (mask & 16) packed |= allows_tf32(at::Float32Op::CONV) << 4;
+  if (mask & 32) packed |= context.userEnabledCuDNN() << 5;
   return packed;
 }
 
