@@ -62,3 +62,11 @@ def test_strides_follow_the_switch_of_cudnn(groups, taps, device):
                 ours = with_gradients(function, x, weight)
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
         assert [each.is_contiguous() for each in ours] == [each.is_contiguous() for each in expected]
+
+
+@pytest.mark.conv
+def test_one_transposed_token_gives_stocks_strides(device):
+    x, weight = torch.randn(3, 1, 8, device=device).mT, torch.randn(8, 1, 4, device=device)
+    expected = F.conv1d(x, weight, padding=3, groups=8)
+    with flag_gems.only_enable(include=["convolution"], policy="strict"):
+        torch.testing.assert_close(F.conv1d(x, weight, padding=3, groups=8), expected, check_stride=True)

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from flag_gems.models import old_pickles
@@ -75,7 +74,7 @@ def original_class(module: Any) -> Any:
 def is_opaque(module: Any) -> bool:
     """Whether we must neither inspect nor copy it: TorchScript, a lazy module without weights yet, or a module whose
     finaliser would run for the copy."""
-    is_unbuilt = isinstance(module, LazyModuleMixin) and any(map(is_lazy, registered_in(module).values()))
+    is_unbuilt = isinstance(module, nn.Module) and any(map(is_lazy, registered_in(module).values()))
     return is_unbuilt or isinstance(module, torch.jit.ScriptModule) or hasattr(type(module), "__del__")
 
 

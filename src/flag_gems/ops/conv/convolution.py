@@ -68,7 +68,8 @@ class _Geometry:
         valid(min(sizes) > 0, "the output would be empty")
         self.result_shape = (x.shape[0], narrow if transposed else wide, *sizes[-rank:])
         # Stock makes a 1-d input contiguous first, and only cuDNN has channels-last kernels, none for float64.
-        self.channels_last = looks_channels_last(_planar(weight)) or (rank > 1 and looks_channels_last(x))
+        keeps_strides = rank > 1 or x.is_contiguous()
+        self.channels_last = looks_channels_last(_planar(weight)) or (keeps_strides and looks_channels_last(_planar(x)))
         if self.channels_last and p.stock.has_dnn_library:
             is_cudnn = not transposed or all(more < step for more, step in zip(extra, self.steps[0]))
             self.channels_last = is_cudnn and x.dtype is not torch.float64 and p.setting("cudnn")
