@@ -275,6 +275,7 @@ def test_a_users_code_finds_the_cache_that_was_passed_in_up_to_date():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_module_takes_the_ordinary_path():
     ours, stock = twins()
     mlp = ours.model.layers[0].mlp

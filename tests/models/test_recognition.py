@@ -15,6 +15,7 @@ import flag_gems
 from flag_gems.models import recognised
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no model kernel fits")
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 def ops_run():
@@ -130,7 +131,7 @@ def test_a_written_out_rotation_follows_its_methods_and_keeps_its_variables():
     torch.testing.assert_close(ours(*args), stock(*args))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_script
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_has_its_own_code_and_shares_its_weights():
     ours, x = (
@@ -243,7 +244,7 @@ class HasAFinaliser(nn.Tanh):
         HasABrokenProperty,
         HasAFinaliser,
         pytest.param(lambda: nn.LazyLinear(hand.WIDTH), id="lazy"),
-        pytest.param(lambda: torch.jit.script(nn.LayerNorm(hand.WIDTH)), id="scripted"),
+        pytest.param(lambda: torch.jit.script(nn.LayerNorm(hand.WIDTH)), id="scripted", marks=needs_script),
     ],
 )
 def test_an_unusual_module_keeps_its_own_code(make, device):
