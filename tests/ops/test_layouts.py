@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flag_gems.benchmark.random_operands import Draw, strided
+from flag_gems.engines import scan
 from flag_gems.engines.layout import strides_in_order
 from flag_gems.harness.calls import call
 from flag_gems.harness.tensors import Tensors
@@ -57,6 +58,12 @@ def test_columns_of_bytes_in_runs_of_four(shape, device):
     check(call("any.dim", x, 1), call("all.dim", ~x, 1), call("sum.dim_IntList", x, [1]), call("argmax", x.byte(), 1))
 
 
+def test_strided_bytes_and_a_misaligned_line(device, monkeypatch):
+    monkeypatch.setattr(scan, "_LONG", 1000)
+    bits, line = torch.rand(20, 2175, device=device) < 0.001, Tensors(device, torch.float16)(20004)[1:]
+    check(call("any.dim", bits[:, ::2], 1), call("sum.dim_IntList", bits[:, ::2], [1]), call("cummax", line, 0))
+
+
 def test_comparing_wide_operands_that_have_no_vectors(device, enough):
     t = Tensors(device, torch.float32)
     check(call("gt.Tensor", t(enough // 64, 66)[:, 1:-1], t(128)[::2]), call("lt.Scalar", t(enough + 1)[1:], 0.5))
@@ -75,6 +82,8 @@ def test_accumulating_by_index_with_several_other_dims(dim, device):
     permuted = [strided(each, t.dtype, strides_in_order(each, (1, 3, 0, 2))).make(t) for each in (shape, taken)]
     for x, values in ((t(*shape), t(*taken)), (t(*shape), permuted[1]), (permuted[0], t(*taken)), (t(*shape), t(1))):
         check(call("index_put", x, [*[None] * dim, index], values, True))
+    few = t(*shape).movedim(dim, -1)[..., :3].contiguous().movedim(-1, dim)  # its memory runs along the index
+    check(call("index_put", t(*shape), [*[None] * dim, index[:3]], few, True))
 
 
 def test_a_loss_of_transposed_inputs(device, enough):

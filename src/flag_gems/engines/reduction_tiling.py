@@ -52,6 +52,8 @@ class Problem(NamedTuple):
             and (len(kept) > 1 or length < _SHORTEST_PHASED)
         ):
             vector = 4  # single bytes are bound by the number of loads
+        elif vector == 16 and is_inner and first.reduced[-1] > 1:
+            vector = 4  # strided bytes have no vectors, and a tile for 16 would mostly be padding
         return Problem(sources, kept, reduced, outputs, length, vector, is_inner, unit % vector == 0)
 
 

@@ -20,6 +20,7 @@ from flag_gems.runtime.planning.variants import constant
 
 _NARROWEST_RUN = 8  # of adjacent lines, for a tile to be laid across them
 _SHORTEST_ALIGNED = 64
+_LONG = 2**19
 _FEWEST_TILES_TO_SPLIT = 6  # a shorter line is done before a second launch would start
 _SLACK = 32  # elements by which a misaligned part falls short of whole tiles, so that it needs no further one
 
@@ -45,7 +46,8 @@ def scan(p: PlanBuilder, rule: Scan, outs: Sequence[TensorSpec], x: TensorSpec, 
     compute = compute_type(dtype) if dtype.is_floating_point or dtype is torch.int64 else torch.int32
     sizes, (_, written) = coalesce(x.shape, [x.strides, outs[0].strides])
     stores = x.numel * (1 if len(outs) == 1 else 4)  # scattered positions cost several times as much
-    if is_scattered(sizes, written) and is_worth_tiling(p, stores):  # transpose first, and then scan in place
+    is_misaligned = x.itemsize == 2 and length > _LONG and outs[0].aligned and not x.aligned
+    if is_misaligned or (is_scattered(sizes, written) and is_worth_tiling(p, stores)):  # copy, and then scan in place
         elementwise.copy(p, outs[0], x)
         x = outs[0]
     count, (source, *targets) = lines_of(dim, x, *outs)
@@ -114,7 +116,7 @@ def _along_default(count: int, length: int, itemsize: int, words: int) -> dict[s
         return dict(LANES=4, BLOCK=64, num_warps=1)
     if length <= 512:
         return dict(LANES=4, BLOCK=512, num_warps=4)
-    if length <= 2048 or width > 4 or (count >= 1024 and length > 4096) or length > 2**19:
+    if length <= 2048 or width > 4 or (count >= 1024 and length > 4096) or length > _LONG:
         return dict(LANES=1, BLOCK=2048, num_warps=4 if width <= 4 else 8)
     return dict(LANES=1, BLOCK=4096, num_warps=8)
 
@@ -129,7 +131,12 @@ def _across_default(p: PlanBuilder, rule: Scan, count: int, run: int, length: in
         return dict(LANES=lanes, BLOCK=max(1024 // lanes, 8), DEPTH=1, num_warps=4)
     block = max(512 // lanes, 1) if length > 32 else 1 if lanes >= 128 else 4
     depth = 4 if length <= 4 and block == 1 else 8
-    return dict(LANES=lanes, BLOCK=block, DEPTH=depth, num_warps=max(lanes * block // 128, 1))
+    return dict(
+        LANES=lanes,
+        BLOCK=block,
+        DEPTH=depth,
+        num_warps=max(lanes * block // (64 if itemsize == 8 and length <= 32 else 128), 1),
+    )
 
 
 def _alignment(operands: Sequence[Lines], length: int) -> int:

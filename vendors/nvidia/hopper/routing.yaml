@@ -348,7 +348,3 @@ attention_backward_queries:
     measured: '1 case, 0.85x stock'
   - when: {backend: [efficient], dtype: [float32]}
     measured: '4 cases, 0.40x to 1.03x stock'
-
-norm_rows:
-  - when: {length: {min: 65, max: 128}, rows: {min: 32769, max: 65536}, dtype: [float32], ragged: [true]}
-    measured: '1 case, 0.96x stock'

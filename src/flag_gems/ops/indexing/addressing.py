@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.engines.indexing import Divisor, divisors, dot, unravel, unravel_by
-from flag_gems.engines.layout import cdiv, coalesce, index_type
+from flag_gems.engines.layout import cdiv, coalesce, index_type, next_power_of_2
 from flag_gems.runtime.declines import valid
 from flag_gems.runtime.planning.dtypes import INDICES
 from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
@@ -129,7 +129,9 @@ class Lowered(NamedTuple):
 
     def tiles(self, rows: int, elements: int) -> tuple[int, dict[str, Any]]:
         """The grid and the constants of a kernel that calls `tile`, for about `elements` per program."""
-        width = min(self.width, 64 if self.is_transposed else elements)
+        width = min(self.width, elements)
+        if self.is_transposed:  # as tall as the rows allow
+            width = min(width, max(elements // next_power_of_2(rows), 64))
         height = elements // width
         return cdiv(rows, height) * cdiv(self.columns.total, width), dict(
             ROWS=height, COLS=width, INDEX=self.offset_type
