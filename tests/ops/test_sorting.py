@@ -31,6 +31,7 @@ def mixed(t, *shape):
         (RADIX, torch.float32, True),
         (RADIX, torch.bfloat16, False),
         (RADIX, torch.int8, True),
+        (RADIX, torch.bool, True),
         (SPLITS, torch.int64, True),
     ],
 )

@@ -106,8 +106,8 @@ def _select(p: PlanBuilder, values: TensorSpec, indices: TensorSpec, x: TensorSp
     features: dict[str, Any] = dict(length=length, lines=count, dtype=x.dtype)
     if length <= _LONGEST_TILE:
         block, warp_size = max(next_power_of_2(length), 4), p.hardware.warp_size
-        per_thread = 16 if block <= _LONGEST_SORTED.value else 32
-        if x.numel <= 2**18:  # too few lines to hide a thread's latency
+        per_thread, few = (16, 2**18) if block <= _LONGEST_SORTED.value else (32, 2**21)
+        if x.numel <= few:  # too few lines to hide a thread's latency
             per_thread = max(per_thread // 4, block // 1024)
         tile = max(per_thread * warp_size, block)
         default = dict(LINES=tile // block, num_warps=tile // (per_thread * warp_size))

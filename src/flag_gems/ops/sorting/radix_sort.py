@@ -36,20 +36,28 @@ class _Pass(NamedTuple):
     groups: Integer
     flip: Integer
     shift: Integer  # of the digit in a key
-    sign: Integer  # 128 for the top digit, which is signed
+    sign: Integer  # 128 for the top digit, of a signed key
 
 
 @triton.jit
-def _items(items, x, line, tile, column, work, BLOCK: tl.constexpr):
-    """From `x` in the first pass. Padding has the greatest key, and so stays at the end of its line."""
+def _load_tile(items, x, line, tile, work, BLOCK: tl.constexpr):
+    """Items, or in the first pass elements of `x`. Masks would take more predicate registers than there are."""
+    position = tile * BLOCK + tl.arange(0, BLOCK)
     if x is None:
-        return keys.unpack((tl.load(items + (line * work.tiles + tile) * BLOCK + column),))
+        return tl.load(items + line * work.tiles * BLOCK + position)
     else:
-        position = tile * BLOCK + column
-        element = tl.load(start_of(x, line) + position * x.step, position < work.length)
-        greatest: tl.constexpr = 2**31 - 1 if element.dtype.primitive_bitwidth == 32 else 2**15 - 1
-        key = tl.where(position < work.length, keys.key_of(element) ^ work.flip, greatest)
-        return key, keys.tag_of(element, position)
+        return tl.load(start_of(x, line) + tl.minimum(position, work.length - 1) * x.step)
+
+
+@triton.jit
+def _key_and_tag(loaded, position, work):
+    """Padding has the greatest key, and so stays at the end of its line."""
+    if loaded.dtype == tl.int64:
+        return keys.unpack((loaded,))
+    else:
+        bits: tl.constexpr = 8 if loaded.dtype == tl.int8 else max(loaded.dtype.primitive_bitwidth, 16)
+        key = tl.where(position < work.length, keys.key_of(loaded) ^ work.flip, 2 ** (bits - 1) - 1)
+        return key, keys.tag_of(loaded, position)
 
 
 @triton.jit
@@ -63,8 +71,11 @@ def gems_sort_count(items, x, work, BLOCK: tl.constexpr, INDEX: tl.constexpr):
     program, digits = tl.program_id(0).to(INDEX), tl.arange(0, _DIGITS)
     line, first = program // work.groups, program % work.groups * work.group
     counts = tl.zeros((_DIGITS,), tl.int32)
-    for tile in range(first, tl.minimum(first + work.group, work.tiles)):
-        key, _ = _items(items, x, line, tile, tl.arange(0, BLOCK), work, BLOCK)
+    last = tl.minimum(first + work.group, work.tiles) - 1
+    ahead = _load_tile(items, x, line, first, work, BLOCK)
+    for tile in range(first, last + 1):
+        loaded, ahead = ahead, _load_tile(items, x, line, tl.minimum(tile + 1, last), work, BLOCK)
+        key, _ = _key_and_tag(loaded, tile * BLOCK + tl.arange(0, BLOCK), work)
         counts += tl.histogram(_digit_of(key, work), _DIGITS)
         tl.store(work.counts + (line * work.tiles + tile) * _DIGITS + digits, counts)
     tl.store(work.before + program * _DIGITS + digits, counts)
@@ -90,11 +101,13 @@ def gems_sort_scatter(outs, items, x, work, kept, BLOCK: tl.constexpr, THREADS: 
     earlier = tl.load(work.counts + (program - 1) * _DIGITS + digits, tile % work.group > 0, 0)
     before = tl.load(work.before + (line * work.groups + tile // work.group) * _DIGITS + digits)
     others = tl.load(work.totals + line * _DIGITS + digits) - (upto - earlier)
-    key, tag = _items(items, x, line, tile, column, work, BLOCK)
+    loaded = _load_tile(items, x, line, tile, work, BLOCK)
     ahead = tl.cumsum(others, 0) - others + before + earlier  # the other tiles' items that precede this digit's
-    order = _digit_of(key, work) * BLOCK + column
+    order = _digit_of(_key_and_tag(loaded, tile * BLOCK + column, work)[0], work) * BLOCK + column
     order = bitonic.sort(bitonic.as_loaded((order,), 2 if x is None else 1, THREADS), BLOCK, THREADS)[0].reshape(BLOCK)
-    key, tag = keys.unpack((tl.gather(keys.pack(key, tag, True, tl.int64)[0], order & (BLOCK - 1), 0),))
+    place = order & (BLOCK - 1)
+    loaded = loaded.to(tl.uint8) if loaded.dtype == tl.int1 else loaded
+    key, tag = _key_and_tag(tl.gather(loaded, place, 0), tile * BLOCK + place, work)
     rank = (tl.gather(ahead, _digit_of(key, work), 0) + column).to(INDEX)
     item = keys.pack(key, tag, True, tl.int64)
     if len(outs) == 2:
@@ -111,7 +124,7 @@ def sort_by_radix(
     keys.check_length(length)
     count, (source, *results) = lines_of(dim, x, *outs)
     config = p.config("sort_radix", dict(BLOCK=2048, num_warps=4), length=length, lines=count, dtype=x.dtype)
-    block, passes = config["BLOCK"], max(x.itemsize, 2)
+    block, passes = config["BLOCK"], x.itemsize
     tiles = cdiv(length, block)
     group = cdiv(tiles, _MOST_GROUPS)
     groups = cdiv(tiles, group)
@@ -120,8 +133,9 @@ def sort_by_radix(
     index, items = index_type(x, *buffers, *outs), None
     scan = dict(GROUPS=_MOST_GROUPS, COLUMNS=4, num_warps=8) if groups > 128 else dict(GROUPS=128, COLUMNS=16)
     for done in range(passes):
-        is_last, out = done == passes - 1, buffers[done % len(buffers)]
-        numbers = length, tiles, group, groups, flip.value, 8 * done, 128 * is_last
+        is_last = done == passes - 1
+        out = None if is_last and outs else buffers[done % 2]
+        numbers = length, tiles, group, groups, flip.value, 8 * done, 128 if is_last and x.dtype.is_signed else 0
         work = _Pass(counts, before, totals, *map(Opaque, numbers))
         inputs = dict(items=items, x=None if done else loosely(source), work=work, INDEX=index)
         p.launch(gems_sort_count, count * groups, **inputs, **config)
@@ -130,11 +144,11 @@ def sort_by_radix(
         p.launch(
             gems_sort_scatter,
             count * tiles,
-            outs=tuple(map(loosely, results)) if is_last and outs else (out,),
+            outs=(out,) if out else tuple(map(loosely, results)),
             kept=Opaque(length_of(outs[0], dim) if outs else 0),
             THREADS=config["num_warps"] * p.hardware.warp_size,
             **inputs,
             **config,
         )
         items = out
-    return () if outs else (out,)
+    return (items,) if items else ()
