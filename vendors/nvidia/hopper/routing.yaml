@@ -106,6 +106,11 @@ stencil_channels_last:
   - when: {numel: {max: 2073599}, op: [avg_pool, max_pool], taps: {min: 37}}
     measured: '2 cases, 0.74x to 3.07x stock'
 
+grid_sample_scatter:
+  - when: {corners: [16], points_per_pixel: {min: 8}}
+    why: bicubic upsampling, whose atomics collide
+    measured: '1 case, 0.68x stock'
+
 # --- movement and indexing ---
 
 index_segments:
@@ -155,17 +160,17 @@ scan_along:
   - when: {op: [cumsum, cumprod], lines: 1, length: {min: 6000000}}
     measured: '1 case, 0.88x stock'
 
-# Stock sorts lines of a million or more one by one, with a radix sort that counts all digits in one pass.
+# Stock sorts lines of a million or more one by one, with a radix sort that counts all digits in one pass. It is
+# faster still on integers of a narrow range. We merge 64-bit keys.
 sort_long:
-  - when: {length: {min: 6000000}}
-    measured: '6 cases, 0.92x to 0.98x stock'
-  - when: {dtype: [int32, uint8, int8, bool], length: {min: 1000000}}
-    measured: '2 cases, 0.67x to 0.90x stock'
-  - when: {dtype: [int64, float64], length: {min: 1000000}}
-    why: 64-bit keys are merged
-    measured: '2 cases, 0.78x to 0.92x stock'
-  - when: {dtype: [int64, float64], length: {min: 500000}, lines: [1]}
-    measured: '1 case, 0.82x stock'
+  - when: {dtype: [int32, int64], length: {min: 1000000}}
+    measured: '7 cases, 0.69x to 0.92x stock'
+  - when: {dtype: [int32, int64], length: {min: 524289}, lines: [1]}
+    measured: '2 cases, 0.82x to 0.86x stock'
+  - when: {dtype: [float64], length: {min: 2000000}}
+    measured: '1 case, 0.95x stock'
+  - when: {dtype: [float32, int16], length: {min: 10000000}}
+    measured: '3 cases, 0.92x to 0.95x stock'
 
 # Several launches from Python against one call of CUB
 unique:

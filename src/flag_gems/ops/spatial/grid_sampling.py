@@ -88,7 +88,7 @@ class _Sampling:
         image_stride, point_stride, coordinate_stride = grid.strides
         strides = image_stride, point_stride, coordinate_stride
         return dict(
-            self.p.config(name, default, **features),
+            self.p.config(name, default, points_per_pixel=self.points // self.pixels, **features),
             x=_images(x, is_wide),
             grid=Opaque(Grid(grid, *strides, count, self.points, x.shape[2:], int(self.aligns))),
             channels=channels if is_wide else Opaque(channels),

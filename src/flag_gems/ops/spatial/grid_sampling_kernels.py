@@ -242,10 +242,9 @@ def gems_grid_sample_backward(
             sums = added
         if x_grad is not None:
             target = x_grad.data + channel * x_grad.channel_stride
-            for tap in tl.static_range(TAPS // SPREAD):  # so that successive atomics go to different rows
-                for corner in tl.static_range(tap, len(places), TAPS // SPREAD):
-                    share = upstream * products[corner]
-                    tl.atomic_add(target + targets[corner], share, inside[corner] & wanted, sem="relaxed")
+            for corner in tl.static_range(len(places)):
+                share = upstream * products[corner]
+                tl.atomic_add(target + targets[corner], share, inside[corner] & wanted, sem="relaxed")
     rank: tl.constexpr = len(grid.sizes)
     for axis in tl.static_range(rank):
         derivatives, total = _corner_weights(weights, slopes, TAPS, axis), zero
