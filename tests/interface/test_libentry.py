@@ -36,7 +36,9 @@ def check(kernel, n, device):
     torch.testing.assert_close(x, expected)  # the kernel works in place, so a second run on `x` would show
 
 
-def test_tunes_once_on_copies_and_reads_the_store_later(device):
+@pytest.mark.parametrize("triton_caches", ["0", "1"])
+def test_tunes_once_on_copies_and_reads_the_store_later(triton_caches, device, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_AUTOTUNING", triton_caches)
     timed = []
 
     def second_is_fastest(launch, quantiles):

@@ -129,6 +129,7 @@ class LibTuner(triton.KernelInterface):
         config = next((each for each in self.configs if _as_text(each) in stored), None)
         if config is None:
             tuner = triton.autotune(self.configs, [], **self._options)(self.fn)
+            tuner.cache_results = False  # Triton's own cache does not know our key, and would answer for other sizes
             copies = _copies_to_tune_on(args, kwargs)
             if copies is None:
                 tuner.nargs = dict(zip(self.arg_names, args))
