@@ -68,6 +68,29 @@ def test_a_compiler_cannot_wrap_a_handlers_exception(device):
         assert x.neg().tolist() == [-1, -1] and flag_gems.stats()["neg"].stock == 0
 
 
+def fail(*_):
+    raise RuntimeError("from the handler")
+
+
+def test_matching_a_direct_calls_arguments_cannot_swallow_a_handlers_exception(device, monkeypatch):
+    resolve = torch._C._jit_resolve_packet
+
+    def interrupted(*args, **kwargs):
+        signal.raise_signal(signal.SIGUSR1)
+        return resolve(*args, **kwargs)
+
+    monkeypatch.setattr(torch._C, "_jit_resolve_packet", interrupted)
+    with handled_by(fail), pytest.raises(RuntimeError, match="from the handler"):
+        flag_gems.neg(torch.ones(2, device=device))
+
+
+def test_inspecting_a_model_cannot_swallow_a_handlers_exception(device, monkeypatch):
+    norms, signals = flag_gems.discover_kernels(model := torch.nn.RMSNorm(8, device=device))[0], [signal.SIGUSR1]
+    monkeypatch.setattr(norms, "examine", lambda module: signal.raise_signal(signals.pop()) if signals else None)
+    with handled_by(fail), pytest.raises(RuntimeError, match="from the handler"):
+        flag_gems.apply_kernels(model)
+
+
 @pytest.mark.parametrize(
     "error, attempts", [(RuntimeError("bad kernel"), 1), (MemoryError(), 9), (OSError(28, "No space left"), 9)]
 )

@@ -13,6 +13,7 @@ from torch import nn
 from flag_gems import runtime
 from flag_gems.models import patching
 from flag_gems.models.generation import store
+from flag_gems.runtime.concurrency import interrupts
 from flag_gems.runtime.dispatch.registry import REGISTRY, Implementation
 from flag_gems.runtime.dispatch.slots import KERNEL_REGISTRY, MODEL_KERNEL, load_kernels
 from flag_gems.runtime.observe import notices
@@ -99,10 +100,11 @@ class ModuleKernel(MetaKernel):
         for name, module in patching.parts(model):
             if patching.is_opaque(module):
                 continue
-            try:
-                verdict = cls.examine(module) if isinstance(module, nn.Module) else cls.examine_processor(module)
-            except Exception as error:  # the class is anyone's, and its properties may do anything
-                verdict = f"inspecting it raised {error!r}"
+            with interrupts.deferred():
+                try:
+                    verdict = cls.examine(module) if isinstance(module, nn.Module) else cls.examine_processor(module)
+                except Exception as error:  # the class is anyone's, and its properties may do anything
+                    verdict = f"inspecting it raised {error!r}"
             if isinstance(verdict, dict) and patching.has_foreign_forward(module):
                 verdict = "something else has replaced its forward"
             if verdict is not None:

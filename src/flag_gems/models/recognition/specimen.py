@@ -22,6 +22,7 @@ from flag_gems.models.patching import is_opaque, original_class
 from flag_gems.models.recognition.sizes import Unrecognised
 from flag_gems.models.recognition.words import AUTOCAST, MOST_WORDS, check_pure, strings_of, words_of
 from flag_gems.runtime.adapters.torch_private import constant_for_compiler, has_hooks, registered_in
+from flag_gems.runtime.concurrency import interrupts
 
 _VALUES = (type(None), int, float, str, torch.dtype, torch.device, enum.Enum)
 # Their functions are not looked into. The trace sees what they do to tensors.
@@ -285,5 +286,6 @@ def specimen_of(target: Any, method: str = "forward") -> Specimen:
     known = _KNOWN.setdefault((original_class(target) if isinstance(target, nn.Module) else target, method), [])
     found = next((each for each in reversed(known) if each._describes(target)), None)
     if found is None:
-        known.append(found := Specimen(target, method))
+        with interrupts.deferred():  # `_has` catches every exception
+            known.append(found := Specimen(target, method))
     return found

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from flag_gems.models.recognition.recording import Recorder, Step, check_gradients, flattened, mapped
 from flag_gems.models.recognition.sizes import FreeSize, Unrecognised
 from flag_gems.models.recognition.specimen import Leaf, Specimen
+from flag_gems.runtime.concurrency import interrupts
 
 T = TypeVar("T")
 _TOLERANCE = 2e-9  # constants such as sqrt(2 / pi) are often written with nine digits
@@ -57,7 +58,7 @@ def isolated(function: Callable[..., T], *args: Any) -> T | str:
 
     It runs on a new thread, which has none of the caller's modes: autocast, no_grad, a default device, fake tensors.
     """
-    with ThreadPoolExecutor(1) as pool:
+    with interrupts.deferred(), ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(function, *args).result()
         except Unrecognised as reason:

@@ -180,10 +180,11 @@ def direct_call(name: str) -> Callable[..., Any] | None:
         # `F.nll_loss` and its kin take more ranks than the aten ops of their names.
         is_functional = other is not None and not outs and isinstance(kwargs.get("reduction"), str)
         left_out = {each: value for position, each, value in defaults if position >= len(args)}
-        bound = None if is_functional else as_aten(base, schemas, args, left_out | kwargs)
-        if bound is None:
-            return on_our_kernels(base, other or packet, *args, **(kwargs if other else left_out | kwargs))
-        return on_our_kernels(base, packet, *bound[0], **bound[1])
+        with interrupts.deferred():  # or a handler's exception would pass for arguments that do not fit
+            bound = None if is_functional else as_aten(base, schemas, args, left_out | kwargs)
+            if bound is None:
+                return on_our_kernels(base, other or packet, *args, **(kwargs if other else left_out | kwargs))
+            return on_our_kernels(base, packet, *bound[0], **bound[1])
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = f"`torch.ops.aten.{base}`, computed by Triton kernels wherever there is one."
