@@ -15,6 +15,7 @@ from flag_gems.runtime.planning.operands import Opaque, Shape, TensorSpec
 from flag_gems.runtime.planning.variants import Constant, constant
 
 SMALL = 16384  # elements. Up to here a launch takes as long with or without wide accesses.
+_LANES = {4: 1, 8: 2, 16: 4, 64: 8, 128: 16, 256: 32}  # that share a row of up to so many elements
 
 
 class Lines(NamedTuple):
@@ -55,19 +56,7 @@ def in_pieces(length: int) -> tuple[int, int]:
     Every lane of a row repeats the work that is done once for it: its address, the shuffles, and a division or a
     logarithm. With a warp for each row that would be most of the instructions.
     """
-    lanes = (
-        1
-        if length <= 4
-        else 2
-        if length <= 8
-        else 4
-        if length <= 16
-        else 8
-        if length <= 64
-        else 16
-        if length <= 128
-        else 32
-    )
+    lanes = next(lanes for longest, lanes in _LANES.items() if length <= longest)
     return lanes, next(each for each in (2, 3, 4, 6, 8) if each * lanes >= length)
 
 

@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 __all__ = [
     "convert", "copysign", "divide", "divide_for", "exp_for", "libdevice", "maximum", "minimum", "negate", "round_to",
-    "sigmoid_for", "signbit", "sqrt",
+    "sigmoid_for", "signbit", "sqrt", "winner",
 ]  # fmt: skip
 
 
@@ -123,3 +123,11 @@ def sigmoid_for(x, DTYPE: tl.constexpr):
 def fast_exp(x):
     """Two instructions in a kernel that is compiled to flush denormals, where `tl.exp` takes five."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def winner(a, i, b, j, b_is_better):
+    """NaN beats everything, and of two equals the later one wins."""
+    is_tie = (a == b) | ((a != a) & (b != b))
+    takes_b = tl.where(is_tie, j > i, b_is_better | (b != b))
+    return tl.where(takes_b, b, a), tl.where(takes_b, j, i)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.engines.maths import libdevice
+from flag_gems.engines.maths import libdevice, winner
 
 
 @triton.jit
@@ -38,18 +38,10 @@ def trunc(x):
 
 
 @triton.jit
-def _choose(a_wins, a, a_index, b, b_index):
-    """NaN beats every number, and among equals the later index wins."""
-    is_tie = (a == b) | ((a != a) & (b != b))
-    takes_a = tl.where(is_tie, a_index > b_index, a_wins | (a != a))
-    return tl.where(takes_a, a, b), tl.where(takes_a, a_index, b_index)
-
-
-@triton.jit
 def minimum_with_index_tie_break_right(a_value, a_index, b_value, b_index):
-    return _choose(a_value < b_value, a_value, a_index, b_value, b_index)
+    return winner(b_value, b_index, a_value, a_index, a_value < b_value)
 
 
 @triton.jit
 def maximum_with_index_tie_break_right(a_value, a_index, b_value, b_index):
-    return _choose(a_value > b_value, a_value, a_index, b_value, b_index)
+    return winner(b_value, b_index, a_value, a_index, a_value > b_value)

@@ -164,10 +164,8 @@ def lower(access: IndexedAccess, table: TensorSpec, plain: TensorSpec | None, co
     layout, column_dims = Columns(1, 1, 1, 1, 1), ColumnDims((constant(0),), (1,), (1,))
     if across:
         spanned, walked = coalesce([sizes[d] for d in across], [[strides[i][d] for d in across] for i in (1, 0)])
-        column_dims, down = (
-            ColumnDims((constant(0), *spanned[1:]), *walked),
-            [d for d in range(len(sizes)) if d not in across],
-        )
+        column_dims = ColumnDims((constant(0), *spanned[1:]), *walked)
+        down = [d for d in range(len(sizes)) if d not in across]
         sizes = tuple([sizes[d] for d in down]) or (1,)
         strides = [tuple([each[d] for d in down]) or (0,) for each in strides]
         units = gcd(*strides[1], *steps) or 8, gcd(*strides[0]) or 8

@@ -52,21 +52,13 @@ def _log_add_exp_pairs(a, a_before, b, b_before):
 
 
 @triton.jit
-def _winner(a, i, b, j, b_is_better):
-    """NaN beats everything, and of two equals the later one wins."""
-    is_tie = (a == b) | ((a != a) & (b != b))
-    takes_b = tl.where(is_tie, j > i, b_is_better | (b != b))
-    return tl.where(takes_b, b, a), tl.where(takes_b, j, i)
-
-
-@triton.jit
 def _greater(a, i, b, j):
-    return _winner(a, i, b, j, b > a)
+    return maths.winner(a, i, b, j, b > a)
 
 
 @triton.jit
 def _lesser(a, i, b, j):
-    return _winner(a, i, b, j, b < a)
+    return maths.winner(a, i, b, j, b < a)
 
 
 SUM = Scan("cumsum", _add, _add_pairs)
